@@ -1,0 +1,1 @@
+"""A worker pool for LLM calls."""

@@ -1,0 +1,52 @@
+"""Finding and reading the settings file."""
+
+import json
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from sluiceway.config.text import decode
+from sluiceway.errors import ConfigError
+from sluiceway.schemas import Json
+
+DEFAULT_FILE = Path("sluiceway.toml")
+REFERENCE = re.compile(r"\$\{(\w+)\}")
+
+
+def read_file() -> Json:
+    named = os.environ.get("SLUICEWAY_CONFIG")
+    if not named and not DEFAULT_FILE.exists():
+        return {}
+    path = Path(named or DEFAULT_FILE)
+    try:
+        text = decode(path.read_bytes())
+        if text is None:
+            raise ValueError("it is not text that we can read; save it as UTF-8")
+        values = json.loads(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the settings file {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise ConfigError(f"Cannot read the settings file {path}: {error}") from None
+    if not isinstance(values, dict):
+        raise ConfigError(f"The settings file {path} must hold one object")
+    return {key: _expand(value) for key, value in values.items()}
+
+
+def require_set(setting: str, value: str | None) -> None:
+    """Refuse a value whose `${NAME}` found nothing. Call this where the value is used."""
+    if value and (reference := REFERENCE.search(value)):
+        raise ConfigError(f"{setting} needs the environment variable {reference[1]}: set it")
+
+
+def _expand(value: Any) -> Any:
+    """Fill in `${NAME}`. An unset one stays as written, since a web app needs no keys."""
+    match value:
+        case str():
+            return REFERENCE.sub(lambda found: os.environ.get(found[1]) or found[0], value)
+        case list():
+            return [_expand(each) for each in value]
+        case dict():
+            return {key: _expand(each) for key, each in value.items()}
+    return value

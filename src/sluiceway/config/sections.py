@@ -1,0 +1,154 @@
+"""The tables of the settings file."""
+
+from decimal import Decimal
+from typing import Annotated, Any, Literal, Self
+from zoneinfo import ZoneInfo
+
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
+
+from sluiceway.schemas import Json, Priority, Shape
+
+Positive = Annotated[float, Field(gt=0)]
+Count = Annotated[int, Field(gt=0)]
+Dollars = Annotated[Decimal, Field(ge=0, le=1_000_000_000)]
+Allowance = Dollars | Literal["unlimited"]
+
+# The adapter sets these from fields of their own, and a budget hold depends on them.
+RESERVED_PARAMS = frozenset(
+    {"model", "messages", "input", "n", "best_of", "stream", "stream_options", "background"}
+    | {"max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"}
+)
+
+
+class Section(Shape):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Rates(Section):
+    """USD per million tokens. A part with no rate of its own is charged as input or output."""
+
+    input: Dollars
+    output: Dollars
+    cached_input: Dollars | None = None
+    cache_write: Dollars | None = None
+    reasoning: Dollars | None = None
+
+
+class LongContext(Rates):
+    above: Count  # The rates apply to the whole call once its input has more tokens than this.
+
+
+class Price(Rates):
+    long_context: LongContext | None = None
+    tiers: dict[str, Dollars] = Field(
+        default_factory=lambda: {"flex": Decimal("0.5"), "priority": Decimal(2)}
+    )
+
+
+class Rule(Section):
+    keywords: list[Annotated[str, Field(min_length=1)]] = Field(min_length=1)
+    text: str
+
+
+class ProviderSettings(Section):
+    """One model at one endpoint."""
+
+    kind: Literal["openai", "compatible", "offline"]
+    model: str = ""
+    base_url: str | None = None
+    api_key: SecretStr | None = None
+    api: Literal["chat", "responses"] = "chat"
+    params: Json = Field(default_factory=dict)
+    headers: dict[str, SecretStr] = Field(default_factory=dict)
+    timeout: Positive = 600
+    max_attempts: Count = 3
+    max_outage: float = Field(600, ge=0)
+    max_output_tokens: Count = 4096
+    rpm: Positive | None = None
+    tpm: Positive | None = None
+    burst: Positive = 1
+    max_concurrency: Count | None = None
+    price: Price | Literal["free"] | None = None
+    default: str | None = None
+    rules: list[Rule] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.kind != "offline" and not self.model:
+            raise ValueError("set `model`")
+        if self.kind == "compatible" and not self.base_url:
+            raise ValueError("set `base_url` (or SLUICEWAY_BASE_URL), such as http://HOST:PORT/v1")
+        if self.base_url and not self.base_url.startswith(("http://", "https://", "${")):
+            raise ValueError("`base_url` must begin with http:// or https://")
+        if reserved := RESERVED_PARAMS.intersection(self.params):
+            raise ValueError(f"`params` may not set {', '.join(sorted(reserved))}")
+        return self
+
+
+class RetrySettings(Section):
+    base: Positive = 1
+    cap: Positive = 30
+
+
+class CacheSettings(Section):
+    enabled: bool = True
+    ttl: Positive = 300
+    stale_ttl: float = Field(0, ge=0)
+    max_entries: Count = 100_000
+
+
+class AccountBudget(Section):
+    daily_usd: Allowance = "unlimited"
+    monthly_usd: Allowance = "unlimited"
+
+
+class BudgetSettings(AccountBudget):
+    daily_usd: Allowance = Decimal(10)
+    timezone: str = "UTC"
+    warn_at: Decimal = Field(Decimal("0.8"), gt=0, le=1)
+    when_spent: Literal["fail", "wait"] = "fail"
+    accounts: dict[str, AccountBudget] = Field(default_factory=dict)
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, name: str) -> str:
+        try:
+            ZoneInfo(name)
+        except (KeyError, ValueError, OSError):
+            raise ValueError(f"{name!r} is not a time zone such as Europe/Berlin") from None
+        return name
+
+
+class QueueSettings(Section):
+    deadline: Positive | None = None
+    max_depth: Count | None = None
+
+
+class QueuesSettings(Section):
+    max_total: Count | None = None
+    high: QueueSettings = Field(default_factory=QueueSettings)
+    medium: QueueSettings = Field(default_factory=QueueSettings)
+    low: QueueSettings = Field(default_factory=QueueSettings)
+
+    def of(self, priority: Priority) -> QueueSettings:
+        return {"high": self.high, "medium": self.medium, "low": self.low}[priority]
+
+
+class WorkerSettings(Section):
+    lease: float = Field(15, ge=1)
+    shutdown_grace: float = Field(25, ge=0)
+
+
+def _as_pool(step: Any) -> Any:
+    return [step] if isinstance(step, str) else step
+
+
+# One step of a route: a pool of equal providers, often of one.
+Pool = Annotated[tuple[str, ...], BeforeValidator(_as_pool), Field(min_length=1)]

@@ -1,0 +1,170 @@
+"""The settings as a whole."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic_settings import (
+    BaseSettings,
+    EnvSettingsSource,
+    NoDecode,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+    SettingsError,
+)
+
+from sluiceway.config.file import read_file, require_set
+from sluiceway.config.problems import describe, unknown
+from sluiceway.config.sections import (
+    BudgetSettings,
+    CacheSettings,
+    Pool,
+    Positive,
+    ProviderSettings,
+    QueuesSettings,
+    RetrySettings,
+    Section,
+    WorkerSettings,
+)
+from sluiceway.errors import ConfigError
+from sluiceway.schemas import Json, Name
+
+OFFLINE_TEXT = "The assistant is unavailable right now."
+
+
+class Settings(BaseSettings):
+    """Read afresh each time. An argument replaces the whole of the setting that it names."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="SLUICEWAY_",
+        env_nested_delimiter="__",
+        env_ignore_empty=True,
+        extra="forbid",
+        frozen=True,
+        defer_build=True,
+    )
+
+    # URLs hold passwords, so they stay out of `repr`.
+    redis_url: str | None = Field(None, repr=False)
+    database_url: str | None = Field(None, repr=False)
+    alerts_url: str | None = Field(None, repr=False)
+    model: str | None = None
+    base_url: str | None = Field(None, repr=False)
+    replay: Name | None = None
+    templates: Annotated[list[Path], NoDecode] = Field(default_factory=list)
+    retention_days: Positive | None = None
+    providers: dict[str, ProviderSettings] = Field(default_factory=dict)
+    routes: dict[str, Annotated[list[Pool], Field(min_length=1)]] = Field(default_factory=dict)
+    retry: RetrySettings = Field(default_factory=RetrySettings)
+    cache: CacheSettings = Field(default_factory=CacheSettings)
+    budget: BudgetSettings = Field(default_factory=BudgetSettings)
+    queues: QueuesSettings = Field(default_factory=QueuesSettings)
+    worker: WorkerSettings = Field(default_factory=WorkerSettings)
+
+    def __init__(self, **values: Any) -> None:
+        try:
+            found = _merged(read_file(), EnvSettingsSource(type(self))())
+            super().__init__(**_with_shorthand(_platform_urls() | found | values))
+        except ValidationError as error:
+            raise ConfigError(f"Bad settings. {describe(error, _all_keys(), 'setting')}") from None
+        except SettingsError as error:
+            raise ConfigError(f"Bad settings in the environment: {error}") from None
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        # The stock merge is deep, and would add the file's providers to those passed in.
+        return (init_settings,)
+
+    def route(self, name: str) -> list[Pool] | None:
+        """The pools that a request's `route` goes through, in order."""
+        if name in self.routes:
+            return self.routes[name]
+        if name in self.providers:
+            return [(name,)]
+        if name == "default" and self.providers:
+            return [(each,) for each in self.providers]
+        return None
+
+    @field_validator("templates", mode="before")
+    @classmethod
+    def _folders(cls, value: Any) -> Any:
+        return value.split(os.pathsep) if isinstance(value, str) else value
+
+    @field_validator("redis_url")
+    @classmethod
+    def _redis_scheme(cls, url: str | None) -> str | None:
+        require_set("redis_url", url)
+        if url and not url.startswith(("redis://", "rediss://")):
+            raise ValueError("must begin with redis:// or rediss://")
+        return url
+
+    @field_validator("database_url")
+    @classmethod
+    def _database_scheme(cls, url: str | None) -> str | None:
+        require_set("database_url", url)
+        url = url and re.sub(r"^postgres(ql)?(\+\w+)?://", "postgresql+psycopg://", url)
+        if url and not url.startswith(("postgresql+psycopg://", "sqlite:///")):
+            raise ValueError("must begin with postgresql:// or sqlite:///")
+        return url
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.redis_url and not self.database_url:
+            raise ValueError("A Redis is set but no database: set DATABASE_URL or `database_url`")
+        if self.alerts_url and not self.alerts_url.startswith(("http://", "https://", "${")):
+            raise ValueError("alerts_url: must begin with http:// or https://")
+        for name in (*self.providers, *self.routes):
+            if not re.fullmatch(r"[\w.:/-]{1,100}", name):
+                raise ValueError(f"The name {name!r} may hold only letters, digits and _ . : / -")
+        for route, pools in self.routes.items():
+            for name in (name for pool in pools for name in pool if name not in self.providers):
+                problem = unknown(name, self.providers, f"provider `{name}`")
+                raise ValueError(f"routes.{route}: {problem}")
+        return self
+
+
+def _merged(under: Json, over: Json) -> Json:
+    merged = dict(under)
+    for key, value in over.items():
+        both_tables = isinstance(value, dict) and isinstance(under.get(key), dict)
+        merged[key] = _merged(under[key], value) if both_tables else value
+    return merged
+
+
+def _platform_urls() -> Json:
+    """The variables that hosting platforms set."""
+    names = ("REDIS_URL", "DATABASE_URL")
+    return {name.lower(): os.environ[name] for name in names if os.environ.get(name)}
+
+
+def _with_shorthand(values: Json) -> Json:
+    """Turn `model = "KIND:NAME"` into a provider, unless providers are written out."""
+    shorthand = values.get("model")
+    if not shorthand or values.get("providers"):
+        return values
+    kind, _, model = str(shorthand).partition(":")
+    provider: Json = {"kind": kind, "model": model, "base_url": values.get("base_url")}
+    if kind == "offline":
+        provider["default"] = OFFLINE_TEXT
+    elif kind not in ("openai", "compatible") or not model:
+        raise ConfigError("SLUICEWAY_MODEL must be openai:NAME, compatible:NAME or offline")
+    elif kind == "openai":
+        provider["api_key"] = os.environ.get("OPENAI_API_KEY") or "${OPENAI_API_KEY}"
+    return values | {"providers": {kind: provider}}
+
+
+def _all_keys() -> set[str]:
+    keys, sections = set(Settings.model_fields), [Section]
+    while sections:
+        keys.update((section := sections.pop()).model_fields)
+        sections += section.__subclasses__()
+    return keys

@@ -1,0 +1,1 @@
+"""What every door shares: taking a request in, acting on jobs and waiting for their outcomes."""

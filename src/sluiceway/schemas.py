@@ -1,0 +1,121 @@
+"""The shapes of a request, a reply and the books, as callers see them and as they are stored."""
+
+from datetime import datetime
+from decimal import Decimal
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer
+
+from sluiceway.errors import Kind
+
+Json = dict[str, Any]
+Priority = Literal["high", "medium", "low"]
+State = Literal["queued", "waiting", "running", "succeeded", "failed", "cancelled"]
+Source = Literal["provider", "cache", "shared", "stale", "offline", "fallback", "replay"]
+Grouping = Literal["day", "account", "run", "entity", "provider", "model", "prompt_version"]
+Billing = Literal[
+    "held",  # The call is under way, and the most that it can cost is set aside.
+    "billed",  # The provider reported its usage.
+    "uncertain",  # It was sent, and neither usage nor an error came back: the hold counts as spent.
+    "rejected",  # The provider turned it down, for free.
+    "unsent",  # It never left.
+]
+
+PRIORITIES: tuple[Priority, ...] = get_args(Priority)  # A priority's index is its rank.
+FINAL_STATES: tuple[State, ...] = ("succeeded", "failed", "cancelled")
+STAND_INS: tuple[Source, ...] = ("stale", "offline", "fallback")
+
+# PostgreSQL's text cannot hold NUL, and names have columns of their own.
+Name = Annotated[str, Field(min_length=1, max_length=255, pattern=r"^[^\x00]*$")]
+Usd = Annotated[Decimal, PlainSerializer(lambda usd: f"{usd:f}", str, when_used="json")]
+
+
+class Shape(BaseModel):
+    """Validators are built at first use, which keeps importing cheap."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Request(Shape):
+    """A request as it is stored: templates are rendered, and the schema is JSON."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    messages: list[Json]
+    priority: Priority = "medium"
+    route: Name = "default"
+    max_tokens: int | None = Field(None, gt=0, le=100_000_000)
+    temperature: float | None = Field(None, ge=0)
+    params: Json = Field(default_factory=dict)
+    json_schema: Json | None = Field(None, alias="schema")  # Pydantic has its own `schema`.
+    fallback: Any = None
+    account: Name = "default"
+    run: Name | None = None
+    key: Name | None = None
+    entity: Name | None = None
+    history: int = Field(0, ge=0, le=10_000)
+    prompt_version: Name | None = None
+    metadata: Json = Field(default_factory=dict)
+    deadline: float | None = Field(None, gt=0)
+    cache: bool | None = None
+    stream: bool = False
+    replay: Name | None = None
+
+    def stored(self) -> Json:
+        return self.model_dump(by_alias=True, exclude_defaults=True)
+
+
+class Reply(Shape):
+    """An answer, and where it came from."""
+
+    job_id: str
+    text: str
+    data: Any = None
+    tool_calls: list[Json] = Field(default_factory=list)
+    finish_reason: str | None = None
+    provider: str | None = None
+    model: str | None = None
+    source: Source
+    degraded: bool = False
+    cause: Kind | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+    latency_ms: int = 0
+    attempts: int = 0
+    cost_usd: Usd = Decimal(0)
+
+
+class Attempt(Shape):
+    """One request to a provider: a row of the ledger."""
+
+    number: int
+    provider: str
+    model: str
+    prompt_version: str | None
+    started_at: datetime
+    latency_ms: int | None
+    billing: Billing
+    error: Kind | None
+    error_message: str | None
+    request: Json | None
+    response: Any
+    input_tokens: int
+    cached_tokens: int
+    cache_write_tokens: int
+    output_tokens: int
+    reasoning_tokens: int
+    price: Json | None
+    cost_usd: Usd
+    uncertain_usd: Usd
+
+
+class Usage(Shape):
+    """What was spent. The four sums of money do not overlap."""
+
+    calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost_usd: Usd = Decimal(0)
+    uncertain_usd: Usd = Decimal(0)
+    held_usd: Usd = Decimal(0)
+    saved_usd: Usd = Decimal(0)

@@ -1,0 +1,1 @@
+"""Everything in SQL: jobs, the waiting line, the ledger and budgets."""

@@ -1,0 +1,1 @@
+"""The provider simulator, and helpers for users' own tests."""
