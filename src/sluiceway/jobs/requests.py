@@ -1,0 +1,141 @@
+"""From the fields that a caller gives to the request that is stored."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from pydantic import BaseModel, PydanticUserError, ValidationError
+
+from sluiceway.config.problems import describe, unknown
+from sluiceway.config.sections import RESERVED_PARAMS
+from sluiceway.errors import InvalidRequest
+from sluiceway.jobs.bounds import MAX_METADATA_BYTES, MAX_REQUEST_BYTES, check_json
+from sluiceway.jobs.templates import Templates
+from sluiceway.policy.structured import check_data, check_schema
+from sluiceway.schemas import Json, Request
+
+TEXT_FIELDS = ("prompt", "system", "template", "system_template")
+FIELDS = frozenset(
+    (*TEXT_FIELDS, "variables", *(f.alias or name for name, f in Request.model_fields.items()))
+)
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def build_request(fields: Mapping[str, Any], templates: Templates) -> Request:
+    given = as_json(fields)
+    given["messages"] = _messages(given, templates)
+    for field in (*TEXT_FIELDS, "variables"):
+        given.pop(field, None)
+    _check_bounds(given)
+    try:
+        request = Request.model_validate(given)
+    except ValidationError as error:
+        raise InvalidRequest(describe(error, FIELDS, "field")) from None
+    _check_request(request)
+    return request
+
+
+def as_json(fields: Mapping[str, Any]) -> Json:
+    """The fields that are set, with a Pydantic schema and fallback as plain JSON."""
+    for name in fields.keys() - FIELDS:
+        raise InvalidRequest(f"{name}: {unknown(str(name), FIELDS, 'field')}")
+    given = {name: value for name, value in fields.items() if value is not None}
+    if model := model_class(given.get("schema")):
+        given["schema"] = _json_schema(model)
+        if "fallback" in given:
+            given["fallback"] = _as_instance(model, given["fallback"])
+    if isinstance(fallback := given.get("fallback"), BaseModel):
+        given["fallback"] = fallback.model_dump(mode="json", by_alias=True)
+    return given
+
+
+def model_class(schema: Any) -> type[BaseModel] | None:
+    return schema if isinstance(schema, type) and issubclass(schema, BaseModel) else None
+
+
+@lru_cache(maxsize=256)
+def _json_schema(model: type[BaseModel]) -> Json:
+    try:
+        return model.model_json_schema()
+    except PydanticUserError as error:
+        raise InvalidRequest(
+            f"schema: {model.__name__} has no JSON form: {error.message}"
+        ) from None
+
+
+def _as_instance(model: type[BaseModel], fallback: Any) -> BaseModel:
+    try:
+        return model.model_validate(fallback)
+    except ValidationError as error:
+        problem = describe(error, model.model_fields, "field")
+        raise InvalidRequest(f"fallback: does not fit the schema: {problem}") from None
+
+
+def _messages(given: Json, templates: Templates) -> Any:
+    for field in TEXT_FIELDS:
+        if not isinstance(given.get(field, ""), str):
+            raise InvalidRequest(f"{field}: must be text, not {type(given[field]).__name__}")
+    if sum(field in given for field in ("prompt", "template", "messages")) != 1:
+        raise InvalidRequest("prompt: give exactly one of `prompt`, `template` and `messages`")
+    if "system" in given and "system_template" in given:
+        raise InvalidRequest("system: give `system` or `system_template`, not both")
+    variables = given.get("variables", {})
+    if not isinstance(variables, Mapping):
+        raise InvalidRequest("variables: must be a dict")
+    if variables and "template" not in given and "system_template" not in given:
+        raise InvalidRequest("variables: only a `template` or `system_template` can use them")
+
+    def text(field: str, template: str) -> Any:
+        return (
+            templates.render(given[template], variables) if template in given else given.get(field)
+        )
+
+    if (messages := given.get("messages")) is None:
+        prompt = text("prompt", "template")
+        if not prompt or prompt.isspace():
+            raise InvalidRequest("prompt: is empty")
+        messages = [{"role": "user", "content": prompt}]
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InvalidRequest("messages: must be a list of at least one message")
+    system = text("system", "system_template")
+    return [{"role": "system", "content": system}, *messages] if system else list(messages)
+
+
+def _check_bounds(given: Json) -> None:
+    check_json("metadata", given.get("metadata"), MAX_METADATA_BYTES)
+    left = MAX_REQUEST_BYTES
+    for field, value in given.items():
+        left = check_json(field, value, left)
+
+
+def _check_request(request: Request) -> None:
+    for index, message in enumerate(request.messages):
+        if message.get("role") not in ROLES:
+            raise InvalidRequest(f"messages.{index}: `role` must be one of {', '.join(ROLES)}")
+        if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
+            raise InvalidRequest(f"messages.{index}: `content` must be text or a list of parts")
+    if reserved := RESERVED_PARAMS.intersection(request.params):
+        raise InvalidRequest(
+            f"params: may not set {', '.join(sorted(reserved))}. "
+            "Use the fields `route`, `max_tokens` and `stream`."
+        )
+    if "://" in request.route:
+        raise InvalidRequest("route: must name a route or a provider in the settings, not a URL")
+    if request.history and not request.entity:
+        raise InvalidRequest("history: needs an `entity`, whose exchanges it sends")
+    if request.json_schema is not None:
+        _check_schema(request.json_schema, request.fallback)
+    elif not isinstance(request.fallback, str | None):
+        raise InvalidRequest("fallback: must be text, unless there is a `schema`")
+
+
+def _check_schema(schema: Json, fallback: Any) -> None:
+    try:
+        check_schema(schema)
+    except ValueError as error:
+        raise InvalidRequest(f"schema: {error}") from None
+    try:
+        if fallback is not None:
+            check_data(fallback, schema)
+    except ValueError as error:
+        raise InvalidRequest(f"fallback: does not fit the schema: {error}") from None

@@ -1,0 +1,114 @@
+"""Which budgets a call counts against, and whether it fits them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Literal, NamedTuple
+from zoneinfo import ZoneInfo
+
+from sluiceway.config.sections import AccountBudget, Allowance, BudgetSettings
+from sluiceway.policy.money import to_nano, to_usd
+
+OVERALL = "overall"
+TOTAL = "total"  # The one period of a run's budget.
+
+Span = Literal["daily_usd", "monthly_usd", "total_usd"]
+# What `set_budget` and `--max-usd` stored: scope -> span -> dollars, or "unlimited".
+Overrides = Mapping[str, Mapping[str, str]]
+
+
+class BudgetKey(NamedTuple):
+    scope: str  # "overall", "account:NAME" or "run:NAME".
+    period: str  # A day "2030-01-31", a month "2030-01", or "total".
+
+
+@dataclass(frozen=True, slots=True)
+class BudgetState:
+    scope: str
+    period: str
+    cap: int | None  # Nano-dollars, as are the rest. None is unlimited.
+    spent: int = 0
+    uncertain: int = 0
+    held: int = 0
+
+    @property
+    def used(self) -> int:
+        return self.spent + self.uncertain
+
+    def fits(self, hold: int) -> bool:
+        return self.cap is None or self.used + self.held + hold <= self.cap
+
+    def could_fit(self, hold: int) -> bool:
+        """Whether it would fit if the calls under way turned out to cost nothing."""
+        return self.cap is None or self.used + hold <= self.cap
+
+    def __str__(self) -> str:
+        cap = "no limit" if self.cap is None else f"${to_usd(self.cap):f}"
+        return f"the budget {self.scope} ({self.period}) has used ${to_usd(self.used):f} of {cap}"
+
+
+def account_scope(account: str) -> str:
+    return f"account:{account}"
+
+
+def run_scope(run: str) -> str:
+    return f"run:{run}"
+
+
+def day_of(moment: float, timezone: str) -> str:
+    return datetime.fromtimestamp(moment, ZoneInfo(timezone)).date().isoformat()
+
+
+def periods_of(scope: str, day: str) -> list[BudgetKey]:
+    periods = (TOTAL,) if scope.startswith("run:") else (day, day[:7])
+    return [BudgetKey(scope, period) for period in periods]
+
+
+def budgets_of(account: str, run: str, day: str) -> list[BudgetKey]:
+    scopes = [OVERALL, account_scope(account), *([run_scope(run)] if run else [])]
+    return [key for scope in scopes for key in periods_of(scope, day)]
+
+
+def period_end(period: str, timezone: str) -> float | None:
+    """The next local midnight by the calendar: a day may have 23 or 25 hours."""
+    if period == TOTAL:
+        return None
+    if _span(period) == "daily_usd":
+        following = date.fromisoformat(period) + timedelta(days=1)
+    else:
+        following = (date.fromisoformat(f"{period}-28") + timedelta(days=4)).replace(day=1)
+    return datetime.combine(following, time(), ZoneInfo(timezone)).timestamp()
+
+
+def cap_of(key: BudgetKey, settings: BudgetSettings, overrides: Overrides) -> int | None:
+    span = _span(key.period)
+    allowance: Allowance | str = overrides.get(key.scope, {}).get(span) or getattr(
+        _configured(key.scope, settings), span, "unlimited"
+    )
+    return None if allowance == "unlimited" else to_nano(Decimal(allowance))
+
+
+def blocker(budgets: Iterable[BudgetState], hold: int) -> BudgetState | None:
+    """The budget that keeps a hold out: a spent one before one that is only busy."""
+    if not hold:
+        return None
+    full = [budget for budget in budgets if not budget.fits(hold)]
+    return min(full, key=lambda budget: (budget.could_fit(hold), _by_end(budget)), default=None)
+
+
+def _by_end(budget: BudgetState) -> int:
+    return ("total_usd", "monthly_usd", "daily_usd").index(_span(budget.period))
+
+
+def _span(period: str) -> Span:
+    if period == TOTAL:
+        return "total_usd"
+    return "daily_usd" if period.count("-") == 2 else "monthly_usd"
+
+
+def _configured(scope: str, settings: BudgetSettings) -> AccountBudget | None:
+    if scope == OVERALL:
+        return settings
+    kind, _, name = scope.partition(":")
+    return settings.accounts.get(name, settings.accounts.get("*")) if kind == "account" else None

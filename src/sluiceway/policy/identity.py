@@ -1,0 +1,42 @@
+"""When two requests are the same, and when one may be answered with the other's answer."""
+
+import hashlib
+import json
+from typing import Any
+
+from sluiceway.schemas import Json, Request
+
+
+def essence(request: Request) -> Json:
+    """The parts of a request that decide its answer."""
+    return {
+        "messages": request.messages,
+        "schema": request.json_schema,
+        "route": request.route,
+        "max_tokens": request.max_tokens,
+        "temperature": request.temperature,
+        "params": request.params,
+        "prompt_version": request.prompt_version,
+    }
+
+
+def fingerprint(request: Request) -> str:
+    """Stored with each job and in recordings, so it may never change for a given request."""
+    return _digest(essence(request))
+
+
+def cache_key(fingerprint: str, account: str, history: list[Json], models: list[Any]) -> str:
+    return _digest([fingerprint, account, history, models])
+
+
+def may_share(request: Request) -> bool:
+    """Whether to use the cache, and an identical call in flight."""
+    if request.cache is not None:
+        return request.cache
+    temperature = request.temperature or request.params.get("temperature")
+    return not (request.entity or temperature)
+
+
+def _digest(value: Any) -> str:
+    canonical = json.dumps(value, sort_keys=True, separators=(",", ":"), default=str)
+    return hashlib.blake2b(canonical.encode(), digest_size=16).hexdigest()
