@@ -1,0 +1,136 @@
+"""A schema in the subset that OpenAI's strict mode takes.
+
+Strict mode wants every object closed and every property required. So the strict form admits fewer
+spellings than the original, but no answer that the original refuses, and it loses no meaning.
+"""
+
+import json
+import re
+from typing import Any
+
+from sluiceway.schemas import Json
+
+DEFINITIONS = ("$defs", "definitions")
+LABELS = frozenset({"title", "description"})
+NOTES = frozenset(
+    {"$schema", "$comment", "default", "examples", "deprecated", "readOnly", "writeOnly"}
+)
+RULES = frozenset(
+    {"type", "enum", "const", "pattern", "format", "minLength", "maxLength", "minItems", "maxItems"}
+    | {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+    | {"properties", "required", "additionalProperties", "items"}
+)
+FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
+REFERENCE = re.compile(r"#(?:/(\$defs|definitions)/([\w.-]+))?")
+LOOKAROUND = re.compile(r"\(\?<?[=!]")
+
+MAX_DEPTH = 10
+MAX_PROPERTIES = 5_000
+MAX_ENUM_VALUES = 1_000
+MAX_ENUM_CHARACTERS = 15_000
+MAX_CHARACTERS = 120_000
+
+
+class _Unsupported(Exception):
+    pass
+
+
+def strict_form(schema: Json) -> Json | None:
+    """The strict form of a valid schema, or None if it has none."""
+    try:
+        return _Rewriter(schema).rewrite()
+    except _Unsupported:
+        return None
+
+
+class _Rewriter:
+    def __init__(self, schema: Json) -> None:
+        self._schema = schema
+        self._properties = 0
+        self._enum_values = 0
+
+    def rewrite(self) -> Json:
+        root = {key: value for key, value in self._schema.items() if key not in DEFINITIONS}
+        if root.keys() - NOTES == {"$ref"}:  # Pydantic writes a recursive model so.
+            root = self._target(root["$ref"])
+        _require(isinstance(root, dict) and root.get("type") == "object")
+        strict = self._node(root, 0)
+        for table in DEFINITIONS:
+            if table in self._schema:
+                strict[table] = {
+                    name: self._node(it, 0) for name, it in self._schema[table].items()
+                }
+        _require(self._properties <= MAX_PROPERTIES and self._enum_values <= MAX_ENUM_VALUES)
+        _require(len(json.dumps(strict)) <= MAX_CHARACTERS)
+        return strict
+
+    def _node(self, node: Any, depth: int) -> Json:
+        _require(isinstance(node, dict) and depth <= MAX_DEPTH)
+        labels = _labels(node)
+        rules = {key: node[key] for key in node if key not in LABELS and key not in NOTES}
+        if rules.keys() == {"$ref"}:
+            self._target(rules["$ref"])
+            return labels | {"anyOf": [rules]} if labels else rules  # Nothing may stand beside it.
+        if rules.keys() == {"anyOf"}:
+            return labels | {"anyOf": [self._node(each, depth) for each in rules["anyOf"]]}
+
+        _require("type" in rules and rules.keys() <= RULES)
+        _require(rules.get("format", FORMATS[0]) in FORMATS)
+        _require(not LOOKAROUND.search(rules.get("pattern", "")))
+        if values := [rules["const"]] if "const" in rules else rules.get("enum"):
+            _require(not any(isinstance(value, list | dict) for value in values))
+            _require(len(str(values)) <= MAX_ENUM_CHARACTERS)
+            self._enum_values += len(values)
+        if _has_type(rules, "array"):
+            rules["items"] = self._node(rules.get("items"), depth + 1)
+        if _has_type(rules, "object"):
+            rules |= self._closed(rules, depth)
+        return labels | rules
+
+    def _closed(self, node: Json, depth: int) -> Json:
+        properties, required = node.get("properties", {}), node.get("required", [])
+        # An object that names no property, or asks for others, is a mapping: closing it empties it.
+        _require(node.get("additionalProperties", not properties) is False)
+        _require(set(required) <= properties.keys())
+        _require(all(name in required or _can_be_blank(it) for name, it in properties.items()))
+        self._properties += len(properties)
+        return {
+            "properties": {name: self._node(it, depth + 1) for name, it in properties.items()},
+            "required": list(properties),
+            "additionalProperties": False,
+        }
+
+    def _target(self, reference: str) -> Any:
+        found = REFERENCE.fullmatch(reference)
+        if found is None:
+            raise _Unsupported
+        return self._schema.get(found[1], {}).get(found[2]) if found[1] else self._schema
+
+
+def _labels(node: Json) -> Json:
+    labels = {key: value for key, value in node.items() if key in LABELS}
+    if node.get("default") is not None:  # The model has to write it out now, so it is told.
+        default = json.dumps(node["default"], ensure_ascii=False)
+        labels["description"] = f"{labels.get('description', '')} (default: {default})".lstrip()
+    return labels
+
+
+def _can_be_blank(node: Any) -> bool:
+    """Whether a model that must give this property can do so without making something up."""
+    if not isinstance(node, dict):
+        return False
+    if node.get("default") is not None or _has_type(node, "null"):
+        return True
+    if _has_type(node, "array"):
+        return not node.get("minItems")
+    return any(map(_can_be_blank, node.get("anyOf", [])))
+
+
+def _has_type(node: Json, name: str) -> bool:
+    types = node.get("type")
+    return name in types if isinstance(types, list) else name == types
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise _Unsupported

@@ -1,0 +1,84 @@
+"""How many tokens a request may take, without a tokenizer."""
+
+import json
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from sluiceway.policy.calls import Call
+from sluiceway.schemas import Json
+
+
+class Allowance(NamedTuple):
+    likely: int
+    most: int
+
+
+# A picture or a document is billed by its pixels or pages, of which its bytes say nothing.
+MEDIA = {
+    "image_url": Allowance(likely=1_000, most=50_000),
+    "input_audio": Allowance(likely=1_000, most=100_000),
+    "file": Allowance(likely=2_000, most=250_000),
+}
+MEDIA |= {
+    "input_image": MEDIA["image_url"],
+    "audio_url": MEDIA["input_audio"],
+    "input_file": MEDIA["file"],
+    "video_url": MEDIA["file"],
+}
+
+# What a server adds: role markers, a system prompt of its own, and how to use tools or a schema.
+MESSAGE_FRAMING = 16
+CALL_FRAMING = 256
+TOOL_FRAMING = 1_024
+
+DEFINITIONS = ("tools", "functions", "response_format")
+
+
+def estimate_input(messages: list[Json], params: Json, schema: Json | None) -> int:
+    """A fair guess, for the rate limit. Reported usage corrects it."""
+    size, media = _contents(messages)
+    size += sum(_size(message.get("tool_calls")) for message in messages)
+    size += _size(schema) + sum(_size(params.get(name)) for name in DEFINITIONS)
+    return (size + 3) // 4 + sum(part.likely for part in media)
+
+
+def most_input(call: Call) -> int:
+    """A bound, for a budget hold: a token covers at least one UTF-8 byte."""
+    size, media = _contents(call.messages)
+    for message in call.messages:
+        size += MESSAGE_FRAMING
+        size += sum(_size(message[key]) for key in message if key not in ("role", "content"))
+    # Any parameter may be one that its vendor writes into the prompt.
+    size += _size(call.params) + _size(call.schema) + CALL_FRAMING
+    if call.schema is not None or any(name in call.params for name in DEFINITIONS):
+        size += TOOL_FRAMING
+    return size + sum(part.most for part in media)
+
+
+def most_output(call: Call) -> int:
+    """The rejected part of a predicted output is billed as output, on top of the cap."""
+    return call.max_tokens + _size(call.params.get("prediction"))
+
+
+def _contents(messages: Iterable[Json]) -> tuple[int, list[Allowance]]:
+    """The bytes of the text, and the media beside it."""
+    size, media = 0, []
+    for message in messages:
+        content = message.get("content")
+        for part in content if isinstance(content, list) else [content]:
+            match part:
+                case {"type": str(kind)} if kind in MEDIA:
+                    media.append(MEDIA[kind])
+                case {"text": text}:
+                    size += _size(text)
+                case _:
+                    size += _size(part)
+    return size, media
+
+
+def _size(value: Any) -> int:
+    if not value:
+        return 0
+    if not isinstance(value, str):
+        value = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return len(value) if value.isascii() else len(value.encode(errors="surrogatepass"))
