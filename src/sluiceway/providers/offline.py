@@ -1,0 +1,34 @@
+"""Canned answers, chosen by keyword. It never makes up text."""
+
+from sluiceway.config.sections import ProviderSettings
+from sluiceway.policy.calls import Call, Fault, Response
+from sluiceway.providers.base import OnText
+from sluiceway.providers.loose import text_of
+from sluiceway.schemas import Json
+
+
+class Offline:
+    def __init__(self, settings: ProviderSettings) -> None:
+        self._settings = settings
+
+    def prepare(self, call: Call) -> Json:
+        asked = [message for message in call.messages if message.get("role") == "user"]
+        return {"prompt": text_of(asked[-1].get("content")) if asked else "", "stream": call.stream}
+
+    async def send(self, body: Json, on_text: OnText) -> Response:
+        text = self._answer(body["prompt"].casefold())
+        if text is None:
+            fault = Fault("bad_request", "No offline rule matches, and there is no `default`")
+            return Response("unsent", fault)
+        if body["stream"]:
+            on_text(text)
+        return Response("unsent", text=text, finish_reason="stop", model="offline")
+
+    async def close(self) -> None:
+        pass
+
+    def _answer(self, prompt: str) -> str | None:
+        for rule in self._settings.rules:
+            if any(keyword.casefold() in prompt for keyword in rule.keywords):
+                return rule.text
+        return self._settings.default

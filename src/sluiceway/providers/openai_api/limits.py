@@ -1,0 +1,71 @@
+"""What a reply's headers say about rate limits."""
+
+import math
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+
+Headers = Mapping[str, str]  # By lower-case name.
+
+LIMITS = ("requests", "tokens", "project-requests", "project-tokens")
+MAX_LIMIT = 1e12
+SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3_600, "d": 86_400}
+SPAN = r"(\d{1,12}(?:\.\d{1,12})?) ?(ms|[smhd])"
+DURATION = re.compile(rf"(?:{SPAN} ?)+")
+EPOCH = 1e9  # No delay is 31 years long: a number above this is a Unix time.
+
+
+def limit(headers: Headers, unit: str) -> float | None:
+    """Requests or tokens a minute: the lower of the key's limit and its project's."""
+    stated = (_number(headers.get(f"x-ratelimit-limit-{of}{unit}")) for of in ("", "project-"))
+    return min((each for each in stated if each and 1 <= each <= MAX_LIMIT), default=None)
+
+
+def retry_after(headers: Headers, now: float) -> float | None:
+    milliseconds = _number(headers.get("retry-after-ms"))
+    if milliseconds and milliseconds > 0:
+        return milliseconds / 1000
+    return delay(headers.get("retry-after", ""), now)
+
+
+def reset(headers: Headers, now: float) -> float | None:
+    """When the limit that ran out is full again. The others' resets say nothing about a 429."""
+    spent, unknown = [], []
+    for name in (*(f"-{name}" for name in LIMITS), ""):
+        if wait := delay(headers.get(f"x-ratelimit-reset{name}", ""), now):
+            remaining = _number(headers.get(f"x-ratelimit-remaining{name}"))
+            if remaining == 0:
+                spent.append(wait)
+            elif remaining is None or remaining < 0:
+                unknown.append(wait)
+    return max(spent) if spent else min(unknown, default=None)
+
+
+def delay(text: str, now: float) -> float | None:
+    """Seconds from now, out of `7`, `250ms`, `1m2.5s`, or a time in any usual form."""
+    text = text.strip()
+    if (seconds := _number(text)) is not None:
+        if seconds > EPOCH:
+            seconds = (seconds / 1000 if seconds > 1000 * EPOCH else seconds) - now
+    elif DURATION.fullmatch(text):
+        seconds = sum(float(amount) * SECONDS[unit] for amount, unit in re.findall(SPAN, text))
+    elif moment := _moment(text):
+        seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - now
+    return seconds if seconds and seconds > 0 else None
+
+
+def _moment(text: str) -> datetime | None:
+    for read in (datetime.fromisoformat, parsedate_to_datetime):
+        try:
+            return read(text)
+        except (ValueError, OverflowError):
+            continue
+    return None
+
+
+def _number(text: str | None) -> float | None:
+    try:
+        return number if text and math.isfinite(number := float(text)) else None
+    except ValueError:
+        return None

@@ -1,0 +1,86 @@
+"""From a provider's settings to a provider."""
+
+import re
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from sluiceway.config.file import require_set
+from sluiceway.config.sections import ProviderSettings
+from sluiceway.errors import ConfigError
+from sluiceway.policy.calls import Fault
+from sluiceway.providers.base import Provider
+from sluiceway.providers.credentials import api_key
+from sluiceway.providers.offline import Offline
+
+if TYPE_CHECKING:
+    from sluiceway.providers.openai_api.adapter import Adapter
+
+HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+FRAMING_HEADERS = ("content-length", "transfer-encoding")
+
+
+def open_provider(name: str, settings: ProviderSettings) -> Provider:
+    """Call this on the event loop that will use the provider."""
+    check_provider(name, settings)
+    return Offline(settings) if settings.kind == "offline" else _adapter(settings)
+
+
+async def probe(name: str, settings: ProviderSettings) -> Fault | None:
+    """Find a dead address, a bad key or an unlisted model, and spend nothing."""
+    check_provider(name, settings)
+    if settings.kind == "offline":
+        return None
+    adapter = _adapter(settings)
+    try:
+        return await adapter.probe()
+    finally:
+        await adapter.close()
+
+
+def check_provider(name: str, settings: ProviderSettings) -> None:
+    """Raise ConfigError for settings that no call could be made with. No message holds a value."""
+    if settings.kind == "offline":
+        return
+    check_address(name, settings)
+    key = api_key(settings)
+    if settings.kind == "openai" and not key:
+        raise ConfigError(f'providers.{name}.api_key is missing: set it to "${{OPENAI_API_KEY}}"')
+    _check_header_value(f"providers.{name}.api_key", key)
+    for header, value in settings.headers.items():
+        if not HEADER_NAME.fullmatch(header) or header.lower() in FRAMING_HEADERS:
+            raise ConfigError(f"providers.{name}.headers has a name that cannot be set in HTTP")
+        _check_header_value(f"providers.{name}.headers.{header}", value.get_secret_value().strip())
+    require_set(f"providers.{name}.params", str(settings.params))
+
+
+def check_address(name: str, settings: ProviderSettings) -> None:
+    """The part of the check that says which model is meant, and where."""
+    require_set(f"providers.{name}.model", settings.model)
+    require_set(f"providers.{name}.base_url", settings.base_url)
+    if settings.base_url and not _is_address(settings.base_url):
+        raise ConfigError(f"providers.{name}.base_url is not an address like http://HOST:PORT/v1")
+
+
+def _is_address(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        host, port = (url.hostname or "").encode("idna"), url.port
+    except ValueError:
+        return False
+    plain = text.isprintable() and " " not in text
+    return plain and url.scheme in ("http", "https") and bool(host) and port != 0
+
+
+def _check_header_value(setting: str, value: str) -> None:
+    require_set(setting, value)
+    if not (value.isascii() and value.isprintable()):
+        raise ConfigError(
+            f"{setting} holds a line break or a character outside ASCII, which HTTP cannot carry"
+        )
+
+
+def _adapter(settings: ProviderSettings) -> "Adapter":
+    # The SDK takes a second to import, which only a process that calls a model should pay.
+    from sluiceway.providers.openai_api.adapter import Adapter
+
+    return Adapter(settings)
