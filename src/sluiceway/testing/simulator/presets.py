@@ -17,7 +17,7 @@ _BY_ERROR_KIND: dict[str, Answer | Raw] = {
     "network": Answer(damage="drop"),
     "timeout": Answer(damage="hang"),
     "server": Raw.error(500, "The server had an error with your request.", type="server_error"),
-    "unknown": Raw(300, "Multiple choices."),
+    "unknown": Raw(200, ["Nothing that any vendor sends."]),
     "invalid_response": Answer(text=""),
     "auth": Raw.error(401, "Incorrect API key provided.", code="invalid_api_key"),
     "quota": Raw.error(429, _NO_CREDIT, code="insufficient_quota", type="insufficient_quota"),
