@@ -1,0 +1,1 @@
+"""The private stack that `run` and `dev` start when no Redis is configured."""
