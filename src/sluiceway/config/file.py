@@ -1,12 +1,12 @@
 """Finding and reading the settings file."""
 
-import json
 import os
 import re
 import tomllib
 from pathlib import Path
 from typing import Any
 
+from sluiceway.config.strict_json import parse_json
 from sluiceway.config.text import decode
 from sluiceway.errors import ConfigError
 from sluiceway.schemas import Json
@@ -24,7 +24,7 @@ def read_file() -> Json:
         text = decode(path.read_bytes())
         if text is None:
             raise ValueError("it is not text that we can read; save it as UTF-8")
-        values = json.loads(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
+        values = parse_json(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
     except OSError as error:
         raise ConfigError(f"Cannot read the settings file {path}: {error.strerror}") from None
     except ValueError as error:
