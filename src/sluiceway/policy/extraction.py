@@ -8,10 +8,11 @@ MAX_CANDIDATES = 16
 _TAG = r"<(?P<closing>/?)(?P<tag>think|thinking|thought|reasoning)>"
 _FENCE = r"(?P<fence>```+(?:[\w+-]*+(?=\s)|json)?)"
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
-LANDMARK = re.compile(
-    rf"""{_TAG}|{_FENCE}|\{{(?=\s*+(?:["'}}]|\w++\s*+:))|\[(?=\s*+(?:[-\d"{{\[\]]|true|false|null))""",
-    re.IGNORECASE,
-)
+# A bracket in prose opens nothing: what follows it has to look like data.
+_OBJECT = r"""\{(?=\s*+(?:["'}]|\w++\s*+:))"""
+_ARRAY = r'\[(?=\s*+(?:[-\d"{\[\]]|true|false|null))'
+
+LANDMARK = re.compile(f"{_TAG}|{_FENCE}|{_OBJECT}|{_ARRAY}", re.IGNORECASE)
 INSIDE_VALUE = re.compile(rf"{_STRING}|[{{}}\[\]]|{_TAG}|{_FENCE}", re.IGNORECASE)
 SCALAR = re.compile(rf"\s*+({_STRING}|-?\d[\d.eE+-]*+|true|false|null)\s*+")
 

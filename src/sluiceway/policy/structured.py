@@ -97,7 +97,7 @@ def _validator(schema: Json) -> "Validator":
 
 @lru_cache(maxsize=256)
 def _compile(text: str) -> "Validator":
-    from jsonschema import Draft202012Validator
+    from jsonschema import Draft3Validator, Draft202012Validator
     from jsonschema.validators import validator_for
     from referencing import Registry
 
@@ -105,6 +105,8 @@ def _compile(text: str) -> "Validator":
     if not isinstance(schema.get("$schema", ""), str):
         raise ValueError("not a JSON Schema: `$schema` must be a string")
     draft = validator_for(schema, default=Draft202012Validator)
+    if draft is Draft3Validator:
+        raise ValueError("draft 3 of JSON Schema is too old: use draft 4 or later")
     _check_with_references(schema, draft)
     # Given no registry, jsonschema would fetch a remote reference.
     validator = draft(schema, registry=Registry(), format_checker=_formats())
@@ -126,7 +128,8 @@ def _check_with_references(schema: Json, draft: "type[Validator]") -> None:
         if not isinstance(node := resource.contents, dict) or id(node) in seen:
             continue
         seen.add(id(node))
-        pending += [(each, resolver.in_subresource(each)) for each in resource.subresources()]
+        inner = (each for each in resource.subresources() if isinstance(each.contents, dict))
+        pending += [(each, resolver.in_subresource(each)) for each in inner]
         for reference in (node[key] for key in ("$ref", "$dynamicRef") if key in node):
             if not str(reference).startswith("#"):
                 raise ValueError(f"the $ref {_short(reference)} is not local: it must begin with #")

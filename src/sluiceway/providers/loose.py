@@ -5,11 +5,13 @@ from typing import Any
 
 from sluiceway.schemas import Json
 
+DECODER = json.JSONDecoder(strict=False)
 
-def parse(data: bytes | bytearray) -> Any:
+
+def parse(data: bytes) -> Any:
     """The JSON value, or None."""
     try:
-        return json.loads(data.decode(errors="replace").removeprefix("\ufeff"), strict=False)
+        return DECODER.decode(data.decode(errors="replace").removeprefix("\ufeff"))
     except (ValueError, RecursionError):
         return None
 

@@ -1,6 +1,7 @@
 """From a provider's settings to a provider."""
 
 import re
+from ipaddress import ip_address
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -64,10 +65,13 @@ def check_address(name: str, settings: ProviderSettings) -> None:
 def _is_address(text: str) -> bool:
     try:
         url = urlsplit(text)
-        host, port = (url.hostname or "").encode("idna"), url.port
+        host, port = url.hostname or "", url.port
+        host.encode("idna")  # Refuses a label that is empty or too long.
+        if host.replace(".", "").isdecimal():
+            ip_address(host)
     except ValueError:
         return False
-    plain = text.isprintable() and " " not in text
+    plain = host.isascii() and text.isprintable() and " " not in text
     return plain and url.scheme in ("http", "https") and bool(host) and port != 0
 
 

@@ -3,6 +3,7 @@
 import math
 import re
 from typing import Any
+from urllib.parse import urlsplit
 
 from sluiceway.config.sections import ProviderSettings
 from sluiceway.providers.credentials import credentials, own_headers
@@ -23,7 +24,8 @@ def well_formed(text: str) -> str:
 
 class Scrubber:
     def __init__(self, settings: ProviderSettings) -> None:
-        others = {value for value in own_headers(settings).values() if len(value) >= WORD_LENGTH}
+        private = [*own_headers(settings).values(), urlsplit(settings.base_url or "").query]
+        others = {value for value in private if len(value) >= WORD_LENGTH}
         self._secrets = sorted(credentials(settings) | others, key=len, reverse=True)
 
     def line(self, text: str, limit: int) -> str:
@@ -35,7 +37,7 @@ class Scrubber:
         for secret in self._secrets:
             if secret in text:
                 pattern = re.escape(secret)
-                whole = pattern if len(secret) >= WORD_LENGTH else rf"(?<!\w){pattern}(?!\w)"
+                whole = pattern if len(secret) >= WORD_LENGTH else rf"(?<![\w-]){pattern}(?![\w-])"
                 text = re.sub(whole, HIDDEN, text)
         return well_formed(text)
 

@@ -12,6 +12,7 @@ from sluiceway.schemas import Json
 FINISH_REASONS = {
     **dict.fromkeys(["end_turn", "stop_sequence", "eos", "eos_token"], "stop"),
     **dict.fromkeys(["max_tokens", "model_length", "model_context_window_exceeded"], "length"),
+    "repetition": "length",  # vLLM cut off a model that was going in circles.
     **dict.fromkeys(["function_call", "tool_use"], "tool_calls"),
     **dict.fromkeys(["refusal", "safety", "recitation", "sensitive"], "content_filter"),
     **dict.fromkeys(["abort", "insufficient_system_resource", "network_error"], "error"),
@@ -74,7 +75,6 @@ class _CallInPieces:
 class Chunks:
     def __init__(self) -> None:
         self.finished = False
-        self.began = False
         self._fields: Json = {}
         self._text: list[str] = []
         self._refusal: list[str] = []
@@ -102,7 +102,6 @@ class Chunks:
             self._add_to_call(piece)
         if text := _text(delta, choice):
             self._text.append(text)
-        self.began = self.began or any(value for key, value in delta.items() if key != "role")
         return text
 
     def reply(self) -> Json:

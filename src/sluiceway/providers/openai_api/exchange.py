@@ -24,7 +24,8 @@ from sluiceway.schemas import Billing, Json
 MAX_MESSAGE = 500
 MAX_LABEL = 200
 MAX_PAGE = 2_000  # How much of a reply that is not JSON goes into the ledger.
-LAST_WORDS = 5  # Seconds that a stream may stay open once its answer has ended.
+DONE = b"[DONE]"
+LAST_WORDS = 10  # Seconds that a stream may stay open once its answer has ended.
 
 
 class Exchange:
@@ -65,9 +66,9 @@ class Exchange:
     async def _whole(self, reply: httpx2.Response) -> Response:
         self._body = self._parse(await endpoint.read(reply))
         if not isinstance(self._body, dict):
-            fault = Fault("unknown", f"The reply is not a JSON object: {self._body}")
+            fault = Fault("unknown", f"The reply is not a JSON object: {as_text(self._body)}")
             return self._response("uncertain", fault, Reading())
-        return self._judge(self._wire.read(self._body, self._request), began=False)
+        return self._judge(self._wire.read(self._body, self._request))
 
     async def _stream(self, reply: httpx2.Response) -> Response:
         assembly, cause = self._wire.assembly(), "it closed with no finish reason"
@@ -77,7 +78,7 @@ class Exchange:
         except endpoint.TRANSPORT_ERRORS as error:
             cause = endpoint.describe(error)
         except _Garbled:
-            cause, assembly.finished = "an event is not JSON", False
+            cause = "an event is not JSON"
         self._body = assembly.reply()
         reading = self._wire.read(self._body, self._request)
         if not assembly.finished:
@@ -85,7 +86,7 @@ class Exchange:
             return self._response("uncertain", fault, Reading(tokens=reading.tokens))
         if self._relay:
             reading.text = reading.text or self._relay.so_far()
-        return self._judge(reading, assembly.began)
+        return self._judge(reading)
 
     async def _follow(self, reply: httpx2.Response, assembly: Assembly) -> None:
         """Read on past the answer's end: usage comes after it, and the connection can be kept."""
@@ -93,28 +94,24 @@ class Exchange:
         async with asyncio.timeout(None) as patience, aclosing(endpoint.chunks(reply)) as chunks:
             async for chunk in chunks:
                 for data in splitter.feed(chunk):
-                    if not self._take(data, assembly):
+                    self._take(data, assembly)
+                    if (assembly.finished or data == DONE) and patience.when() is None:
                         patience.reschedule(asyncio.get_running_loop().time() + LAST_WORDS)
         with suppress(_Garbled):  # Half an event is one that the end of the stream cut short.
             for data in splitter.flush():
                 self._take(data, assembly)
 
-    def _take(self, data: bytes, assembly: Assembly) -> bool:
-        if data == b"[DONE]":
-            return False
+    def _take(self, data: bytes, assembly: Assembly) -> None:
         event = parse(data)
-        if event is None and data != b"null":
+        if event is None and data not in (DONE, b"null"):
             raise _Garbled
         if (text := assembly.add(as_object(event))) and self._relay:
             self._relay.add(text)
-        return True
 
-    def _judge(self, reading: Reading, began: bool) -> Response:
+    def _judge(self, reading: Reading) -> Response:
         if reading.error is not None:
             fault = translate(200, reading.error, self._headers, time.time())
-            # An error after the model began to write may be billed all the same.
-            began = began or bool(reading.text)
-            return self._response("uncertain" if began else "rejected", fault, reading)
+            return self._response("rejected", fault, reading)
         if reading.tool_calls and reading.finish_reason in ("", "stop"):
             reading.finish_reason = "tool_calls"
         flaw = _flaw(reading, self._wire.has_schema(self._request))

@@ -5,7 +5,7 @@ from typing import Any
 
 from sluiceway.errors import Kind
 from sluiceway.policy.calls import Fault
-from sluiceway.providers.loose import as_objects, as_text
+from sluiceway.providers.loose import as_object, as_objects, as_text
 from sluiceway.providers.openai_api import limits
 from sluiceway.schemas import Json
 
@@ -61,7 +61,8 @@ def translate(status: int, reported: Any, headers: limits.Headers, now: float) -
     """The fault in an error reply, or in an error inside a 200. Its message is not yet scrubbed."""
     error = _innermost(reported)
     message = _message(error)
-    names = (error.get(key) for key in ("code", "type", "status"))
+    names = [error.get(key) for key in ("code", "type", "status")]
+    names.append(as_object(error.get("details")).get("error_code"))
     codes = " ".join(str(name)[:100] for name in names if isinstance(name, str | int))
     wait = limits.retry_after(headers, now) or _stated_delay(error, message[:2_000], now)
     if wait is None and status == 429:

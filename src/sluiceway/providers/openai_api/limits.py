@@ -19,7 +19,10 @@ EPOCH = 1e9  # No delay is 31 years long: a number above this is a Unix time.
 def limit(headers: Headers, unit: str) -> float | None:
     """Requests or tokens a minute: the lower of the key's limit and its project's."""
     stated = (_number(headers.get(f"x-ratelimit-limit-{of}{unit}")) for of in ("", "project-"))
-    return min((each for each in stated if each and 1 <= each <= MAX_LIMIT), default=None)
+    lowest = min((each for each in stated if each and 1 <= each <= MAX_LIMIT), default=None)
+    # Azure names the period. A limit by the day says nothing about a minute.
+    period = _number(headers.get(f"x-ratelimit-renewalperiod-{unit}")) or 60
+    return lowest * (60 / period) if lowest and 1 <= period <= 60 else None
 
 
 def retry_after(headers: Headers, now: float) -> float | None:

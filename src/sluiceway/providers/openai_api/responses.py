@@ -66,13 +66,11 @@ class Responses:
 class Events:
     def __init__(self) -> None:
         self.finished = False
-        self.began = False
         self._reply: Json = {}
         self._items: list[Json] = []
 
     def add(self, event: Json) -> str:
         kind = as_text(event.get("type"))
-        self.began = self.began or kind.endswith(".delta")
         if kind == "response.output_text.delta":
             return as_text(event.get("delta"))
         if kind == "response.output_item.done":

@@ -28,7 +28,6 @@ class Assembly(Protocol):
     """Gathers a stream's events into the reply that the same call would give unstreamed."""
 
     finished: bool  # The model has ended its answer, or the server has given up.
-    began: bool  # The model has produced something, which may be billed.
 
     def add(self, event: Json) -> str:
         """Take one event, and give the text that it adds to the answer."""

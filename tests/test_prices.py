@@ -1,0 +1,188 @@
+"""Holds, charges, the estimate for the rate limit, and where prices come from."""
+
+from decimal import Decimal
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sluiceway.config.sections import Price, ProviderSettings
+from sluiceway.errors import ConfigError
+from sluiceway.policy.calls import Call, Tokens
+from sluiceway.policy.money import to_usd
+from sluiceway.policy.prices import PriceList
+from sluiceway.policy.tokens import estimate_input
+from sluiceway.providers.pricing import price_list
+
+USUAL = {"input": "0.10", "cached_input": "0.01", "output": "0.50"}
+LOCAL = "http://127.0.0.1:1/v1"
+TOOLS = [{"type": "function", "function": {"name": "lookup", "description": "x" * 400}}]
+
+
+def prices(**rates):
+    return PriceList.of(Price(**rates))
+
+
+def call(content="Hi", max_tokens=1000, schema=None, **params):
+    return Call([{"role": "user", "content": content}], max_tokens, params, schema)
+
+
+def cost(listed, tokens, tier=None):
+    return to_usd(listed.charge(tokens, tier)[0])
+
+
+def picture(url):
+    return [{"type": "image_url", "image_url": {"url": url}}]
+
+
+def looked_up(**fields):
+    return price_list("main", ProviderSettings(**fields))
+
+
+@pytest.mark.parametrize(
+    ("used", "usd"),
+    [((200, 50), "0.000175"), ((500, 150), "0.000475"), ((300, 100), "0.0003"), ((0, 0), "0")],
+)
+def test_a_cost_is_exact(used, usd):
+    assert cost(prices(input=0.50, output=1.50), Tokens(*used)) == Decimal(usd)
+
+
+def test_each_part_has_its_own_rate():
+    listed = prices(**USUAL, cache_write="0.125")
+    assert cost(listed, Tokens(10_000, 500, cached=8_000, reasoning=300)) == Decimal("0.00053")
+    assert cost(listed, Tokens(10_000, 500, 8_000, 1_000, 300)) == Decimal("0.000555")
+    assert cost(prices(input=0, output=1, reasoning=3), Tokens(0, 5, reasoning=2)) == Decimal(
+        "9e-6"
+    )
+
+
+def test_a_cost_is_rounded_up_once():
+    assert prices(input="0.0001", output="0.0001").charge(Tokens(3, 3), None)[0] == 1
+
+
+def test_the_tier_that_the_reply_names_sets_the_price():
+    listed, used = prices(**USUAL), Tokens(10, 20)
+    tiers = [None, "default", "unheard_of", "flex", "priority", "fast"]
+    assert [listed.charge(used, tier)[0] / 11_000 for tier in tiers] == [1, 1, 1, 0.5, 2, 2]
+    assert listed.charge(used, "flex")[1] == {
+        "tier": "flex",
+        "input": "0.05",
+        "cached_input": "0.005",
+        "cache_write": "0.05",
+        "output": "0.25",
+        "reasoning": "0.25",
+    }
+
+
+def test_long_context_rates_apply_to_the_whole_call():
+    listed = prices(input=1, output=2, long_context={"above": 1000, "input": 2, "output": 3})
+    assert cost(listed, Tokens(1000, 10)) == Decimal("0.00102")
+    assert cost(listed, Tokens(1001, 10)) == Decimal("0.002032")
+
+
+def test_a_penny_job_holds_a_penny():
+    assert to_usd(prices(input=0, output=10).hold(call())) == Decimal("0.01")
+
+
+def test_a_hold_takes_the_dearer_of_the_default_and_the_requested_tier():
+    hold = prices(**USUAL).hold
+    assert hold(call(service_tier="flex")) >= hold(call())
+    assert hold(call(service_tier="priority")) >= 2 * hold(call())
+    assert hold(call(service_tier=["not", "a", "name"])) >= hold(call())
+
+
+def test_a_hold_covers_all_that_is_sent():
+    hold = prices(input="0.001", output=0).hold  # One nano-dollar a token.
+    assert hold(call("語" * 1000)) > 3000
+    assert hold(call(tools=TOOLS)) > hold(call()) + 400
+    assert hold(call(schema={"description": "x" * 400})) > hold(call()) + 400
+    assert hold(call(picture("https://example.com/a.png"))) > 50_000
+    assert hold(call(picture("data:image/png;base64," + "A" * 10**6))) < 51_000
+
+
+def test_a_prediction_is_held_as_output():
+    prediction = {"type": "content", "content": "x" * 5000}
+    assert prices(input=0, output="0.001").hold(call(prediction=prediction)) > 6000
+
+
+rate = st.decimals(0, 100, places=5)
+rates = st.fixed_dictionaries(
+    {"input": rate, "output": rate},
+    optional={"cached_input": rate, "cache_write": rate, "reasoning": rate},
+)
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(rates, rates, st.text(), st.sampled_from([None, "flex", "priority"]), st.data())
+def test_no_charge_passes_its_hold(short, long, prompt, tier, data):
+    def up_to(most):
+        return data.draw(st.integers(0, most))
+
+    listed = prices(**short, long_context={**long, "above": 1 + up_to(20)})
+    asked = call(prompt, 1 + up_to(10**6), service_tier=tier)
+    sent, written = up_to(len(prompt.encode()) + 50), up_to(asked.max_tokens)
+    used = Tokens(sent, written, up_to(sent), up_to(sent), up_to(written))
+    for served in (tier, None):
+        assert 0 <= listed.charge(used, served)[0] <= listed.hold(asked)
+
+
+def test_the_estimate_is_a_quarter_of_the_bytes():
+    def estimate(asked):
+        return estimate_input(asked.messages, asked.params, asked.schema)
+
+    assert estimate(call("12345", temperature=1)) == 2
+    assert estimate(call([{"type": "text", "text": "語語語語"}])) == 3
+    assert estimate(call("\ud800")) == 1
+    assert estimate(call(tools=TOOLS)) > 100
+    assert estimate(call(schema={"description": "x" * 400})) > 100
+    assert estimate(call(picture("data:image/png;base64," + "A" * 10**6))) == 1000
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"kind": "offline"},
+        {"kind": "compatible", "model": "gpt-4o-mini", "base_url": LOCAL},
+        {"kind": "compatible", "model": "m", "base_url": LOCAL, "headers": {"X-Title": "app"}},
+        {"kind": "openai", "model": "m", "api_key": "k", "price": "free"},
+        {"kind": "openai", "model": "m", "api_key": "k", "price": {"input": 0, "output": 0}},
+    ],
+)
+def test_what_is_free(fields):
+    listed = looked_up(**fields)
+    assert listed.free
+    assert listed.hold(call()) == listed.charge(Tokens(10, 20), "priority")[0] == 0
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"kind": "openai", "model": "unheard-of", "api_key": "k"},
+        {"kind": "openai", "model": "text-embedding-3-small", "api_key": "k"},
+        {"base_url": LOCAL, "api_key": "k"},
+        {"base_url": LOCAL, "headers": {"api-key": "k"}},
+        {"base_url": f"{LOCAL}?key=k"},
+        {"base_url": "http://me:k@127.0.0.1:1/v1"},
+    ],
+)
+def test_an_unknown_price_is_never_zero(fields):
+    with pytest.raises(ConfigError, match=r"\[providers.main\] set `price = "):
+        looked_up(**{"kind": "compatible", "model": "gpt-4o-mini"} | fields)
+
+
+@pytest.mark.parametrize("tier", ["default", "flex", "priority"])
+@pytest.mark.parametrize("sent", [10_000, 272_000, 272_001])
+def test_published_prices_agree_with_their_source(tier, sent):
+    from genai_prices import Usage, calc_price
+
+    listed = looked_up(kind="openai", model="gpt-6-luna", api_key="k")
+    usage = Usage(input_tokens=sent, output_tokens=500, cache_read_tokens=8, cache_write_tokens=40)
+    source = calc_price(
+        usage, "gpt-6-luna", provider_id="openai", price_context={"service_tier": tier}
+    )
+    assert cost(listed, Tokens(sent, 500, 8, 40), tier) == source.total_price
+
+
+def test_a_vendor_is_known_by_its_address():
+    azure = "https://acme.openai.azure.com/openai/v1"  # Only matched: nothing is sent.
+    assert not looked_up(kind="compatible", model="gpt-4o-mini", base_url=azure, api_key="k").free
