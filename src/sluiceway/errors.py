@@ -22,6 +22,7 @@ Kind = Literal[
     "cancelled",
     "replay_miss",
     "replay_mismatch",
+    "erased",
 ]
 
 
@@ -66,3 +67,7 @@ class JobFailed(SluicewayError):
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.message}"
+
+    def __repr__(self) -> str:
+        # Celery logs this and sends it to Flower, and a message may quote a prompt or an answer.
+        return f"JobFailed(kind={self.kind!r}, job_id={self.job_id!r})"

@@ -20,6 +20,20 @@ Billing = Literal[
     "rejected",  # The provider turned it down, for free.
     "unsent",  # It never left.
 ]
+Reason = Literal[  # Why a job waits.
+    "turn",
+    "rpm",
+    "tpm",
+    "max_concurrency",
+    "rate_limit",
+    "paused",
+    "outage",
+    "twin",
+    "holds",
+    "budget",
+    "backoff",
+    "countdown",
+]
 
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)  # A priority's index is its rank.
 FINAL_STATES: tuple[State, ...] = ("succeeded", "failed", "cancelled")
@@ -83,6 +97,40 @@ class Reply(Shape):
     latency_ms: int = 0
     attempts: int = 0
     cost_usd: Usd = Decimal(0)
+
+
+class Waiting(Shape):
+    """Why a job waits, and roughly how much longer if that can be told."""
+
+    reason: Reason
+    message: str
+    ahead: int | None = None
+    seconds: float | None = None
+
+
+class JobInfo(Shape):
+    """A job as it stands, without its texts."""
+
+    id: str
+    state: State
+    priority: Priority
+    account: str
+    route: str
+    run: str | None
+    key: str | None
+    entity: str | None
+    retry_of: str | None
+    created_at: datetime
+    finished_at: datetime | None
+    attempts: int
+    cost_usd: Usd
+    provider: str | None
+    source: Source | None
+    degraded: bool
+    error: Kind | None
+    error_message: str | None
+    metadata: Json = Field(default_factory=dict)
+    waiting: Waiting | None = None
 
 
 class Attempt(Shape):

@@ -24,6 +24,7 @@ Allowance = Dollars | Literal["unlimited"]
 RESERVED_PARAMS = frozenset(
     {"model", "messages", "input", "n", "best_of", "stream", "stream_options", "background"}
     | {"max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"}
+    | {"n_cmpl", "previous_response_id", "conversation", "prompt"}
 )
 
 

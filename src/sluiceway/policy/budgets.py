@@ -48,6 +48,11 @@ class BudgetState:
         return f"the budget {self.scope} ({self.period}) has used ${to_usd(self.used):f} of {cap}"
 
 
+class Alert(NamedTuple):
+    event: Literal["budget_warning", "budget_spent"]
+    budget: BudgetState
+
+
 def account_scope(account: str) -> str:
     return f"account:{account}"
 

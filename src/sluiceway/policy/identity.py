@@ -29,6 +29,11 @@ def cache_key(fingerprint: str, account: str, history: list[Json], models: list[
     return _digest([fingerprint, account, history, models])
 
 
+def name_within(account: str, run: str | None, name: str) -> str:
+    """A key or an entity in its account and run. Three long names would not fit in an index."""
+    return _digest([account, run or "", name])
+
+
 def may_share(request: Request) -> bool:
     """Whether to use the cache, and an identical call in flight."""
     if request.cache is not None:

@@ -1,0 +1,87 @@
+"""Many callers and one thread: what arrives while a batch is under way becomes the next batch."""
+
+import asyncio
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+from typing import Any, NamedTuple, TypeVar
+
+log = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+# Takes many items and gives a result, or an error as a value, for each.
+Operation = Callable[[list[Item]], Sequence[Result | Exception]]
+
+MAX_BATCH = 200
+
+
+class _Entry(NamedTuple):
+    operation: Operation[Any, Any]
+    item: Any
+    future: asyncio.Future[Any] | None
+
+
+class Batcher:
+    """The items of one operation run in the order given. All who wait share one event loop."""
+
+    def __init__(self, name: str) -> None:
+        self._entries: SimpleQueue[_Entry | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
+        self._thread.start()
+
+    def call(self, operation: Operation[Item, Result], item: Item) -> asyncio.Future[Result]:
+        future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+        self._entries.put(_Entry(operation, item, future))
+        return future
+
+    def send(self, operation: Operation[Item, Any], item: Item) -> None:
+        """From any thread, without waiting. For work whose failure is made up for elsewhere."""
+        self._entries.put(_Entry(operation, item, None))
+
+    def close(self, timeout: float = 5) -> None:
+        self._entries.put(None)
+        self._thread.join(timeout)
+
+    def _work(self) -> None:
+        closed = False
+        while not closed:
+            taken = [self._entries.get()]
+            while len(taken) < MAX_BATCH and not self._entries.empty():
+                taken.append(self._entries.get())
+            batches: defaultdict[Operation[Any, Any], list[_Entry]] = defaultdict(list)
+            for entry in taken:
+                if entry is None:
+                    closed = True
+                else:
+                    batches[entry.operation].append(entry)
+            for operation, entries in batches.items():
+                _deliver(entries, _run(operation, [entry.item for entry in entries]))
+
+
+def _run(operation: Operation[Any, Any], items: list[Any]) -> Sequence[Any]:
+    try:
+        return operation(items)
+    except Exception as error:  # noqa: BLE001 - It goes to the one caller whose item caused it.
+        if len(items) == 1:
+            return [error]
+        log.warning("A batch failed with %s; trying it row by row", type(error).__name__)
+        return [_run(operation, [item])[0] for item in items]
+
+
+def _deliver(entries: list[_Entry], results: Sequence[Any]) -> None:
+    awaited = [(e.future, result) for e, result in zip(entries, results, strict=True) if e.future]
+    if awaited and not (loop := awaited[0][0].get_loop()).is_closed():
+        loop.call_soon_threadsafe(_resolve, awaited)
+
+
+def _resolve(awaited: list[tuple[asyncio.Future[Any], Any]]) -> None:
+    for future, result in awaited:
+        if future.cancelled():
+            continue
+        if isinstance(result, Exception):
+            future.set_exception(result)
+        else:
+            future.set_result(result)

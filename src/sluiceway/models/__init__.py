@@ -1,0 +1,13 @@
+"""The tables. Every name has a prefix, since they may share a database with the host app's."""
+
+from sluiceway.models.tables import (
+    REVISION,
+    VERSION_TABLE,
+    attempts,
+    budgets,
+    jobs,
+    metadata,
+    overrides,
+)
+
+__all__ = ["REVISION", "VERSION_TABLE", "attempts", "budgets", "jobs", "metadata", "overrides"]

@@ -1,0 +1,191 @@
+"""Times are seconds since the epoch on the database's clock, and money is nano-dollars.
+
+JSON is kept as text, because PostgreSQL's JSON functions refuse a NUL that users' texts may hold.
+"""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    CheckConstraint,
+    Column,
+    Double,
+    Index,
+    Integer,
+    MetaData,
+    SmallInteger,
+    Table,
+    Text,
+    false,
+    text,
+)
+
+REVISION = "0001"  # The oldest migration that this code can run on.
+VERSION_TABLE = "sluiceway_version"
+UNSTARTED = "state IN ('queued', 'waiting')"
+
+metadata = MetaData()
+
+
+def _counter(name: str) -> Column[int]:
+    return Column(name, BigInteger, nullable=False, server_default="0")
+
+
+def _flag(name: str) -> Column[bool]:
+    return Column(name, Boolean, nullable=False, server_default=false())
+
+
+def _partial(name: str, *columns: str, where: str, **options: Any) -> Index:
+    condition = text(where)
+    return Index(
+        f"sluiceway_{name}", *columns, postgresql_where=condition, sqlite_where=condition, **options
+    )
+
+
+def _rule(name: str, condition: str) -> CheckConstraint:
+    return CheckConstraint(condition, name=f"sluiceway_{name}")
+
+
+jobs = Table(
+    "sluiceway_jobs",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("state", Text, nullable=False),
+    # What was asked.
+    Column("scope", Text, nullable=False),  # Whose workers run it: "" or one embedded run's.
+    Column("priority", SmallInteger, nullable=False),
+    Column("account", Text, nullable=False),
+    Column("run", Text, nullable=False),  # "" for none.
+    Column("key", Text),
+    Column("entity", Text),
+    Column("prompt_version", Text),
+    Column("route", Text, nullable=False),
+    Column("request", Text),  # NULL once erased.
+    Column("canvas", Text),  # Celery's callbacks, until they have been sent.
+    Column("fingerprint", Text, nullable=False),
+    Column("live_key", Text),  # The key in its account and run, until a later job takes it over.
+    Column("conversation", Text),  # The entity in its account and run.
+    Column("occurrence", Integer),  # Of a replaying job among its identical ones.
+    Column("retry_of", Text),
+    Column("created_at", Double, nullable=False),
+    Column("deadline_at", Double),
+    # How it waits. It stands in `line` while it has a `turn`, and sleeps while it has a `due_at`.
+    Column("line", Text, nullable=False),
+    Column("turn", BigInteger),
+    Column("due_at", Double),
+    Column("waiting_for", Text),
+    Column("input_estimate", Integer, nullable=False),
+    Column("max_tokens", Integer),
+    _counter("hold_needed"),
+    Column("released_at", Double),  # Set from leaving the line until it has taken its quota.
+    Column("published_at", Double),  # Set while a message for it should be in a queue.
+    # How it runs.
+    Column("lease", Text),
+    Column("lease_until", Double),
+    _counter("passes"),
+    _counter("deaths"),
+    _counter("attempts"),
+    _counter("cost"),
+    Column("progress", Text),
+    Column("cache_key", Text),
+    # How it ended.
+    Column("finished_at", Double),
+    Column("reply", Text),
+    Column("provider", Text),
+    Column("model", Text),
+    Column("source", Text),
+    _flag("degraded"),
+    _counter("saved"),
+    Column("error", Text),
+    Column("error_message", Text),
+    _rule(
+        "state_is_known",
+        "CASE WHEN finished_at IS NULL THEN state IN ('queued', 'waiting', 'running') "
+        "ELSE state IN ('succeeded', 'failed', 'cancelled') END",
+    ),
+    # No unfinished job can be forgotten: each has a mark that upkeep looks for.
+    _rule(
+        "state_has_its_mark",
+        "CASE state WHEN 'queued' THEN published_at IS NOT NULL "
+        "WHEN 'waiting' THEN turn IS NOT NULL OR due_at IS NOT NULL "
+        "WHEN 'running' THEN lease_until IS NOT NULL "
+        "WHEN 'succeeded' THEN source IS NOT NULL ELSE error IS NOT NULL END",
+    ),
+    _rule("only_waiting_waits", "state = 'waiting' OR (turn IS NULL AND due_at IS NULL)"),
+    _partial("line", "scope", "line", "priority", "turn", "created_at", where="turn IS NOT NULL"),
+    _partial("turns", "account", "scope", "line", "priority", "turn", where="turn IS NOT NULL"),
+    _partial("unstarted", "priority", "created_at", where=UNSTARTED),
+    _partial("due", "due_at", where="due_at IS NOT NULL"),
+    _partial("deadlines", "deadline_at", where="deadline_at IS NOT NULL"),
+    _partial("released", "released_at", where="released_at IS NOT NULL"),
+    _partial("published", "published_at", where="published_at IS NOT NULL"),
+    _partial("leases", "lease_until", where="lease_until IS NOT NULL"),
+    _partial("keys", "live_key", where="live_key IS NOT NULL", unique=True),
+    _partial("conversations", "conversation", "created_at", where="conversation IS NOT NULL"),
+    _partial("runs", "run", "created_at", where="run <> ''"),
+    _partial("recordings", "fingerprint", "run", "created_at", where="run <> ''"),
+    _partial("retries", "retry_of", where="retry_of IS NOT NULL"),
+    _partial("savings", "finished_at", where="saved > 0"),
+    Index("sluiceway_newest", "created_at"),
+)
+
+# The ledger. It repeats the job's names so that adding it up needs no join.
+attempts = Table(
+    "sluiceway_attempts",
+    metadata,
+    Column("job_id", Text, primary_key=True),
+    Column("number", Integer, primary_key=True, autoincrement=False),
+    Column("started_at", Double, nullable=False),
+    Column("day", Text, nullable=False),  # In the budget's time zone, when the hold was taken.
+    Column("account", Text, nullable=False),
+    Column("run", Text, nullable=False),
+    Column("entity", Text),
+    Column("prompt_version", Text),
+    Column("provider", Text, nullable=False),
+    Column("model", Text, nullable=False),
+    Column("billing", Text, nullable=False),
+    _counter("hold"),
+    _counter("cost"),
+    _counter("input_tokens"),
+    _counter("cached_tokens"),
+    _counter("cache_write_tokens"),
+    _counter("output_tokens"),
+    _counter("reasoning_tokens"),
+    Column("latency_ms", Integer),
+    Column("price", Text),
+    Column("error", Text),
+    Column("error_message", Text),
+    Column("request", Text),
+    Column("response", Text),
+    _rule(
+        "only_billed_costs",
+        "billing = 'billed' "
+        "OR (billing IN ('held', 'uncertain', 'rejected', 'unsent') AND cost = 0)",
+    ),
+    Index("sluiceway_ledger", "started_at"),
+    _partial("run_ledgers", "run", where="run <> ''"),
+)
+
+# Running sums of the ledger. They are kept for unlimited budgets too, which may get a cap later.
+budgets = Table(
+    "sluiceway_budgets",
+    metadata,
+    Column("period", Text, primary_key=True),
+    Column("scope", Text, primary_key=True),
+    Column("cap", BigInteger),  # As it stood at the latest hold.
+    _counter("spent"),
+    _counter("uncertain"),
+    _counter("held"),
+    _flag("warned"),
+    _flag("exhausted"),
+)
+
+# What operators set while the system runs: budgets, and paused providers.
+overrides = Table(
+    "sluiceway_overrides",
+    metadata,
+    Column("subject", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("value", Text, nullable=False),
+)

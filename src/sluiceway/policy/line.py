@@ -1,0 +1,193 @@
+"""The order of the waiting lines, and who may leave them.
+
+A line is named for what its jobs wait for:
+
+    quota:a+b       the quota of any of these providers
+    route:NAME      the same for a route's first pool, from a submitter with no providers set
+    outage:a+b      any of these providers to come back
+    budget:SCOPE    calls under way to give back their holds
+    twin:KEY        the answer of an identical call
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+from sluiceway.config import Settings
+from sluiceway.policy.budgets import BudgetState
+from sluiceway.schemas import Request
+
+QUEUE_DEPTH = 200  # Queues stay this short, so that order is decided as late as possible.
+LineKind = Literal["quota", "route", "outage", "budget", "twin"]
+
+
+def line_name(kind: LineKind, *subjects: str) -> str:
+    return f"{kind}:{'+'.join(subjects)}"
+
+
+def first_line(request: Request, settings: Settings) -> str:
+    if request.replay:
+        return line_name("quota")
+    if route := settings.route(request.route):
+        return line_name("quota", *route[0])
+    return line_name("route", request.route)
+
+
+def quota_line(providers: tuple[str, ...], came_from: str, settings: Settings) -> str:
+    """A job goes back to a route's line if it can, since its submitter looks only there."""
+    if came_from.startswith("route:") and providers_of(came_from, settings) == providers:
+        return came_from
+    return line_name("quota", *providers)
+
+
+def providers_of(line: str, settings: Settings) -> tuple[str, ...]:
+    kind, _, subject = line.partition(":")
+    if kind == "route":
+        return (settings.route(subject) or [()])[0]
+    names = subject.split("+") if kind in ("quota", "outage") else []
+    return tuple(name for name in names if name in settings.providers)
+
+
+class Notice(NamedTuple):
+    """A job whose row says that a message is on its way, and the stamp for that message."""
+
+    job_id: str
+    priority: int
+    published_at: float
+
+
+class Spot(NamedTuple):
+    line: str
+    priority: int
+    account: str
+
+
+class Turns:
+    """Hands out turns: after the account's own last one, or the head's if that is later."""
+
+    def __init__(self, known: Mapping[Spot, tuple[int | None, int | None]]) -> None:
+        self._heads = {spot: head or 0 for spot, (head, _) in known.items()}
+        self._lasts = {spot: last for spot, (_, last) in known.items() if last is not None}
+
+    def is_waiting(self, spot: Spot) -> bool:
+        return spot in self._lasts
+
+    def head(self, spot: Spot) -> int:
+        return self._heads[spot]
+
+    def take(self, spot: Spot) -> int:
+        turn = self._lasts[spot] = max(self._lasts.get(spot, -1) + 1, self._heads[spot])
+        return turn
+
+
+class Waiter(NamedTuple):
+    id: str
+    line: str
+    priority: int
+    input_estimate: int
+    max_tokens: int | None
+    hold_needed: int
+
+
+class Room(Protocol):
+    """What a line has to give just now."""
+
+    def size(self) -> float:
+        """At most how many jobs fit."""
+
+    def fits(self, waiter: Waiter) -> bool: ...
+
+    def take(self, waiter: Waiter) -> None: ...
+
+
+@dataclass
+class CountedRoom:
+    places: float = math.inf
+
+    def size(self) -> float:
+        return self.places
+
+    def fits(self, waiter: Waiter) -> bool:
+        return self.places >= 1
+
+    def take(self, waiter: Waiter) -> None:
+        self.places -= 1
+
+
+@dataclass
+class QuotaRoom(CountedRoom):
+    tokens: float = math.inf
+    token_capacity: float = math.inf
+    default_max_tokens: int = 0
+
+    def fits(self, waiter: Waiter) -> bool:
+        return self.places >= 1 and self.tokens >= min(self._weight(waiter), self.token_capacity)
+
+    def take(self, waiter: Waiter) -> None:
+        self.places -= 1
+        self.tokens -= self._weight(waiter)
+
+    def _weight(self, waiter: Waiter) -> int:
+        return waiter.input_estimate + (waiter.max_tokens or self.default_max_tokens)
+
+
+@dataclass
+class BudgetRoom:
+    budgets: list[BudgetState]
+    taken: int = 0
+
+    def size(self) -> float:
+        return math.inf
+
+    def fits(self, waiter: Waiter) -> bool:
+        needed = self.taken + waiter.hold_needed
+        return self._is_hopeless(waiter) or all(each.fits(needed) for each in self.budgets)
+
+    def take(self, waiter: Waiter) -> None:
+        self.taken += 0 if self._is_hopeless(waiter) else waiter.hold_needed
+
+    def _is_hopeless(self, waiter: Waiter) -> bool:
+        """Then it has nothing left to wait for, and leaves to hear so."""
+        return not all(each.could_fit(waiter.hold_needed) for each in self.budgets)
+
+
+@dataclass
+class Release:
+    chosen: list[Waiter] = field(default_factory=list)
+    # The lines whose own room ran out, each with the best priority left in it.
+    held_back: dict[str, int] = field(default_factory=dict)
+
+
+def choose(
+    heads: Iterable[Sequence[Waiter]],
+    on_their_way: Iterable[Waiter],
+    rooms: Mapping[str, Sequence[Room]],
+    queue_space: Sequence[int],
+) -> Release:
+    """Pick who leaves now, using up `rooms`. Lines that share a room take turns at it.
+
+    Jobs `on_their_way` left earlier and have yet to take their quota. They count against those of
+    their own priority or a lower one, so that low jobs stuck in a queue never hold up a high one.
+    """
+    ranked = [(waiter.priority, -1, waiter) for waiter in on_their_way if waiter.line in rooms]
+    for line in heads:
+        seen: Counter[int] = Counter()
+        for waiter in line:
+            ranked.append((waiter.priority, seen[waiter.priority], waiter))
+            seen[waiter.priority] += 1
+
+    release, space = Release(), list(queue_space)
+    for priority, place, waiter in sorted(ranked, key=lambda each: each[:2]):
+        options = rooms[waiter.line]
+        room = next((each for each in options if each.fits(waiter)), None)
+        if place < 0:
+            (room or options[0]).take(waiter)
+        elif room is None or waiter.line in release.held_back:  # Nobody overtakes a large job.
+            release.held_back.setdefault(waiter.line, priority)
+        elif space[priority] > 0:
+            space[priority] -= 1
+            room.take(waiter)
+            release.chosen.append(waiter)
+    return release

@@ -1,0 +1,49 @@
+"""How one pass of the pipeline ends."""
+
+from dataclasses import dataclass
+
+from sluiceway.errors import JobFailed
+from sluiceway.schemas import Reason, Reply
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    reply: Reply
+    saved: int = 0  # What the answer cost the job that first got it.
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    error: JobFailed
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """Stand in a line, sleep until a time, or stand in a line until that time at most."""
+
+    reason: Reason
+    line: str | None = None
+    until: float | None = None
+    hold_needed: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Retry:
+    delay: float
+
+
+@dataclass(frozen=True, slots=True)
+class HandBack:
+    """This worker is done with the job, and another may start it at once."""
+
+
+Outcome = Done | Failed | Wait | Retry | HandBack
+
+
+@dataclass(frozen=True, slots=True)
+class Ran:
+    """What the task gets back from one message."""
+
+    outcome: Outcome
+    canvas: str | None = None
+    lease: str | None = None  # Set if the job is kept until Celery has been told that it ended.

@@ -1,0 +1,100 @@
+"""What to do about each kind of failure."""
+
+import random
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+
+from sluiceway.config.sections import RetrySettings
+from sluiceway.errors import Kind
+from sluiceway.policy.calls import Fault
+from sluiceway.schemas import Json, Priority
+
+MAX_DEATHS = 3
+COMPLAINT = "That answer cannot be used:"
+TRANSIENT: frozenset[Kind] = frozenset({"network", "timeout", "server", "unknown"})
+DEAD_KEY: frozenset[Kind] = frozenset({"auth", "quota"})
+
+
+class Move(Enum):
+    WAIT = auto()  # Go back to the line, with no attempt used up.
+    BACK_OFF = auto()
+    GO_ON = auto()  # Ask, at once, the first provider that has not been dropped.
+    GIVE_UP = auto()  # Only a stand-in can answer now.
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """What a job remembers from one pass to the next. It is stored as JSON."""
+
+    failures: dict[str, int] = field(default_factory=dict)
+    dropped: list[str] = field(default_factory=list)
+    correction: list[Json] = field(default_factory=list)
+    detour: Kind | None = None  # Why it last left a provider for another.
+    cause: Kind | None = None  # Its latest failure, with the next two.
+    message: str = ""
+    provider: str | None = None
+    outage_since: float | None = None
+
+    def after(self, fault: Fault, provider: str | None = None) -> "Progress":
+        return replace(self, cause=fault.kind, message=fault.message, provider=provider)
+
+    def leaving(self, fault: Fault, provider: str | None = None) -> "Progress":
+        return replace(self.after(fault, provider), detour=fault.kind)
+
+
+def recover(
+    progress: Progress,
+    fault: Fault,
+    *,
+    provider: str,
+    pool: tuple[str, ...],
+    max_attempts: int,
+    text: str = "",
+    throttled_too_long: bool = False,
+) -> tuple[Move, Progress]:
+    """Decide the next move after `provider`, a member of `pool`, failed and answered `text`."""
+    if fault.kind == "rate_limit" and not throttled_too_long:
+        return Move.WAIT, progress
+    progress = progress.after(fault, provider)
+    if fault.kind in DEAD_KEY or fault.kind == "rate_limit":
+        return Move.GO_ON, _without(progress, provider)
+    if fault.kind in ("too_large", "bad_request"):  # Its equals would say the same.
+        return Move.GO_ON, _without(progress, *pool)
+    if fault.kind not in TRANSIENT and fault.kind != "invalid_response":
+        return Move.GIVE_UP, progress
+
+    failures = progress.failures.get(provider, 0) + 1
+    progress = replace(progress, failures=progress.failures | {provider: failures})
+    if failures >= max_attempts:
+        return Move.GO_ON, _without(progress, provider)
+    if fault.kind == "invalid_response":
+        return Move.GO_ON, replace(progress, correction=_correction(text, fault.message))
+    return Move.BACK_OFF, progress
+
+
+def backoff(job_id: str, failures: int, settings: RetrySettings) -> float:
+    """A wait that doubles with each failure, with a jitter that is the same on every worker."""
+    ceiling = min(settings.base * 2.0 ** min(failures, 64), settings.cap)
+    return random.Random(f"{job_id}:{failures}").uniform(ceiling / 2, ceiling)
+
+
+def outage_may_pass(cause: Kind, has_answered: bool) -> bool:
+    """A dead key, or an address that never worked, needs a person: waiting would hide that."""
+    return cause in TRANSIENT and has_answered
+
+
+def sits_out_outage(priority: Priority, has_stand_in: bool) -> bool:
+    return priority == "low" or not has_stand_in
+
+
+def _without(progress: Progress, *providers: str) -> Progress:
+    dropped = [*progress.dropped, *providers]
+    return replace(progress, dropped=dropped, detour=progress.cause, correction=[])
+
+
+def _correction(text: str, problem: str) -> list[Json]:
+    # Some chat templates refuse an empty turn, and others two user turns in a row.
+    return [
+        {"role": "assistant", "content": text or "(no answer)"},
+        {"role": "user", "content": f"{COMPLAINT} {problem}. Answer again."},
+    ]

@@ -1,0 +1,25 @@
+"""Replies that no call of the job's own has made."""
+
+import json
+
+from sluiceway.errors import Kind
+from sluiceway.policy.money import to_usd
+from sluiceway.schemas import Reply, Request, Source
+
+
+def fallback_reply(job_id: str, request: Request, cause: Kind | None = None) -> Reply:
+    is_data = request.json_schema is not None
+    return Reply(
+        job_id=job_id,
+        text=json.dumps(request.fallback, ensure_ascii=False) if is_data else request.fallback,
+        data=request.fallback if is_data else None,
+        source="fallback",
+        degraded=True,
+        cause=cause,
+    )
+
+
+def borrowed(reply: Reply, source: Source, job_id: str, attempts: int, cost: int) -> Reply:
+    """Another job's answer, with this job's own id and charges."""
+    own = {"job_id": job_id, "source": source, "attempts": attempts, "cost_usd": to_usd(cost)}
+    return reply.model_copy(update=own)

@@ -1,0 +1,60 @@
+"""Many rows as one JSON parameter, so that one statement reads or writes them all.
+
+    changes = batch(jobs.c.id, jobs.c.state)
+    statement = update(jobs).where(jobs.c.id == changes.c.id).values(state=changes.c.state)
+    connection.execute(statement, rows([{"id": "a", "state": "queued"}, ...]))
+
+The statement's text does not depend on the number of rows, so it is compiled once. A key that
+a row lacks is NULL.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from pydantic_core import to_json
+from sqlalchemy import Column, Subquery, Table, TextClause, column, select, text, true
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+
+
+class _Unpacking(TextClause):
+    inherit_cache = True
+    on_sqlite: TextClause
+
+
+@compiles(_Unpacking, "sqlite")
+def _compile_for_sqlite(element: _Unpacking, compiler: SQLCompiler, **options: Any) -> str:
+    return compiler.process(element.on_sqlite, **options)
+
+
+def batch(*columns: Column[Any]) -> Subquery:
+    dialect = postgresql.dialect()  # type: ignore[no-untyped-call]
+    typed = ", ".join(f'"{each.name}" {each.type.compile(dialect)}' for each in columns)
+    picked = ", ".join(f"json_extract(value, '$.{c.name}') AS \"{c.name}\"" for c in columns)
+    unpacking = _Unpacking(f"SELECT * FROM json_to_recordset(CAST(:rows AS json)) AS r({typed})")
+    # The LIMIT keeps SQLite from merging this into the outer query and scanning that table first.
+    unpacking.on_sqlite = text(f"SELECT {picked} FROM json_each(:rows) LIMIT -1")
+    return unpacking.columns(*(column(each.name, each.type) for each in columns)).subquery("given")
+
+
+def insert_batch(
+    dialect: str, table: Table, names: Sequence[str]
+) -> sqlite.Insert | postgresql.Insert:
+    """An INSERT of a batch, in the dialect's own class, which can say what a conflict does."""
+    # SQLite needs a WHERE before ON CONFLICT, or it reads ON as a join's.
+    given = select(batch(*(table.c[name] for name in names))).where(true())
+    insert = sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
+    return insert.from_select(names, given)
+
+
+def rows(values: Iterable[Mapping[str, Any]], **parameters: Any) -> dict[str, Any]:
+    return {"rows": to_json(list(values)).decode(), **parameters}
+
+
+def ids(job_ids: Iterable[str], **parameters: Any) -> dict[str, Any]:
+    return rows(({"id": job_id} for job_id in sorted(job_ids)), **parameters)
+
+
+def json_text(value: Any) -> str | None:
+    return None if value is None else to_json(value).decode()

@@ -1,0 +1,185 @@
+"""Storing new jobs: their keys, the limits on queues, and their place in the line."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+from sqlalchemy import Connection, Executable, func, select, text, update
+
+from sluiceway.config.sections import QueuesSettings
+from sluiceway.errors import InvalidRequest, QueueFull
+from sluiceway.models import jobs
+from sluiceway.models.tables import UNSTARTED
+from sluiceway.policy.line import Notice, Spot
+from sluiceway.schemas import PRIORITIES, STAND_INS, Json
+from sluiceway.store import endings, lines
+from sluiceway.store.batch import batch, insert_batch, rows
+from sluiceway.store.database import Database
+from sluiceway.store.recordings import identical
+
+_NEW = (
+    *("id", "state", "scope", "priority", "account", "run", "key", "entity", "route", "request"),
+    *("canvas", "fingerprint", "live_key", "conversation", "occurrence", "retry_of", "created_at"),
+    *("deadline_at", "line", "turn", "due_at", "waiting_for", "input_estimate", "max_tokens"),
+    *("published_at", "prompt_version"),
+)
+_keys = batch(jobs.c.live_key)
+_KEY_HOLDERS = select(
+    jobs.c.live_key, jobs.c.id, jobs.c.state, jobs.c.fingerprint, jobs.c.source
+).join(_keys, jobs.c.live_key == _keys.c.live_key)
+
+
+@dataclass
+class Added:
+    job_ids: list[str] = field(default_factory=list)  # A known key gives the earlier job's id.
+    notices: list[Notice] = field(default_factory=list)
+
+
+class _KeyTaken(Exception):
+    """Another submitter stored the same key first."""
+
+
+def add(
+    db: Database,
+    new: Sequence[Json],
+    queue_space: Sequence[int],
+    limits: QueuesSettings | None = None,
+    replace: bool = False,
+) -> Added:
+    """Store all of these rows of one scope, or none.
+
+    With `replace`, a row takes its key over from a different request or a stand-in's answer.
+    """
+    is_limited = limits and (
+        limits.max_total or any(limits.of(PRIORITIES[row["priority"]]).max_depth for row in new)
+    )
+    is_one_statement = not is_limited and not any(row["live_key"] or row["replay"] for row in new)
+    while True:
+        try:
+            with db.statement() if is_one_statement else db.transaction() as connection:
+                added = Added()
+                fresh = _resolve_keys(db, connection, new, replace, added)
+                if limits and is_limited:
+                    added.notices += _make_room(db, connection, fresh, limits)
+                _number_occurrences(db, connection, fresh)
+                added.notices += _insert(db, connection, fresh, list(queue_space))
+                return added
+        except _KeyTaken:
+            continue
+
+
+def _resolve_keys(
+    db: Database, connection: Connection, new: Sequence[Json], replace: bool, added: Added
+) -> list[Json]:
+    keyed = [{"live_key": row["live_key"]} for row in new if row["live_key"]]
+    found = connection.execute(_KEY_HOLDERS, rows(keyed)) if keyed else ()
+    holders = {holder.live_key: holder._asdict() for holder in found}
+    fresh, outdated = [], []
+    for row in new:
+        holder = holders.get(row["live_key"])
+        if holder and not _gives_way(holder, row, replace):
+            added.job_ids.append(holder["id"])
+            continue
+        if holder:
+            outdated.append(holder["id"])
+        if row["live_key"]:
+            holders[row["live_key"]] = row | {"state": "queued", "source": None}
+        added.job_ids.append(row["id"])
+        fresh.append(dict(row))
+    if outdated:
+        among = jobs.c.id.in_(outdated)
+        connection.execute(update(jobs).where(among).values(live_key=None))
+        ended = endings.end(connection, among, db.now(), "cancelled", "its row was edited")
+        added.notices += ended.notices
+    return fresh
+
+
+def _gives_way(holder: Json, row: Json, replace: bool) -> bool:
+    is_same = holder["fingerprint"] == row["fingerprint"]
+    if holder["id"] == row["id"]:
+        return False
+    if holder["state"] in ("failed", "cancelled"):
+        return True
+    if replace:
+        return not is_same or holder["source"] in STAND_INS
+    if not is_same:
+        raise InvalidRequest(
+            f"key: {row['key']!r} already names a different request in this account and run "
+            f"(job {holder['id']}). Use another key."
+        )
+    return False
+
+
+def _make_room(
+    db: Database, connection: Connection, fresh: list[Json], limits: QueuesSettings
+) -> list[Notice]:
+    db.lock(connection, "queues")
+    unstarted = select(jobs.c.id).where(text(UNSTARTED))
+    coming = Counter(row["priority"] for row in fresh)
+    for rank, count in coming.items():
+        if depth := limits.of(PRIORITIES[rank]).max_depth:
+            standing = unstarted.where(jobs.c.priority == rank).limit(depth).subquery()
+            if connection.execute(select(func.count(standing.c.id))).scalar_one() + count > depth:
+                raise QueueFull(f"The {PRIORITIES[rank]} queue is at its max_depth of {depth}")
+    if not limits.max_total or not fresh:
+        return []
+    standing = unstarted.limit(limits.max_total).subquery()
+    total = connection.execute(select(func.count(standing.c.id))).scalar_one()
+    if (excess := total + len(fresh) - limits.max_total) <= 0:
+        return []
+    low = PRIORITIES.index("low")
+    oldest = unstarted.where(jobs.c.priority == low).order_by(jobs.c.created_at).limit(excess)
+    among = jobs.c.id.in_(connection.scalars(oldest.with_for_update(skip_locked=True)).all())
+    shed = endings.end(connection, among, db.now(), "shed", "a higher job took its place")
+    if shed.count < excess or excess > len(fresh) - coming[low]:
+        raise QueueFull(f"The queues are at their max_total of {limits.max_total}")
+    return shed.notices
+
+
+def _number_occurrences(db: Database, connection: Connection, fresh: list[Json]) -> None:
+    """A replaying job with no key is known by how many identical ones came before it."""
+    numbered: dict[tuple[str, ...], int] = {}
+    for row in (row for row in fresh if row["replay"] and not row["key"]):
+        if not numbered:
+            db.lock(connection, "replay")
+        same = (row["run"], row["fingerprint"], row["account"], row["entity"])
+        if same not in numbered:
+            earlier = select(func.count()).where(*identical(*same))
+            numbered[same] = connection.execute(earlier).scalar_one()
+        row["occurrence"] = numbered[same]
+        numbered[same] += 1
+
+
+def _insert(
+    db: Database, connection: Connection, fresh: list[Json], queue_space: list[int]
+) -> list[Notice]:
+    if not fresh:
+        return []
+    spots = [Spot(row["line"], row["priority"], row["account"]) for row in fresh]
+    turns = lines.turns(connection, fresh[0]["scope"], spots)
+    now = db.now()
+    for row, spot in zip(fresh, spots, strict=True):
+        if row["due_at"]:
+            row.update(state="waiting", waiting_for="countdown")
+        elif turns.is_waiting(spot) or queue_space[spot.priority] <= 0:
+            row.update(state="waiting", waiting_for="turn", turn=turns.take(spot))
+        else:
+            row.update(state="queued", published_at=now)
+            queue_space[spot.priority] -= 1
+    stored = set(connection.scalars(_insertion(connection.dialect.name), rows(fresh)))
+    for row in fresh:
+        # A clash on the id is no fault: a callback can be sent twice.
+        clashed = row["live_key"] and row["id"] not in stored
+        if clashed and not connection.scalar(select(jobs.c.id).where(jobs.c.id == row["id"])):
+            raise _KeyTaken
+    return [
+        Notice(row["id"], row["priority"], now)
+        for row in fresh
+        if row["state"] == "queued" and row["id"] in stored
+    ]
+
+
+@cache
+def _insertion(dialect: str) -> Executable:
+    return insert_batch(dialect, jobs, _NEW).on_conflict_do_nothing().returning(jobs.c.id)

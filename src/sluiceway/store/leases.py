@@ -1,0 +1,224 @@
+"""Who runs which job: claiming, renewing, and taking back from the dead."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from sqlalchemy import Double, Row, Text, and_, bindparam, case, func, or_, select, update
+
+from sluiceway.models import attempts, jobs
+from sluiceway.policy.budgets import Alert
+from sluiceway.policy.calls import Fault, Response
+from sluiceway.policy.line import Notice
+from sluiceway.policy.recovery import Progress
+from sluiceway.schemas import Reason, Request
+from sluiceway.store import ledger
+from sluiceway.store.batch import batch, ids, rows
+from sluiceway.store.database import Database
+from sluiceway.store.endings import ENDING, Ending, ending_of
+
+EARLY_S = 0.1  # Celery times a retry by the worker's clock, which may be a little ahead.
+CUT_OFF = Response("uncertain", Fault("worker_lost", "the worker went silent during the call"))
+
+
+class Lease(NamedTuple):
+    """Every write by a worker names its lease, so one that lost the job changes nothing."""
+
+    id: str
+    lease: str
+
+
+@dataclass(slots=True)
+class Job:
+    """A claimed job. The pipeline changes it, and `settle` stores the changes."""
+
+    id: str
+    lease: str
+    request: Request
+    canvas: str | None
+    fingerprint: str
+    occurrence: int | None
+    priority: int
+    created_at: float
+    deadline_at: float | None
+    input_estimate: int
+    line: str
+    waited_for: Reason | None
+    passes: int
+    deaths: int
+    attempts: int
+    cost: int
+    progress: Progress
+    cache_key: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Untold:
+    """A job that has ended, claimed so that Celery hears of it."""
+
+    id: str
+    lease: str
+    canvas: str | None
+    ending: Ending
+
+
+_now, _until = bindparam("now", type_=Double), bindparam("until", type_=Double)
+_token = bindparam("token", type_=Text)
+_ours = jobs.c.scope == bindparam("in_scope", type_=Text)
+_unfinished = jobs.c.finished_at.is_(None)
+_ids, _leases = batch(jobs.c.id), batch(jobs.c.id, jobs.c.lease)
+_held = (jobs.c.id == _leases.c.id, jobs.c.lease == _leases.c.lease)
+
+_CLAIMED = (
+    *("lease", "request", "canvas", "fingerprint", "occurrence", "priority", "created_at"),
+    *(
+        "deadline_at",
+        "input_estimate",
+        "line",
+        "waiting_for",
+        "passes",
+        "deaths",
+        "attempts",
+        "cost",
+    ),
+    *("progress", "cache_key", "finished_at"),
+)
+_take = (
+    update(jobs)
+    .values(
+        state=case((_unfinished, "running"), else_=jobs.c.state),
+        lease=_token,
+        lease_until=_until,
+        passes=jobs.c.passes + 1,
+        **dict.fromkeys(("published_at", "turn", "due_at")),
+    )
+    .returning(*ENDING, *(jobs.c[name] for name in _CLAIMED))
+)
+_is_expected = or_(
+    jobs.c.published_at.is_not(None),
+    and_(jobs.c.waiting_for == "backoff", jobs.c.due_at <= _now + EARLY_S),
+)
+# Its own token counts too, so a claim whose answer was lost can be sent again.
+_CLAIM = _take.where(
+    jobs.c.id == _ids.c.id, or_(and_(jobs.c.lease.is_(None), _is_expected), jobs.c.lease == _token)
+)
+_OVERDUE = (
+    select(jobs.c.id).where(jobs.c.deadline_at <= _now, _ours, jobs.c.lease.is_(None)).limit(200)
+)
+_CLAIM_OVERDUE = _take.where(jobs.c.id == _ids.c.id, jobs.c.lease.is_(None), _unfinished)
+_RENEW = (
+    update(jobs)
+    .where(*_held)
+    .values(lease_until=_until)
+    .returning(jobs.c.id, jobs.c.lease, jobs.c.error)
+)
+_LET_GO = update(jobs).where(*_held).values(lease=None, lease_until=None, canvas=None)
+
+
+def claim(
+    db: Database, job_ids: Sequence[str], token: str, seconds: float
+) -> list[Job | Untold | None]:
+    """None stands for a message that nobody expects: a duplicate, or a stranger's."""
+    with db.statement() as connection:
+        now = db.now()
+        given = ids(set(job_ids), token=token, now=now, until=now + seconds)
+        found = {row.id: row for row in connection.execute(_CLAIM, given)}
+    return [_claimed(row) if (row := found.pop(job_id, None)) else None for job_id in job_ids]
+
+
+def claim_overdue(db: Database, scope: str, token: str, seconds: float) -> list[Job]:
+    """Jobs whose deadline passed while they waited."""
+    now = db.now()
+    with db.connect() as connection:
+        overdue = connection.scalars(_OVERDUE, {"in_scope": scope, "now": now}).all()
+    if not overdue:
+        return []
+    with db.statement() as connection:
+        found = connection.execute(_CLAIM_OVERDUE, ids(overdue, token=token, until=now + seconds))
+        return [_job(row) for row in found]
+
+
+def renew(db: Database, leases: Iterable[Lease], seconds: float) -> set[Lease]:
+    """Return those whose job is still ours to run."""
+    with db.statement() as connection:
+        given = rows((each._asdict() for each in sorted(leases)), until=db.now() + seconds)
+        renewed = connection.execute(_RENEW, given)
+        return {Lease(row.id, row.lease) for row in renewed if not row.error}
+
+
+def let_go(db: Database, leases: Sequence[Lease]) -> None:
+    """Once Celery has been told, and the callbacks have been sent."""
+    with db.statement() as connection:
+        connection.execute(_LET_GO, rows(each._asdict() for each in sorted(leases)))
+
+
+def recover_expired(db: Database, scope: str, warn_at: Decimal) -> tuple[list[Notice], list[Alert]]:
+    """Take jobs back from silent workers, and book their open calls as uncertain."""
+    now = db.now()
+    expired = select(jobs.c.id).where(jobs.c.lease_until < now, jobs.c.scope == scope).limit(500)
+    with db.connect() as connection:
+        if not connection.scalar(expired):
+            return [], []
+    with db.transaction() as connection:
+        job_ids = connection.scalars(expired.with_for_update(skip_locked=True)).all()
+        made = select(func.count()).where(attempts.c.job_id == jobs.c.id).scalar_subquery()
+        recovered = connection.execute(
+            update(jobs)
+            .where(jobs.c.id.in_(job_ids))
+            .values(
+                state=case((_unfinished, "queued"), else_=jobs.c.state),
+                deaths=jobs.c.deaths + 1,
+                attempts=made,
+                published_at=now,
+                **dict.fromkeys(("lease", "lease_until", "released_at")),
+            )
+            .returning(jobs.c.id, jobs.c.priority, jobs.c.attempts)
+        ).all()
+        bookings = [ledger.Booking(job.id, job.attempts, CUT_OFF) for job in recovered]
+        alerts = ledger.book(connection, bookings, warn_at)
+    return [Notice(job.id, job.priority, now) for job in recovered], alerts
+
+
+def restamp_lost(db: Database, scope: str, before: Sequence[float]) -> list[Notice]:
+    """Jobs whose message should have come by now: `before` has a time for each priority."""
+    limit = case(dict(enumerate(before)), value=jobs.c.priority)
+    is_lost = and_(jobs.c.published_at < max(before), jobs.c.published_at < limit)
+    lost = select(jobs.c.id).where(is_lost, jobs.c.scope == scope).order_by(jobs.c.published_at)
+    with db.connect() as connection:
+        job_ids = connection.scalars(lost.limit(1000)).all()
+    if not job_ids:
+        return []
+    with db.statement() as connection:
+        now = db.now()
+        restamp = update(jobs).where(jobs.c.id.in_(job_ids), is_lost).values(published_at=now)
+        found = connection.execute(restamp.returning(jobs.c.id, jobs.c.priority))
+        return [Notice(job.id, job.priority, now) for job in found]
+
+
+def _claimed(row: Row[*tuple[Any, ...]]) -> Job | Untold:
+    return Untold(row.id, row.lease, row.canvas, ending_of(row)) if row.finished_at else _job(row)
+
+
+def _job(row: Row[*tuple[Any, ...]]) -> Job:
+    return Job(
+        id=row.id,
+        lease=row.lease,
+        request=Request.model_validate_json(row.request),
+        canvas=row.canvas,
+        fingerprint=row.fingerprint,
+        occurrence=row.occurrence,
+        priority=row.priority,
+        created_at=row.created_at,
+        deadline_at=row.deadline_at,
+        input_estimate=row.input_estimate,
+        line=row.line,
+        waited_for=row.waiting_for,
+        passes=row.passes,
+        deaths=row.deaths,
+        attempts=row.attempts,
+        cost=row.cost,
+        progress=Progress(**json.loads(row.progress or "{}")),
+        cache_key=row.cache_key,
+    )

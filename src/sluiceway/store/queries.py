@@ -1,0 +1,172 @@
+"""Finding jobs."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic import ConfigDict
+from sqlalchemy import ColumnElement, Row, exists, func, literal_column, select, text, tuple_
+
+from sluiceway.errors import JobNotFound, Kind
+from sluiceway.models import jobs
+from sluiceway.models.tables import UNSTARTED
+from sluiceway.policy.identity import name_within
+from sluiceway.policy.money import to_usd
+from sluiceway.schemas import PRIORITIES, JobInfo, Json, Name, Priority, Request, State
+from sluiceway.store.database import Database
+
+JobRow = Row[*tuple[Any, ...]]
+HAS_RUN = jobs.c.run != literal_column("''")  # Spelt as its partial indexes are, so they are used.
+
+_TEXTS = ("request", "canvas", "reply", "progress")
+_SUMMARY = [column for column in jobs.c if column.name not in _TEXTS]
+_AGE = (jobs.c.created_at, jobs.c.id)
+
+
+@dataclass(frozen=True)
+class JobFilter:
+    __pydantic_config__ = ConfigDict(extra="forbid")
+
+    id: str | None = None
+    state: State | None = None
+    priority: Priority | None = None
+    account: Name | None = None
+    run: Name | None = None
+    entity: Name | None = None
+    error: Kind | None = None
+    degraded: bool | None = None
+    since: float | None = None  # Of submission, as is `until`.
+    until: float | None = None
+
+    def conditions(self) -> list[ColumnElement[bool]]:
+        equal = ("id", "state", "account", "run", "entity", "error", "degraded")
+        found = [jobs.c[n] == value for n in equal if (value := getattr(self, n)) is not None]
+        if self.run:
+            found.append(HAS_RUN)
+        if self.priority:
+            found.append(jobs.c.priority == PRIORITIES.index(self.priority))
+        if self.since is not None:
+            found.append(jobs.c.created_at >= self.since)
+        if self.until is not None:
+            found.append(jobs.c.created_at < self.until)
+        return found
+
+
+def one(db: Database, job_id: str, *texts: str) -> JobRow:
+    """A job's row, with only those of its large columns that are named."""
+    query = select(*_SUMMARY, *(jobs.c[name] for name in texts)).where(jobs.c.id == job_id)
+    with db.connect() as connection:
+        row = None if "\x00" in job_id else connection.execute(query).first()
+    if row is None:
+        raise JobNotFound(f"No job has the id {job_id!r}")
+    return row
+
+
+def newest(db: Database, among: JobFilter, limit: int, before: str | None = None) -> list[JobInfo]:
+    query = select(*_SUMMARY).where(*among.conditions())
+    if before:
+        query = query.where(tuple_(*_AGE) < (one(db, before).created_at, before))
+    with db.report() as connection:
+        found = connection.execute(query.order_by(*(c.desc() for c in _AGE)).limit(limit))
+        return [info(row) for row in found]
+
+
+def pages(
+    db: Database, *conditions: ColumnElement[bool], texts: tuple[str, ...] = (), size: int = 500
+) -> Iterator[list[JobRow]]:
+    """The jobs that exist now and match, oldest first, with no connection held between pages."""
+    query = select(*_SUMMARY, *(jobs.c[name] for name in texts)).where(*conditions)
+    query = page_query = query.where(jobs.c.created_at <= db.now() + 1).order_by(*_AGE).limit(size)
+    while True:
+        with db.report() as connection:
+            page = list(connection.execute(page_query))
+        if page:
+            yield page
+        if len(page) < size:
+            return
+        last = page[-1]
+        after = tuple_(*_AGE) > (last.created_at, last.id)
+        page_query = query.where(jobs.c.created_at >= last.created_at, after)
+
+
+def unfinished(db: Database, among: JobFilter) -> Iterator[list[JobRow]]:
+    return pages(db, *among.conditions(), jobs.c.finished_at.is_(None))
+
+
+def retriable(db: Database, among: JobFilter, degraded: bool) -> Iterator[list[JobRow]]:
+    """Jobs that failed or were degraded, and have not been asked again in any way."""
+    later = jobs.alias()
+    went_wrong = jobs.c.state == (among.state if among.state == "cancelled" else "failed")
+    if degraded:
+        went_wrong = jobs.c.degraded.is_(True)
+    elif among.id:
+        went_wrong = jobs.c.error.is_not(None)
+    return pages(
+        db,
+        *among.conditions(),
+        went_wrong,
+        jobs.c.request.is_not(None),
+        jobs.c.key.is_(None) | jobs.c.live_key.is_not(None),
+        ~exists().where(later.c.retry_of == jobs.c.id),
+        texts=("request",),
+    )
+
+
+def erasable(db: Database, among: JobFilter, ended_before: float | None) -> Iterator[list[JobRow]]:
+    ended = jobs.c.finished_at < (ended_before or math.inf)
+    return pages(db, *among.conditions(), ended, jobs.c.request.is_not(None))
+
+
+def info(row: JobRow) -> JobInfo:
+    return JobInfo.model_validate(
+        row._asdict()
+        | {
+            "priority": PRIORITIES[row.priority],
+            "run": row.run or None,
+            "created_at": datetime.fromtimestamp(row.created_at, UTC),
+            "finished_at": row.finished_at and datetime.fromtimestamp(row.finished_at, UTC),
+            "cost_usd": to_usd(row.cost),
+        }
+    )
+
+
+def run_exists(db: Database, run: str) -> bool:
+    with db.connect() as connection:
+        return bool(connection.scalar(select(jobs.c.id).where(HAS_RUN, jobs.c.run == run).limit(1)))
+
+
+def backlog(db: Database) -> dict[Priority, tuple[int, float]]:
+    """How many jobs have yet to start, and when the oldest came."""
+    query = select(jobs.c.priority, func.count(), func.min(jobs.c.created_at)).where(
+        text(UNSTARTED)
+    )
+    with db.report() as connection:
+        found = connection.execute(query.group_by(jobs.c.priority))
+        return {PRIORITIES[rank]: (count, oldest) for rank, count, oldest in found}
+
+
+def history(db: Database, request: Request, before: float) -> list[Json]:
+    """The entity's latest good exchanges, as messages, oldest first."""
+    query = (
+        select(jobs.c.request, jobs.c.reply)
+        .where(
+            jobs.c.conversation == name_within(request.account, request.run, request.entity or ""),
+            jobs.c.created_at < before,
+            jobs.c.reply.is_not(None),
+            ~jobs.c.degraded,
+        )
+        .order_by(jobs.c.created_at.desc())
+        .limit(request.history)
+    )
+    with db.connect() as connection:
+        exchanges = connection.execute(query).all()
+    messages = []
+    for asked, answered in reversed(exchanges):
+        questions = [each for each in json.loads(asked)["messages"] if each["role"] == "user"]
+        # Tool calls are left out: providers refuse one that comes without its result.
+        if questions and (answer := json.loads(answered)["text"]):
+            messages += [questions[-1], {"role": "assistant", "content": answer}]
+    return messages

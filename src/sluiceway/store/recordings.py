@@ -1,0 +1,40 @@
+"""Finding the recorded job that a replaying one stands for."""
+
+from sqlalchemy import ColumnElement, select
+
+from sluiceway.models import jobs
+from sluiceway.policy.identity import name_within
+from sluiceway.store.database import Database
+from sluiceway.store.endings import ENDING
+from sluiceway.store.queries import HAS_RUN, JobRow
+
+_RECORDED = select(*ENDING, *jobs.c["request", "fingerprint", "finished_at"])
+
+
+def identical(
+    run: str, fingerprint: str, account: str, entity: str | None
+) -> list[ColumnElement[bool]]:
+    """The jobs of a run that have no key, and differ only in their occurrence."""
+    return [
+        HAS_RUN,
+        jobs.c.run == run,
+        jobs.c.fingerprint == fingerprint,
+        jobs.c.account == account,
+        jobs.c.entity.is_not_distinct_from(entity),
+        jobs.c.key.is_(None),
+    ]
+
+
+def by_key(db: Database, run: str, account: str, key: str) -> JobRow | None:
+    with db.connect() as connection:
+        query = _RECORDED.where(jobs.c.live_key == name_within(account, run, key))
+        return connection.execute(query).first()
+
+
+def by_occurrence(
+    db: Database, run: str, fingerprint: str, account: str, entity: str | None, occurrence: int
+) -> JobRow | None:
+    query = _RECORDED.where(*identical(run, fingerprint, account, entity))
+    with db.connect() as connection:
+        in_order = query.order_by(jobs.c.created_at, jobs.c.id)
+        return connection.execute(in_order.offset(occurrence).limit(1)).first()

@@ -1,0 +1,148 @@
+"""The end of a pass: the call is booked and the outcome stored, in one transaction."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from decimal import Decimal
+
+from sqlalchemy import Double, bindparam, case, update
+
+from sluiceway.models import jobs
+from sluiceway.policy.budgets import Alert
+from sluiceway.policy.line import Notice, Spot, Turns
+from sluiceway.policy.outcomes import Done, Failed, HandBack, Outcome, Retry, Wait
+from sluiceway.schemas import Json
+from sluiceway.store import ledger, lines
+from sluiceway.store.batch import batch, json_text, rows
+from sluiceway.store.database import Database
+from sluiceway.store.leases import Job
+
+
+@dataclass(frozen=True, slots=True)
+class Settlement:
+    job: Job
+    booking: ledger.Booking | None
+    outcome: Outcome | None  # None: the job goes on, with another call.
+    in_task: bool = True  # If not, an ending is published, since only the task tells Celery.
+
+
+@dataclass
+class Settled:
+    stored: list[bool]  # False where the job had been cancelled or given to another worker.
+    notices: list[Notice] = field(default_factory=list)
+    alerts: list[Alert] = field(default_factory=list)
+
+
+_CHANGED = (
+    *("state", "line", "turn", "due_at", "waiting_for", "hold_needed", "published_at"),
+    *("lease_until", "attempts", "cost", "progress", "cache_key", "deadline_at", "finished_at"),
+    *("reply", "provider", "model", "source", "degraded", "saved", "error", "error_message"),
+)
+_given = batch(*(jobs.c[name] for name in ("id", "lease", *_CHANGED)))
+_held = update(jobs).where(jobs.c.id == _given.c.id, jobs.c.lease == _given.c.lease)
+_STORE = (
+    _held.where(jobs.c.finished_at.is_(None))
+    .values({name: _given.c[name] for name in _CHANGED})
+    .values(lease=case((_given.c.lease_until.is_not(None), jobs.c.lease)), released_at=None)
+    .returning(jobs.c.id, jobs.c.passes)
+)
+_HAND_OVER = _held.values(
+    lease=None,
+    lease_until=None,
+    published_at=bindparam("now", type_=Double),
+    attempts=_given.c.attempts,
+    cost=_given.c.cost,
+).returning(jobs.c.id, jobs.c.priority)
+
+
+def settle(
+    db: Database, settlements: Sequence[Settlement], scope: str, lease_s: float, warn_at: Decimal
+) -> Settled:
+    with db.transaction() as connection:
+        now = db.now()
+        spots = filter(None, map(_spot, settlements))
+        turns = lines.turns(connection, scope, spots)
+        changes = [_row(each, turns, now, lease_s) for each in settlements]
+        by_id = sorted(changes, key=lambda row: row["id"])
+        # One worker can hold a job twice: under a lease that it lost, and under a new one.
+        passes = {(row.id, row.passes) for row in connection.execute(_STORE, rows(by_id))}
+        settled = Settled([(each.job.id, each.job.passes) in passes for each in settlements])
+
+        refused = []
+        for each, row, stored in zip(settlements, changes, settled.stored, strict=True):
+            if not stored:
+                refused.append(row)
+            elif row.get("published_at"):
+                settled.notices.append(Notice(each.job.id, each.job.priority, now))
+        if refused:  # A job cancelled while it ran keeps its lease until its call is booked.
+            cancelled = connection.execute(_HAND_OVER, rows(refused, now=now))
+            settled.notices += [Notice(job.id, job.priority, now) for job in cancelled]
+
+        bookings = [each.booking for each in settlements if each.booking]
+        settled.alerts = ledger.book(connection, bookings, warn_at)
+    return settled
+
+
+def _spot(settlement: Settlement) -> Spot | None:
+    job, outcome = settlement.job, settlement.outcome
+    if isinstance(outcome, Wait) and outcome.line:
+        return Spot(outcome.line, job.priority, job.request.account)
+    return None
+
+
+def _row(settlement: Settlement, turns: Turns, now: float, lease_s: float) -> Json:
+    job, outcome = settlement.job, settlement.outcome
+    row: Json = {
+        "id": job.id,
+        "lease": job.lease,
+        "line": job.line,
+        "attempts": job.attempts,
+        "cost": job.cost,
+        "cache_key": job.cache_key,
+        "hold_needed": 0,
+        "degraded": False,
+        "saved": 0,
+    }
+    if isinstance(outcome, Done | Failed):
+        row |= _ending(outcome) | {"finished_at": now}
+        if not settlement.in_task:
+            row["published_at"] = now
+        elif job.canvas:  # It comes round again unless its callbacks are sent in this time.
+            row["lease_until"] = now + lease_s
+        return row
+
+    row |= {"deadline_at": job.deadline_at, "progress": json_text(asdict(job.progress))}
+    match outcome:
+        case Wait(reason, _, until, hold_needed):
+            row.update(state="waiting", waiting_for=reason, due_at=until, hold_needed=hold_needed)
+            if spot := _spot(settlement):
+                had_its_turn = job.waited_for and job.line == spot.line
+                row["line"] = spot.line
+                row["turn"] = turns.head(spot) if had_its_turn else turns.take(spot)
+        case Retry(delay):
+            row.update(state="waiting", waiting_for="backoff", due_at=now + delay)
+        case HandBack():
+            row.update(state="queued", published_at=now)
+        case None:
+            row.update(state="running", lease_until=now + lease_s)
+    return row
+
+
+def _ending(outcome: Done | Failed) -> Json:
+    if isinstance(outcome, Failed):
+        error = outcome.error
+        return {
+            "state": "cancelled" if error.kind == "cancelled" else "failed",  # As a replay may.
+            "provider": error.provider,
+            "error": error.kind,
+            "error_message": error.message.replace("\x00", ""),
+        }
+    reply = outcome.reply
+    return {
+        "state": "succeeded",
+        "reply": reply.model_dump_json(),
+        "provider": reply.provider,
+        "model": reply.model,
+        "source": reply.source,
+        "degraded": reply.degraded,
+        "saved": outcome.saved,
+    }
