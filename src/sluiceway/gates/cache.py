@@ -1,0 +1,104 @@
+"""The shared cache, and the calls in flight that identical requests can share."""
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import ValidationError
+from redis import ResponseError
+
+from sluiceway.config import Settings
+from sluiceway.gates.gateway import Command, Gateway, Script
+from sluiceway.schemas import Reply
+
+Flight = Literal["under_way", "answered", "leaderless"]
+
+_LOOK_UP = Script("cache", "look_up")
+_LAND = Script("cache", "land")
+_SCORES, _LAPSES, _COUNTS = (f"sluiceway:cache_{part}" for part in ("scores", "lapses", "counts"))
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    source: Literal["cache", "shared"]
+    reply: Reply
+
+
+@dataclass(frozen=True, slots=True)
+class Statistics:
+    entries: int
+    hits: int
+    misses: int
+
+
+class Cache:
+    def __init__(
+        self, redis: Gateway, settings: Settings, clock: Callable[[], float] | None = None
+    ) -> None:
+        self._redis = redis
+        self._settings = settings.cache
+        self._lease_ms = int(settings.worker.lease * 1000)
+        self._clock = clock
+
+    async def look_up(
+        self, key: str, job_id: str, is_follower: bool = False
+    ) -> Found | Literal["lead", "follow"]:
+        command = self._command(_LOOK_UP, key, job_id, int(is_follower), self._lease_ms)
+        verdict, *reply = await self._redis.call(command)
+        if not reply:
+            return "lead" if verdict == b"lead" else "follow"
+        try:
+            return Found(verdict.decode(), Reply.model_validate_json(reply[0]))
+        except ValidationError:
+            await self._redis.call(("DEL", _key("cache", key), _key("shared", key)))
+            return await self.look_up(key, job_id)
+
+    def land(self, key: str, job_id: str, reply: Reply | None) -> None:
+        settings = self._settings
+        may_cache = settings.enabled and reply and not reply.degraded
+        keep_ms = int((settings.ttl + settings.stale_ttl) * 1000) if may_cache else 0
+        text = reply.model_dump_json() if reply else ""
+        self._redis.send(self._command(_LAND, key, job_id, text, keep_ms, settings.max_entries))
+
+    async def stale(self, key: str) -> Reply | None:
+        if self._settings.enabled and self._settings.stale_ttl:
+            with suppress(ValidationError, ResponseError):
+                text = await self._redis.call(("HGET", _key("cache", key), "reply"))
+                return Reply.model_validate_json(text) if text else None
+        return None
+
+    def keep_leading(self, keys: Collection[str]) -> None:
+        for key in keys:
+            self._redis.send(("PEXPIRE", _key("leader", key), self._lease_ms))
+
+    def flights(self, keys: Collection[str]) -> dict[str, Flight]:
+        asked = [("EXISTS", _key(part, key)) for key in keys for part in ("leader", "shared")]
+        found = self._redis.run(*asked)
+        return {
+            key: "under_way" if led else "answered" if answered else "leaderless"
+            for key, led, answered in zip(keys, found[::2], found[1::2], strict=True)
+        }
+
+    def forget(self, keys: Collection[str]) -> None:
+        if entries := [_key("cache", key) for key in keys]:
+            self._redis.run(
+                ("DEL", *entries, *(_key("shared", key) for key in keys)),
+                ("ZREM", _SCORES, *entries),
+                ("ZREM", _LAPSES, *entries),
+            )
+
+    def statistics(self) -> Statistics:
+        (now, _), counts = self._redis.run(("TIME",), ("HMGET", _COUNTS, "hits", "misses"))
+        (entries,) = self._redis.run(("ZCOUNT", _LAPSES, now, "+inf"))
+        return Statistics(entries, *(int(count or 0) for count in counts))
+
+    def _command(self, script: Script, key: str, job_id: str, *more: str | int) -> Command:
+        own = [_key(part, key) for part in ("cache", "leader", "wanted", "shared")]
+        ttl = self._settings.ttl if self._settings.enabled else 0
+        now = self._clock() if self._clock else ""
+        return script([*own, _SCORES, _LAPSES, _COUNTS], job_id, ttl, now, *more)
+
+
+def _key(part: str, key: str) -> str:
+    return f"sluiceway:{part}:{key}"

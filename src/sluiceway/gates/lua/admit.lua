@@ -1,0 +1,36 @@
+-- May this job call the provider now? If so, take its quota. Follows provider.lua.
+--
+-- given.job, given.tokens, given.priority
+-- given.released  it has been through the line
+-- given.reserve   it may take quota this many seconds ahead, and sleep until then
+-- given.lease     how long its place under max_concurrency lasts unless renewed
+-- given.open_for  how long one probe keeps others from probing
+
+local cause = closed_by()
+if cause then return answer({ closed = cause, answered = state.served > 0 }) end
+
+local backlog = tonumber(redis.call('GET', KEYS[3]) or 99)
+if backlog < given.priority or (backlog == given.priority and not given.released) then
+  return answer({ full = 'turn' })
+end
+if given.max_concurrency and in_flight() >= given.max_concurrency then
+  return answer({ full = 'max_concurrency' })
+end
+
+local amounts = { rpm = 1, tpm = given.tokens }
+local wait, binding = pause, 'rate_limit'
+for limit, rate in pairs(rates) do
+  local until_enough = (needed(limit, amounts[limit]) - state[limit]) / rate
+  if until_enough > wait + 1e-6 then wait, binding = until_enough, limit end
+end
+if wait > given.reserve then return answer({ full = binding, wait = wait }) end
+
+for limit in pairs(rates) do state[limit] = state[limit] - amounts[limit] end
+state.sent = state.sent + 1
+if given.max_concurrency then
+  redis.call('ZADD', KEYS[2], now + given.lease, given.job)
+  redis.call('EXPIRE', KEYS[2], math.ceil(2 * given.lease))
+end
+local probe = state.open_until ~= nil
+if probe then state.open_until = now + given.open_for end
+return answer({ at = now, wait = wait, probe = probe })

@@ -1,0 +1,62 @@
+-- Take in how an admitted call went. Follows provider.lua.
+--
+-- given.job, given.tokens, given.at, given.probe  as admitted
+-- given.result       served, turned_down (for the request's own fault), failed, dead_key,
+--                    throttled, or unused (nothing was learned)
+-- given.cause        the kind of failure
+-- given.refund       tokens to give back; negative if the estimate was low
+-- given.unsent       the request was never made
+-- given.retry_after, given.stated_rpm, given.stated_tpm  from the reply's headers
+-- given.max_failures, given.open_for                     the breaker's settings
+
+local result, opened = given.result, false
+redis.call('ZREM', KEYS[2], given.job)
+state.stated_rpm = given.stated_rpm or state.stated_rpm
+state.stated_tpm = given.stated_tpm or state.stated_tpm
+
+if rates.tpm then state.tpm = state.tpm + given.refund end
+if given.unsent then
+  state.sent = state.sent - 1
+  if rates.rpm then state.rpm = state.rpm + 1 end
+end
+
+local function throttle()
+  state.refused = state.refused + 1
+  if not state.throttled_since or now - state.paused_until > 60 then state.throttled_since = now end
+  if given.at > (state.episode_at or 0) then state.episode_at, state.in_episode = now, true end
+  pause = math.max(pause, given.retry_after or math.min(30, 2 ^ (state.fruitless or 0)))
+  state.paused_until = now + pause
+  -- The provider's bucket is empty, whatever ours says. Ours has one such call when the pause ends.
+  for limit, amount in pairs({ rpm = 1, tpm = given.tokens }) do
+    if rates[limit] then
+      local level = math.max(0, needed(limit, amount) - rates[limit] * pause)
+      state[limit] = math.min(state[limit] + amount, level)
+    end
+  end
+end
+
+local function open()
+  opened = state.open_until == nil
+  if opened or given.probe then state.open_until, state.cause = now + given.open_for, given.cause end
+  state.dead_key = result == 'dead_key'
+end
+
+if result == 'throttled' then
+  throttle()
+elseif result == 'dead_key' then
+  open()
+elseif result == 'failed' then
+  state.failures = (state.failures or 0) + 1
+  if state.failures >= given.max_failures or given.probe then open() end
+elseif result ~= 'unused' then
+  state.failures, state.throttled_since = 0, nil
+  if result == 'served' then state.served = state.served + 1 end
+  -- Failures come back sooner than answers, so a late answer shows that a breaker opened in vain.
+  -- It does not show that a key has credit again.
+  if given.probe or not state.dead_key then state.open_until = nil end
+end
+if given.probe and (result == 'throttled' or result == 'unused') and state.open_until then
+  state.open_until = now
+end
+
+return answer({ opened = opened, throttled_too_long = throttled_too_long() })

@@ -1,0 +1,51 @@
+"""Celery's results, under the keys and in the form that its Redis backend uses."""
+
+from datetime import UTC, datetime
+
+from pydantic_core import from_json, to_json
+
+from sluiceway.errors import JobFailed
+from sluiceway.gates.gateway import Gateway, Script
+from sluiceway.schemas import Json, Reply
+
+KEEP_S = 3600  # After that, our own readers ask SQL.
+
+_SET_RESULT = Script("set_result")
+
+
+def result_key(job_id: str) -> str:
+    return f"celery-task-meta-{job_id}"
+
+
+def encode(job_id: str, ending: Reply | Json | JobFailed) -> bytes:
+    meta: Json = {"status": "SUCCESS", "result": ending}
+    if isinstance(ending, JobFailed):
+        error = {"exc_type": "JobFailed", "exc_module": JobFailed.__module__}
+        meta = {"status": state_of(ending), "result": error | {"exc_message": ending.args}}
+    rest: Json = {
+        "task_id": job_id,
+        "traceback": None,
+        "children": [],
+        "date_done": datetime.now(UTC),
+    }
+    return to_json(meta | rest)
+
+
+def decode(encoded: bytes) -> Reply | JobFailed:
+    meta = from_json(encoded)
+    if meta["status"] == "SUCCESS":
+        return Reply.model_validate(meta["result"])
+    return JobFailed(*meta["result"]["exc_message"])
+
+
+def is_final(encoded: bytes) -> bool:
+    """The host's own tasks store states on the way, such as STARTED."""
+    return from_json(encoded)["status"] in ("SUCCESS", "FAILURE", "REVOKED")
+
+
+def state_of(error: JobFailed) -> str:
+    return "REVOKED" if error.kind == "cancelled" else "FAILURE"
+
+
+def store(redis: Gateway, job_id: str, ending: Json | JobFailed) -> None:
+    redis.send(_SET_RESULT([result_key(job_id)], encode(job_id, ending), KEEP_S))
