@@ -1,0 +1,4 @@
+release: sluiceway migrate
+worker: sluiceway worker
+beat: sluiceway beat
+flower: sluiceway flower

@@ -1,0 +1,89 @@
+"""The Procfile's processes."""
+
+import os
+import socket
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import click
+
+from sluiceway.cli.logs import start_logging
+from sluiceway.cli.session import open_services
+from sluiceway.config import Settings
+from sluiceway.jobs.services import Link, Services
+from sluiceway.schemas import PRIORITIES
+from sluiceway.store.database import Database
+from sluiceway.tasks.celery_app import DEFAULT_SLOTS, app
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def log_options(command: Command) -> Command:
+    levels = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)
+    level = click.option("--log-level", type=levels, default="info", show_default=True)
+    formats = click.Choice(["plain", "json"])
+    return level(click.option("--log-format", type=formats, default="plain")(command))
+
+
+def _priorities(context: click.Context, option: click.Parameter, value: str) -> list[str]:
+    names = [name.strip().lower() for name in value.split(",")]
+    if not set(names) <= set(PRIORITIES):
+        raise click.BadParameter("name any of high, medium and low, with commas between")
+    return names
+
+
+@click.command()
+@click.option(
+    "--concurrency",
+    type=click.IntRange(1, 10_000),
+    default=DEFAULT_SLOTS,
+    show_default=True,
+    help="Calls at once. A few more slots are kept for high jobs.",
+)
+@click.option("--queues", default=",".join(PRIORITIES), show_default=True, callback=_priorities)
+@click.option("--metrics-port", type=click.IntRange(1, 65_535), help="Serve Prometheus metrics.")
+@log_options
+def worker(
+    concurrency: int, queues: list[str], metrics_port: int | None, log_level: str, log_format: str
+) -> None:
+    """Run jobs. Start as many workers as you like."""
+    start_logging(log_level, log_format)
+    run_worker(open_services(), concurrency, queues, metrics_port=metrics_port)
+
+
+def run_worker(
+    services: Services, concurrency: int, priorities: Sequence[str] = PRIORITIES, **options: Any
+) -> NoReturn:
+    from sluiceway.worker import app
+
+    app.link = Link(lambda: services)
+    process = app.Worker(
+        hostname=f"sluiceway-{os.getpid()}@{socket.gethostname()}",
+        concurrency=concurrency,
+        queues=[f"sluiceway.{priority}" for priority in priorities],
+        quiet=True,
+        redirect_stdouts=False,
+        **options,
+    )
+    process.start()
+    sys.exit(process.exitcode)
+
+
+@click.command()
+@log_options
+def beat(log_level: str, log_format: str) -> None:
+    """Send the periodic tasks: open budget periods, check the books, erase old texts."""
+    start_logging(log_level, log_format)
+    services = open_services()
+    app.link = Link(lambda: services)
+    app.connection_for_write()  # Says so now if no Redis is set.
+    # This scheduler writes no file, which a platform's disk would lose anyway.
+    app.Beat(scheduler="celery.beat:Scheduler", quiet=True, redirect_stdouts=False).run()
+
+
+@click.command()
+def migrate() -> None:
+    """Create or upgrade the tables. Safe to run twice, also at once."""
+    Database(Settings().database_url).migrate()
+    click.echo("The database is up to date.", err=True)

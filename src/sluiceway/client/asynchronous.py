@@ -1,0 +1,170 @@
+"""The client for asyncio. Short statements go to a thread; waiting takes none."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import suppress
+from typing import Any, Self, overload
+
+from pydantic import BaseModel
+
+from sluiceway.client.answers import Entry, Expectation, Key, entries
+from sluiceway.client.blocking import Dollars, Job
+from sluiceway.client.desk import Desk, Item, Moment
+from sluiceway.client.progress import progress_bar
+from sluiceway.client.streaming import following
+from sluiceway.config import Settings
+from sluiceway.jobs.services import Link, Services
+from sluiceway.jobs.watcher import Watch
+from sluiceway.schemas import Attempt, Grouping, JobInfo, Reply, State, Usage
+
+
+class AsyncJob:
+    """`Job`, awaitable."""
+
+    def __init__(self, link: Link, expected: Expectation) -> None:
+        self.id = expected.job_id
+        self._link, self._expected, self._blocking = link, expected, Job(link, expected)
+
+    def __repr__(self) -> str:
+        return f"<AsyncJob {self.id}>"
+
+    async def status(self) -> State:
+        return await asyncio.to_thread(self._blocking.status)
+
+    async def info(self) -> JobInfo:
+        return await asyncio.to_thread(self._blocking.info)
+
+    async def attempts(self) -> list[Attempt]:
+        return await asyncio.to_thread(self._blocking.attempts)
+
+    async def cancel(self) -> bool:
+        return await asyncio.to_thread(self._blocking.cancel)
+
+    async def result(self, timeout: float | None = None) -> Reply:
+        (watch,) = await _wait(self._link.open(), [self.id], timeout)
+        return self._expected.reply(watch)
+
+    async def stream(self, timeout: float | None = None) -> AsyncIterator[str]:
+        woken = asyncio.Event()
+        with following(self._link.open(), self.id, timeout, _from_any_thread(woken.set)) as cursor:
+            while not cursor.is_done:
+                left = cursor.time_left()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(woken.wait(), left)
+                woken.clear()
+                if text := await asyncio.to_thread(cursor.advance):
+                    yield text
+
+
+class AsyncClient:
+    """`Client`, awaitable."""
+
+    def __init__(self, settings: Settings | None = None) -> None:
+        self._desk = Desk(settings)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()
+
+    async def submit(self, prompt: str | None = None, **fields: Any) -> AsyncJob:
+        (expected,) = await asyncio.to_thread(self._desk.submit, [{"prompt": prompt, **fields}])
+        return AsyncJob(self._desk.link, expected)
+
+    async def map(
+        self,
+        items: Mapping[Key, Item],
+        *,
+        timeout: float | None = None,
+        progress: bool = False,
+        **fields: Any,
+    ) -> dict[Key, Entry]:
+        if not items:
+            return {}
+        expected = await asyncio.to_thread(self._desk.submit_named, items, fields)
+        with progress_bar(len(items), progress) as advance:
+            job_ids = [each.job_id for each in expected]
+            watches = await _wait(self._desk.link.open(), job_ids, timeout, advance)
+        return await asyncio.to_thread(entries, items, expected, watches)
+
+    async def job(self, job_id: str, schema: type[BaseModel] | None = None) -> AsyncJob:
+        return AsyncJob(self._desk.link, await asyncio.to_thread(self._desk.find, job_id, schema))
+
+    async def jobs(
+        self, *, limit: int = 100, before: str | None = None, **filters: Any
+    ) -> list[AsyncJob]:
+        found = await asyncio.to_thread(self._desk.newest, limit, before, filters)
+        return [AsyncJob(self._desk.link, each) for each in found]
+
+    @overload
+    async def usage(
+        self,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        by: None = None,
+        account: str | None = None,
+        run: str | None = None,
+    ) -> Usage: ...
+
+    @overload
+    async def usage(
+        self,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        *,
+        by: Grouping,
+        account: str | None = None,
+        run: str | None = None,
+    ) -> dict[str | None, Usage]: ...
+
+    async def usage(
+        self,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        by: Grouping | None = None,
+        account: str | None = None,
+        run: str | None = None,
+    ) -> Usage | dict[str | None, Usage]:
+        return await asyncio.to_thread(self._desk.usage, since, until, by, account, run)
+
+    async def set_budget(
+        self, account: str | None = None, *, daily_usd: Dollars = None, monthly_usd: Dollars = None
+    ) -> None:
+        await asyncio.to_thread(
+            self._desk.set_budget, account, {"daily_usd": daily_usd, "monthly_usd": monthly_usd}
+        )
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._desk.link.close)
+
+
+async def _wait(
+    services: Services,
+    job_ids: list[str],
+    timeout: float | None,
+    advance: Callable[[], object] = lambda: None,
+) -> list[Watch]:
+    ended = asyncio.Semaphore(0)
+    count_one = _from_any_thread(ended.release)
+    with services.watcher.watching(job_ids) as watches:
+        for watch in watches:
+            watch.add_done_callback(lambda done: count_one())
+        try:
+            async with asyncio.timeout(timeout):
+                for _ in watches:
+                    await ended.acquire()
+                    advance()
+        except TimeoutError:  # However short the wait, a job that has ended is found.
+            await asyncio.to_thread(services.watcher.ask_sql, watches)
+    return watches
+
+
+def _from_any_thread(callback: Callable[[], object]) -> Callable[[], None]:
+    loop = asyncio.get_running_loop()
+
+    def call() -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(callback)
+
+    return call

@@ -1,0 +1,161 @@
+"""The client for code that may block."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import as_completed
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any, Self, overload
+
+from pydantic import BaseModel
+
+from sluiceway.client.answers import Entry, Expectation, Key, entries
+from sluiceway.client.desk import Desk, Item, Moment
+from sluiceway.client.progress import progress_bar
+from sluiceway.client.streaming import following
+from sluiceway.config import Settings
+from sluiceway.jobs import control, explain
+from sluiceway.jobs.services import Link, Services
+from sluiceway.jobs.watcher import Watch
+from sluiceway.schemas import Attempt, Grouping, JobInfo, Reply, State, Usage
+from sluiceway.store import queries, usage
+from sluiceway.store.queries import JobFilter
+
+Dollars = Decimal | float | str | None
+
+
+class Job:
+    def __init__(self, link: Link, expected: Expectation) -> None:
+        self.id = expected.job_id
+        self._link, self._expected = link, expected
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}>"
+
+    def status(self) -> State:
+        state: State = queries.one(self._link.open().db, self.id).state
+        return state
+
+    def info(self) -> JobInfo:
+        """The job as it stands, with why it waits if it does."""
+        return explain.describe(self._link.open(), self.id)
+
+    def attempts(self) -> list[Attempt]:
+        return usage.attempts_of(self._link.open().db, self.id)
+
+    def cancel(self) -> bool:
+        """Stop the job, and its call if one is under way. False if it had ended already."""
+        return control.cancel(self._link.open(), JobFilter(id=self.id)) > 0
+
+    def result(self, timeout: float | None = None) -> Reply:
+        """Wait for the reply, or raise `JobFailed`. A timeout leaves the job running."""
+        (watch,) = _wait(self._link.open(), [self.id], timeout)
+        return self._expected.reply(watch)
+
+    def stream(self, timeout: float | None = None) -> Iterator[str]:
+        """The text from its start, as it comes. Raises `StreamRestarted` if that text is void."""
+        woken = threading.Event()
+        with following(self._link.open(), self.id, timeout, woken.set) as cursor:
+            while not cursor.is_done:
+                if woken.wait(cursor.time_left()):
+                    woken.clear()
+                    if text := cursor.advance():
+                        yield text
+
+
+class Client:
+    """Safe to share between threads, and to make before a fork. It connects at first use."""
+
+    def __init__(self, settings: Settings | None = None) -> None:
+        self._desk = Desk(settings)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def submit(self, prompt: str | None = None, **fields: Any) -> Job:
+        (expected,) = self._desk.submit([{"prompt": prompt, **fields}])
+        return Job(self._desk.link, expected)
+
+    def map(
+        self,
+        items: Mapping[Key, Item],
+        *,
+        timeout: float | None = None,
+        progress: bool = False,
+        **fields: Any,
+    ) -> dict[Key, Entry]:
+        """Ask for all at once. Each name gets its reply, the fallback, or its error as a value."""
+        if not items:
+            return {}
+        expected = self._desk.submit_named(items, fields)
+        with progress_bar(len(items), progress) as advance:
+            watches = _wait(self._desk.link.open(), [e.job_id for e in expected], timeout, advance)
+        return entries(items, expected, watches)
+
+    def job(self, job_id: str, schema: type[BaseModel] | None = None) -> Job:
+        """A job that any process submitted. With `schema`, its reply's data is of that class."""
+        return Job(self._desk.link, self._desk.find(job_id, schema))
+
+    def jobs(self, *, limit: int = 100, before: str | None = None, **filters: Any) -> list[Job]:
+        """Newest first. For the next page, pass the last one's id as `before`.
+
+        Filters: state, priority, account, run, entity, error, degraded, since and until.
+        """
+        return [Job(self._desk.link, each) for each in self._desk.newest(limit, before, filters)]
+
+    @overload
+    def usage(
+        self,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        by: None = None,
+        account: str | None = None,
+        run: str | None = None,
+    ) -> Usage: ...
+
+    @overload
+    def usage(
+        self,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        *,
+        by: Grouping,
+        account: str | None = None,
+        run: str | None = None,
+    ) -> dict[str | None, Usage]: ...
+
+    def usage(
+        self,
+        since: Moment | None = None,
+        until: Moment | None = None,
+        by: Grouping | None = None,
+        account: str | None = None,
+        run: str | None = None,
+    ) -> Usage | dict[str | None, Usage]:
+        """The ledger from `since` up to `until`: one sum, or one for each value of `by`."""
+        return self._desk.usage(since, until, by, account, run)
+
+    def set_budget(
+        self, account: str | None = None, *, daily_usd: Dollars = None, monthly_usd: Dollars = None
+    ) -> None:
+        """Override the settings on all workers, for one account or, with none, overall."""
+        self._desk.set_budget(account, {"daily_usd": daily_usd, "monthly_usd": monthly_usd})
+
+    def close(self) -> None:
+        self._desk.link.close()
+
+
+def _wait(
+    services: Services,
+    job_ids: list[str],
+    timeout: float | None,
+    advance: Callable[[], object] = lambda: None,
+) -> list[Watch]:
+    with services.watcher.watching(job_ids) as watches, suppress(TimeoutError):
+        for _ in as_completed(watches, timeout):
+            advance()
+    services.watcher.ask_sql(watches)  # However short the wait, a job that has ended is found.
+    return watches

@@ -1,0 +1,112 @@
+"""What `Client` and `AsyncClient` have in common: everything but waiting."""
+
+from collections.abc import Mapping
+from datetime import date, datetime, time
+from typing import Any, get_args
+from zoneinfo import ZoneInfo
+
+from pydantic import TypeAdapter, ValidationError
+
+from sluiceway.client.answers import Expectation, Key
+from sluiceway.config import Settings
+from sluiceway.config.problems import describe
+from sluiceway.errors import InvalidRequest
+from sluiceway.jobs import control
+from sluiceway.jobs.requests import build_request, model_class
+from sluiceway.jobs.services import Link, Services
+from sluiceway.jobs.submit import NewJob, submit
+from sluiceway.policy.budgets import OVERALL, Span, account_scope
+from sluiceway.schemas import Grouping, Name, Usage
+from sluiceway.store import queries, usage
+from sluiceway.store.queries import JobFilter
+
+Moment = datetime | date
+Item = str | Mapping[str, Any]
+
+
+class Desk:
+    def __init__(self, settings: Settings | None) -> None:
+        own = settings or Settings()
+        self.link = Link(lambda: Services(own))
+
+    def submit(self, items: list[Mapping[str, Any]]) -> list[Expectation]:
+        services = self.link.open()
+        requests = [build_request(fields, services.templates) for fields in items]
+        job_ids = submit(services, map(NewJob, requests))
+        return [
+            Expectation(
+                job_id,
+                model_class(fields.get("schema")),
+                None if request.fallback is None else request,
+            )
+            for job_id, fields, request in zip(job_ids, items, requests, strict=True)
+        ]
+
+    def submit_named(
+        self, items: Mapping[Key, Item], shared: Mapping[str, Any]
+    ) -> list[Expectation]:
+        return self.submit([_item_fields(name, item, shared) for name, item in items.items()])
+
+    def find(self, job_id: str, schema: Any) -> Expectation:
+        return Expectation(queries.one(self.link.open().db, job_id).id, model_class(schema))
+
+    def newest(self, limit: int, before: str | None, among: dict[str, Any]) -> list[Expectation]:
+        among |= {name: self._seconds(among.get(name)) for name in ("since", "until")}
+        checked = _checked(JobFilter, among)
+        if limit < 1:
+            raise InvalidRequest("limit: must be at least 1")
+        return [
+            Expectation(j.id) for j in queries.newest(self.link.open().db, checked, limit, before)
+        ]
+
+    def usage(
+        self,
+        since: Moment | None,
+        until: Moment | None,
+        by: Grouping | None,
+        account: str | None,
+        run: str | None,
+    ) -> Usage | dict[str | None, Usage]:
+        if by is not None and by not in get_args(Grouping):
+            raise InvalidRequest(f"by: must be one of {', '.join(get_args(Grouping))}")
+        services = self.link.open()
+        among = {"since": self._seconds(since), "until": self._seconds(until)}
+        checked = _checked(JobFilter, among | {"account": account, "run": run})
+        groups = usage.add_up(services.db, checked, by, services.settings.budget.timezone)
+        return groups if by else groups[None]
+
+    def set_budget(self, account: str | None, caps: dict[Span, Any]) -> None:
+        if not (given := {span: cap for span, cap in caps.items() if cap is not None}):
+            raise InvalidRequest("Give daily_usd, monthly_usd or both")
+        if account == "*":
+            raise InvalidRequest('account: "*" works only in the settings; name one account')
+        scope = OVERALL if account is None else account_scope(_checked(Name, account))
+        control.set_budget(self.link.open(), scope, given)
+
+    def _seconds(self, moment: Moment | None) -> float | None:
+        """A date, or a time with no zone, is read in the budget's time zone."""
+        if moment is None:
+            return None
+        if not isinstance(moment, date):
+            raise InvalidRequest("`since` and `until` must be datetimes or dates")
+        if not isinstance(moment, datetime):
+            moment = datetime.combine(moment, time())
+        zone = moment.tzinfo or ZoneInfo(self.link.open().settings.budget.timezone)
+        return moment.replace(tzinfo=zone).timestamp()
+
+
+def _item_fields(name: object, item: Item, shared: Mapping[str, Any]) -> Mapping[str, Any]:
+    own: Any = {"prompt": item} if isinstance(item, str) else item
+    if not isinstance(own, Mapping):
+        raise InvalidRequest(f"{name}: must be a prompt, or a dict of request fields")
+    fields: dict[str, Any] = {"entity": str(name), **shared, **own}
+    if isinstance(shared.get("variables"), Mapping) and isinstance(own.get("variables"), Mapping):
+        fields["variables"] = {**shared["variables"], **own["variables"]}
+    return fields
+
+
+def _checked(shape: Any, value: Any) -> Any:
+    try:
+        return TypeAdapter(shape).validate_python(value)
+    except ValidationError as error:
+        raise InvalidRequest(describe(error, (), "filter")) from None

@@ -1,0 +1,72 @@
+"""Following a job's text while it is written."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from redis import RedisError
+
+from sluiceway.errors import JobFailed, StreamRestarted
+from sluiceway.gates import results, streams
+from sluiceway.jobs.services import Services
+from sluiceway.jobs.watcher import WaitTimeout, Watch
+
+
+class Cursor:
+    def __init__(self, services: Services, watch: Watch, timeout: float | None) -> None:
+        self._services, self._watch = services, watch
+        self._give_up_at = None if timeout is None else time.monotonic() + timeout
+        self._attempt: int | None = None
+        self._seen = bytearray()
+        self.is_done = False
+
+    def advance(self) -> str:
+        """The text that has come since the last time."""
+        new = self._rest_of_reply() if self._watch.done() else self._from_redis()
+        self._seen += new
+        return new.decode()
+
+    def time_left(self) -> float | None:
+        if self._give_up_at is None:
+            return None
+        if (left := self._give_up_at - time.monotonic()) <= 0:
+            raise WaitTimeout(self._watch.job_id)
+        return left
+
+    def _from_redis(self) -> bytes:
+        with suppress(RedisError):
+            attempt, new = streams.read(self._services.redis, self._watch.job_id, len(self._seen))
+            if attempt and self._seen and attempt != self._attempt:
+                raise self._restarted()
+            self._attempt = attempt or self._attempt
+            return new
+        return b""
+
+    def _rest_of_reply(self) -> bytes:
+        self.is_done = True
+        ending = results.decode(self._watch.result())
+        if isinstance(ending, JobFailed):
+            raise ending
+        is_same_call = ending.source == "provider" and ending.attempts == self._attempt
+        if self._seen and not is_same_call:
+            raise self._restarted()
+        return ending.text.encode()[len(self._seen) :]
+
+    def _restarted(self) -> StreamRestarted:
+        return StreamRestarted(
+            f"The call that job {self._watch.job_id} was streaming failed. Discard the text so "
+            "far, and call stream() again for the answer that took its place."
+        )
+
+
+@contextmanager
+def following(
+    services: Services, job_id: str, timeout: float | None, wake: Callable[[], object]
+) -> Iterator[Cursor]:
+    """`wake` is called, from another thread, whenever there may be more to read."""
+    with (
+        services.watcher.watching([job_id]) as (watch,),
+        services.listener.listening(streams.stream_key(job_id), lambda message: wake()),
+    ):
+        watch.add_done_callback(lambda done: wake())
+        yield Cursor(services, watch, timeout)

@@ -1,0 +1,78 @@
+"""Why a job waits, and roughly how much longer."""
+
+import json
+import math
+from contextlib import suppress
+
+from redis import RedisError
+
+from sluiceway.jobs.services import Services
+from sluiceway.policy.line import providers_of
+from sluiceway.schemas import JobInfo, Reason, Waiting
+from sluiceway.store import lines, overrides, queries
+from sluiceway.store.queries import JobRow
+
+MESSAGES: dict[Reason, str] = {
+    "turn": "for a free slot on a worker",
+    "rpm": "for the requests a minute of {}",
+    "tpm": "for the tokens a minute of {}",
+    "max_concurrency": "for a place under the max_concurrency of {}",
+    "rate_limit": "out the pause that {} asked for with a 429",
+    "paused": "for {} to be resumed",
+    "outage": "for {} to come back",
+    "twin": "for the answer to an identical call",
+    "holds": "for calls under way to give back their part of the budget",
+    "budget": "for the next period of a spent budget",
+    "backoff": "to try again after a failure",
+    "countdown": "for its countdown",
+}
+
+
+def describe(services: Services, job_id: str) -> JobInfo:
+    row = queries.one(services.db, job_id, "request")
+    metadata = json.loads(row.request or "{}").get("metadata", {})
+    waiting = _waiting(services, row) if row.state in ("queued", "waiting") else None
+    return queries.info(row).model_copy(update={"metadata": metadata, "waiting": waiting})
+
+
+def _waiting(services: Services, row: JobRow) -> Waiting:
+    reason: Reason = "turn" if row.state == "queued" else row.waiting_for
+    providers = providers_of(row.line, services.settings)
+    ahead = None if row.turn is None else lines.count_ahead(services.db, row.id)
+    seconds = row.due_at and max(0, row.due_at - services.db.now())
+    if ahead is not None and providers and services.has_redis:
+        with suppress(RedisError):
+            reason, seconds = _binding_limit(services, row, providers, ahead + 1)
+    subject = " or ".join(providers) or row.line.partition(":")[2]
+    message = f"It is waiting {MESSAGES[reason].format(subject)}."
+    return Waiting(
+        reason=reason, message=message, ahead=ahead, seconds=seconds and round(seconds, 1)
+    )
+
+
+def _binding_limit(
+    services: Services, row: JobRow, providers: tuple[str, ...], count: int
+) -> tuple[Reason, float | None]:
+    """As things stand now, and as if the jobs ahead were as large as this one."""
+    paused = overrides.paused(services.db)
+    standings = services.quota.peek([name for name in providers if name not in paused])
+    if not standings:
+        return "paused", None
+    if all(each.closed for each in standings.values()):
+        return "outage", None
+
+    jobs_a_second: dict[Reason, float] = {"rpm": 0, "tpm": 0}
+    all_places_taken = True
+    for name, standing in standings.items():
+        settings = services.settings.providers[name]
+        tokens = row.input_estimate + (row.max_tokens or settings.max_output_tokens)
+        jobs_a_second["rpm"] += standing.request_rate or math.inf
+        jobs_a_second["tpm"] += (standing.token_rate or math.inf) / tokens
+        all_places_taken &= (standing.in_flight or 0) >= (settings.max_concurrency or math.inf)
+    reason = min(jobs_a_second, key=jobs_a_second.__getitem__)
+    seconds = count / jobs_a_second[reason]
+    if pause := min(each.pause for each in standings.values()):
+        return "rate_limit", pause + seconds
+    if all_places_taken:
+        return "max_concurrency", None
+    return (reason, seconds) if seconds else ("turn", None)

@@ -1,0 +1,94 @@
+"""One set of settings and the connections that go with it. Each is opened at first use."""
+
+import os
+import threading
+from collections.abc import Callable
+from functools import cached_property
+
+from sluiceway.config import Settings
+from sluiceway.errors import ConfigError
+from sluiceway.gates.cache import Cache
+from sluiceway.gates.gateway import Gateway
+from sluiceway.gates.listener import Listener
+from sluiceway.gates.quota import Quota
+from sluiceway.jobs.templates import Templates
+from sluiceway.jobs.watcher import Watcher
+from sluiceway.store.database import EMBEDDED_FOLDER, Database
+
+DEV_ADDRESS_FILE = EMBEDDED_FOLDER / "redis-url"  # Where `sluiceway dev` says where its Redis is.
+
+
+class Services:
+    """`scope` keeps an embedded run's jobs and workers to themselves in a shared database."""
+
+    def __init__(self, settings: Settings, scope: str = "", redis: Gateway | None = None) -> None:
+        self.settings = settings
+        self.scope = scope
+        self.db = Database(settings.database_url)
+        self.templates = Templates(settings.templates)
+        self.replaying_runs: dict[tuple[str, str | None], str] = {}
+        self.lock = threading.RLock()
+        self._redis = redis
+        self._listener: Listener | None = None
+        self._watcher: Watcher | None = None
+
+    @property
+    def has_redis(self) -> bool:
+        return bool(self._redis or self.settings.redis_url or DEV_ADDRESS_FILE.exists())
+
+    @cached_property
+    def redis_url(self) -> str:
+        if not self.has_redis:
+            raise ConfigError(
+                "No Redis is set. Run `sluiceway dev` in this folder, or set REDIS_URL."
+            )
+        return self.settings.redis_url or DEV_ADDRESS_FILE.read_text().strip()
+
+    @property
+    def redis(self) -> Gateway:
+        if self._redis is None:
+            with self.lock:
+                self._redis = self._redis or Gateway.from_url(self.redis_url)
+        return self._redis
+
+    @property
+    def listener(self) -> Listener:
+        with self.lock:
+            self._listener = self._listener or Listener(self.redis)
+            return self._listener
+
+    @property
+    def watcher(self) -> Watcher:
+        with self.lock:
+            self._watcher = self._watcher or Watcher(self.db, self.redis, self.listener)
+            return self._watcher
+
+    @cached_property
+    def quota(self) -> Quota:
+        return Quota(self.redis, self.settings)
+
+    @cached_property
+    def cache(self) -> Cache:
+        return Cache(self.redis, self.settings)
+
+    def close(self) -> None:
+        for opened in (self._watcher, self._listener, self._redis, self.db):
+            if opened:
+                opened.close()
+
+
+class Link:
+    """The services of whichever process asks, since threads and sockets do not survive a fork."""
+
+    def __init__(self, make: Callable[[], Services]) -> None:
+        self.make = make
+        # A parent's are kept: collecting them in the child would close what the parent still uses.
+        self._by_process: dict[int, Services] = {}
+
+    def open(self) -> Services:
+        pid = os.getpid()
+        return self._by_process.get(pid) or self._by_process.setdefault(pid, self.make())
+
+    def close(self) -> None:
+        if services := self._by_process.pop(os.getpid(), None):
+            services.close()

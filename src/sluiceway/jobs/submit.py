@@ -1,0 +1,128 @@
+"""Accepting jobs: store first, then publish."""
+
+import logging
+import os
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from redis import RedisError
+
+from sluiceway.gates import queues
+from sluiceway.jobs.bounds import MAX_REQUEST_BYTES
+from sluiceway.jobs.services import Services
+from sluiceway.policy.identity import fingerprint, name_within
+from sluiceway.policy.line import first_line
+from sluiceway.policy.tokens import estimate_input
+from sluiceway.schemas import PRIORITIES, Json, Request
+from sluiceway.store import intake, queries
+from sluiceway.store.batch import json_text
+
+log = logging.getLogger(__name__)
+
+CHUNK = 1000  # Jobs in one transaction.
+
+
+@dataclass(frozen=True, slots=True)
+class NewJob:
+    request: Request
+    id: str | None = None
+    canvas: str | None = None
+    starts_in: float | None = None
+    expires_in: float | None = None
+    retry_of: str | None = None
+
+
+def submit(
+    services: Services, new: Iterable[NewJob], *, replace: bool = False, bounded: bool = True
+) -> list[str]:
+    """Return the jobs' ids. A step of a canvas that is under way is not `bounded` by the queues."""
+    redis, limits = services.redis, services.settings.queues if bounded else None
+    job_ids = []
+    for chunk in _chunks(job_rows(services, new)):
+        try:
+            space = queues.space(redis)
+        except RedisError as error:
+            log.warning("Redis is unavailable (%s). Stored jobs will run when it is back.", error)
+            space = [0] * len(PRIORITIES)
+        added = intake.add(services.db, chunk, space, limits, replace)
+        queues.publish(redis, added.notices)
+        job_ids += added.job_ids
+    return job_ids
+
+
+def store_delivered(services: Services, job: NewJob) -> str:
+    """Store a job whose message a worker holds already."""
+    return intake.add(services.db, list(job_rows(services, [job])), [1] * len(PRIORITIES)).job_ids[
+        0
+    ]
+
+
+def job_rows(services: Services, new: Iterable[NewJob]) -> Iterator[Json]:
+    settings, created_at = services.settings, 0.0
+    for job in new:
+        request = _in_its_run(services, job.request)
+        created_at = max(services.db.now(), created_at + 1e-6)  # Arrival decides ties.
+        limits = (request.deadline or settings.queues.of(request.priority).deadline, job.expires_in)
+        # A replay gives what was recorded, however long that takes.
+        lasts = None if request.replay else min((s for s in limits if s is not None), default=None)
+        yield {
+            "id": job.id or new_id(),
+            "scope": services.scope,
+            "priority": PRIORITIES.index(request.priority),
+            "account": request.account,
+            "run": request.run or "",
+            "key": request.key,
+            "entity": request.entity,
+            "prompt_version": request.prompt_version,
+            "route": request.route,
+            "request": json_text(request.stored()),
+            "canvas": job.canvas,
+            "fingerprint": fingerprint(request),
+            "live_key": request.key and name_within(request.account, request.run, request.key),
+            "conversation": request.entity
+            and name_within(request.account, request.run, request.entity),
+            "replay": request.replay,
+            "retry_of": job.retry_of,
+            "created_at": created_at,
+            "deadline_at": None if lasts is None else created_at + lasts,
+            "due_at": created_at + job.starts_in if job.starts_in and job.starts_in > 0 else None,
+            "line": first_line(request, settings),
+            "input_estimate": estimate_input(request.messages, request.params, request.json_schema),
+            "max_tokens": request.max_tokens,
+        }
+
+
+def new_id() -> str:
+    """A version 7 UUID. It begins with the time, so new rows stay together in the indexes."""
+    bits = time.time_ns() // 1_000_000 << 80 | int.from_bytes(os.urandom(10))
+    return str(uuid.UUID(int=bits & ~(0xF << 76 | 0x3 << 62) | 0x7 << 76 | 0x2 << 62))
+
+
+def _chunks(rows: Iterable[Json]) -> Iterator[list[Json]]:
+    chunk: list[Json] = []
+    size = 0
+    for row in rows:
+        chunk.append(row)
+        size += len(row["request"])
+        if len(chunk) == CHUNK or size > MAX_REQUEST_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _in_its_run(services: Services, request: Request) -> Request:
+    """A replay is always a new run: under the name given, unless that run exists already."""
+    recorded = request.replay or services.settings.replay
+    if not recorded:
+        return request
+    with services.lock:
+        if (run := services.replaying_runs.get((recorded, request.run))) is None:
+            run = request.run or recorded
+            if run == recorded or queries.run_exists(services.db, run):
+                run = f"{run[:230]}-replay-{os.urandom(4).hex()}"
+                log.info("Replaying %r as the run %r", recorded, run)
+            services.replaying_runs[recorded, request.run] = run
+    return request.model_copy(update={"replay": recorded, "run": run})

@@ -1,0 +1,116 @@
+"""Waiting for jobs to end: Redis says so at once, and SQL is asked too in case it cannot."""
+
+import threading
+import time
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future, InvalidStateError
+from contextlib import contextmanager, suppress
+
+from celery.exceptions import TimeoutError as CeleryTimeoutError
+from redis import RedisError
+
+from sluiceway.errors import SluicewayError, Unavailable
+from sluiceway.gates import results
+from sluiceway.gates.gateway import Gateway
+from sluiceway.gates.listener import Listener
+from sluiceway.store import endings
+from sluiceway.store.database import Database
+
+TICK_S = 0.1
+ASK_EVERY_S = 2.0
+
+
+class WaitTimeout(TimeoutError, CeleryTimeoutError, SluicewayError):  # type: ignore[misc]
+    def __init__(self, job_id: str) -> None:
+        super().__init__(f"Job {job_id} has not ended yet. It goes on; wait again or cancel it.")
+
+
+class Watch(Future[bytes]):
+    """Resolves to a job's result, encoded as Celery stores it."""
+
+    def __init__(self, job_id: str, watcher: "Watcher") -> None:
+        super().__init__()
+        self.job_id = job_id
+        self._watcher = watcher
+
+    def hear(self, result: bytes | None) -> None:
+        if result is None:
+            self._watcher.catch_up(self)
+        elif results.is_final(result):
+            with suppress(InvalidStateError):
+                self.set_result(result)
+
+
+class Watcher:
+    def __init__(self, db: Database, redis: Gateway, listener: Listener) -> None:
+        self._db, self._redis, self._listener = db, redis, listener
+        self._next_ask: dict[Watch, float] = {}
+        self._ticked_at = 0.0
+        self._subscribed: set[Watch] = set()
+        self._changed = threading.Condition()
+        self._closed = False
+        threading.Thread(target=self._work, name="sluiceway-watcher", daemon=True).start()
+
+    @contextmanager
+    def watching(self, job_ids: Collection[str]) -> Iterator[list[Watch]]:
+        watches = [Watch(job_id, self) for job_id in job_ids]
+        with self._changed:
+            self._next_ask.update(dict.fromkeys(watches, time.monotonic() + TICK_S))
+            self._changed.notify()
+        for watch in watches:
+            self._listener.add(results.result_key(watch.job_id), watch.hear)
+        try:
+            yield watches
+        finally:
+            with self._changed:
+                for watch in watches:
+                    del self._next_ask[watch]
+            for watch in watches:
+                self._listener.remove(results.result_key(watch.job_id), watch.hear)
+
+    def catch_up(self, watch: Watch) -> None:
+        """A result from before its subscription began was not heard."""
+        with self._changed:
+            self._subscribed.add(watch)
+            self._changed.notify()
+
+    def ask_sql(self, watches: Collection[Watch]) -> None:
+        if pending := [watch for watch in watches if not watch.done()]:
+            with suppress(Unavailable):
+                ended = endings.read(self._db, {watch.job_id for watch in pending})
+                for watch in pending:
+                    if ending := ended.get(watch.job_id):
+                        watch.hear(results.encode(watch.job_id, ending))
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+
+    def _work(self) -> None:
+        while not self._closed:
+            with self._changed:
+                if not self._subscribed and not self._closed:
+                    self._changed.wait(TICK_S if self._next_ask else None)
+                subscribed, self._subscribed = self._subscribed, set()
+                due = self._take_due()
+            self._ask_redis(subscribed)
+            self.ask_sql(due)
+
+    def _take_due(self) -> list[Watch]:
+        """SQL is asked at most once a tick, for all the watches that are due."""
+        now = time.monotonic()
+        if now - self._ticked_at < TICK_S:
+            return []
+        self._ticked_at = now
+        due = [watch for watch, at in self._next_ask.items() if at <= now]
+        self._next_ask.update(dict.fromkeys(due, now // ASK_EVERY_S * ASK_EVERY_S + ASK_EVERY_S))
+        return due
+
+    def _ask_redis(self, watches: Collection[Watch]) -> None:
+        if pending := [watch for watch in watches if not watch.done()]:
+            with suppress(RedisError):
+                keys = [results.result_key(watch.job_id) for watch in pending]
+                for watch, result in zip(pending, self._redis.run(("MGET", *keys))[0], strict=True):
+                    if result:
+                        watch.hear(result)

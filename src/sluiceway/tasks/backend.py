@@ -1,0 +1,138 @@
+"""Celery's Redis result backend, with the job's row behind it."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from celery import states
+from celery.backends.redis import RedisBackend
+from celery.result import AsyncResult, ResultSet
+from pydantic_core import from_json
+from redis import Redis, RedisError
+
+from sluiceway.errors import JobFailed, JobNotFound
+from sluiceway.gates import results
+from sluiceway.jobs.services import Services
+from sluiceway.jobs.watcher import WaitTimeout, Watch
+from sluiceway.schemas import Json
+from sluiceway.store import endings, queries
+
+Hook = Callable[..., object] | None
+
+
+class Backend(RedisBackend):  # type: ignore[misc]
+    @property
+    def services(self) -> Services:
+        services: Services = self.app.link.open()
+        return services
+
+    @property
+    def client(self) -> Redis:
+        return self.services.redis.client
+
+    def as_uri(self, include_password: bool = False) -> str:
+        return "redis, then SQL"
+
+    # Writing, in the worker.
+
+    def store_result(
+        self, task_id: str, result: Any, state: str, *args: Any, request: Any = None, **more: Any
+    ) -> Any:
+        if not _is_a_job(request):
+            return super().store_result(task_id, result, state, *args, request=request, **more)
+        if state in states.READY_STATES:
+            results.store(self.services.redis, task_id, result)
+        return result
+
+    def mark_as_failure(
+        self, task_id: str, exc: BaseException, *args: Any, request: Any = None, **more: Any
+    ) -> None:
+        # Any other error is ours or Redis's, and not the job's outcome: the job will come again.
+        if isinstance(exc, JobFailed) or not _is_a_job(request):
+            super().mark_as_failure(task_id, exc, *args, request=request, **more)
+
+    # Reading. The stock way subscribes at every publish, and waits for Redis alone.
+
+    def on_task_call(self, producer: Any, task_id: str) -> None:
+        pass
+
+    def add_pending_result(self, result: AsyncResult, *args: Any, **more: Any) -> AsyncResult:
+        return result
+
+    def remove_pending_result(self, result: AsyncResult) -> AsyncResult:
+        return result
+
+    def wait_for_pending(
+        self, result: AsyncResult, callback: Hook = None, propagate: bool = True, **options: Any
+    ) -> Any:
+        for _ in self._as_they_end([result], **options):
+            pass
+        return result.maybe_throw(callback=callback, propagate=propagate)
+
+    def iter_native(self, result: ResultSet, **options: Any) -> Iterator[tuple[str, Any]]:
+        for node in result.results:
+            if isinstance(node, ResultSet):
+                yield node.id, node.children
+        single = [node for node in result.results if not isinstance(node, ResultSet)]
+        for node in self._as_they_end(single, **options):
+            yield node.id, node._cache
+
+    def decode(self, payload: bytes) -> Any:
+        # Kombu would take a `__type__` key in a model's data for one of its own markers.
+        plain = from_json(payload)
+        is_reply = isinstance(plain, dict) and isinstance(plain.get("result"), dict)
+        return plain if is_reply and "job_id" in plain["result"] else super().decode(payload)
+
+    def _get_task_meta_for(self, task_id: str) -> Json:
+        with suppress(RedisError):
+            if stored := self.client.get(results.result_key(task_id)):
+                return dict(self.decode_result(stored))
+        try:
+            row = queries.one(self.services.db, task_id, "reply")
+        except JobNotFound:
+            return {"status": states.PENDING, "result": None}
+        if row.finished_at:
+            return dict(self.decode_result(results.encode(task_id, endings.ending_of(row))))
+        return {"status": states.STARTED if row.lease else states.PENDING, "result": None}
+
+    def _as_they_end(
+        self,
+        nodes: Sequence[AsyncResult],
+        timeout: float | None = None,
+        on_interval: Hook = None,
+        on_message: Hook = None,
+        **unused: Any,
+    ) -> Iterator[AsyncResult]:
+        pending = [node for node in nodes if not node._cache]
+        yield from [node for node in nodes if node._cache]
+        give_up_at = time.monotonic() + (float("inf") if timeout is None else timeout)
+        ended: SimpleQueue[Watch] = SimpleQueue()
+        watcher = self.services.watcher
+        with watcher.watching([node.id for node in pending]) as watches:
+            waiting = dict(zip(watches, pending, strict=True))
+            for watch in watches:
+                watch.add_done_callback(ended.put)  # type: ignore[arg-type]
+            while waiting:
+                left = give_up_at - time.monotonic()
+                try:
+                    watch = ended.get(timeout=max(0, min(left, 0.5)))
+                except Empty:
+                    if on_interval:
+                        on_interval()
+                    if left <= 0:
+                        watcher.ask_sql(waiting)
+                        if ended.empty():
+                            raise WaitTimeout(next(iter(waiting)).job_id) from None
+                    continue
+                meta, node = self.decode(watch.result()), waiting.pop(watch)
+                if on_message:
+                    on_message(meta)
+                node._maybe_set_cache(meta)
+                yield node
+
+
+def _is_a_job(request: Any) -> bool:
+    """Whether this is a running `generate` speaking of itself, and not of a later step."""
+    return hasattr(request, "is_running")

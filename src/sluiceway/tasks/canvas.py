@@ -1,0 +1,101 @@
+"""Celery's ways of calling a task, as a job to store."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from celery.utils.functional import maybe_list
+from kombu.utils import json
+
+from sluiceway.errors import InvalidRequest
+from sluiceway.gates.queues import QUEUES, TASK_NAME
+from sluiceway.jobs.requests import build_request
+from sluiceway.jobs.submit import NewJob
+from sluiceway.jobs.templates import Templates
+from sluiceway.schemas import PRIORITIES, Json
+
+# Each of `apply_async`'s options that must outlive the message, and its name in a running task.
+CALLBACKS = {"link": "callbacks", "link_error": "errbacks", "chain": "chain", "chord": "chord"}
+LINEAGE = {"group_id": "group", "group_index": "group_index", "root_id": "root_id"}
+
+
+def new_job(
+    args: Sequence[Any], fields: Mapping[str, Any], options: Json, templates: Templates
+) -> NewJob:
+    fields = _with_argument(args, dict(fields))
+    if options.get("queue") in QUEUES:
+        fields.setdefault("priority", PRIORITIES[QUEUES.index(options["queue"])])
+    is_step = any(options.get(name) for name in ("chain", "chord", "group_id"))
+    if (is_step and fields.get("key")) or any(step.get("key") for step in _later_steps(options)):
+        raise InvalidRequest("key: a step of a group, chain or chord cannot have one")
+    return NewJob(
+        build_request(fields, templates),
+        id=options.get("task_id"),
+        canvas=_pack(options),
+        starts_in=_seconds("countdown", options) or _seconds("eta", options),
+        expires_in=_seconds("expires", options),
+    )
+
+
+def restore(context: Any, canvas: str | None) -> None:
+    """Give a running task the callbacks from its job's row. Celery sends them when it returns."""
+    stored = json.loads(canvas or "{}")
+    for option, attribute in (CALLBACKS | LINEAGE).items():
+        setattr(context, attribute, stored.get(option))
+
+
+def _with_argument(args: Sequence[Any], fields: Json) -> Json:
+    """The first argument is the prompt, or the result of the step before."""
+    if not args:
+        return fields
+    if len(args) > 1 or "prompt" in fields:
+        raise InvalidRequest(
+            "prompt: give it once, and all other fields by name. In a chain the previous text is "
+            "the prompt; use `.si()` to ignore it, or a `template` to combine the two."
+        )
+    previous = args[0]
+    if "template" in fields:
+        return fields | {"variables": {**(fields.get("variables") or {}), "previous": previous}}
+    replies = previous if isinstance(previous, list) else [previous]
+    if replies and all(isinstance(each, dict) and "job_id" in each for each in replies):
+        previous = "\n\n".join(str(each.get("text")) for each in replies)
+    return fields | {"prompt": previous}
+
+
+def _pack(options: Json) -> str | None:
+    stored = {name: options[name] for name in CALLBACKS if options.get(name)}
+    if not stored:
+        return None
+    for name in ("link", "link_error"):
+        stored[name] = maybe_list(stored.get(name))
+    try:
+        return str(json.dumps(stored | {name: options.get(name) for name in LINEAGE}))
+    except TypeError as error:
+        raise InvalidRequest(f"A callback's arguments must be JSON: {error}") from None
+
+
+def _later_steps(value: Any) -> Iterator[Json]:
+    """The fields of every `generate` among these options' signatures."""
+    if isinstance(value, dict):
+        if value.get("task") == TASK_NAME:
+            yield value.get("kwargs", {})
+        value = [value.get(name) for name in (*CALLBACKS, "options", "kwargs", "tasks", "body")]
+    if isinstance(value, list | tuple):
+        for each in value:
+            yield from _later_steps(each)
+
+
+def _seconds(option: str, options: Json) -> float | None:
+    """From now, so that only the difference is taken from this machine's clock."""
+    value = options.get(option)
+    try:
+        if isinstance(value, str):
+            value = datetime.fromisoformat(value)
+        if isinstance(value, datetime):  # Celery reads a time with no zone as UTC.
+            value = value.replace(tzinfo=value.tzinfo or UTC) - datetime.now(UTC)
+        seconds = value.total_seconds() if isinstance(value, timedelta) else value
+        if seconds is None or abs(seconds) < 1e10:
+            return seconds
+    except (TypeError, ValueError):
+        pass
+    raise InvalidRequest(f"{option}: must be seconds or a datetime")

@@ -1,0 +1,125 @@
+"""`generate`: a job goes in through `apply_async`, and its outcome comes out in Celery's terms."""
+
+import logging
+from contextlib import suppress
+from typing import Any, NoReturn, Protocol
+
+from celery import Task, exceptions
+from celery.result import AsyncResult
+
+from sluiceway.errors import InvalidRequest, JobFailed
+from sluiceway.gates.queues import QUEUES, TASK_NAME
+from sluiceway.jobs.requests import as_json
+from sluiceway.jobs.submit import NewJob, submit
+from sluiceway.policy.outcomes import Done, Failed, Ran, Retry
+from sluiceway.schemas import Json
+from sluiceway.tasks import canvas
+from sluiceway.tasks.celery_app import app
+
+log = logging.getLogger(__name__)
+
+
+class Runner(Protocol):
+    """The worker's side, which it hands to the task when it starts."""
+
+    def run(self, job_id: str) -> Ran | None: ...
+
+    def store(self, job: NewJob) -> str: ...
+
+    def told(self, job_id: str, lease: str) -> None: ...
+
+
+class Generate(Task):  # type: ignore[misc]
+    name = TASK_NAME
+    Request = "sluiceway.tasks.discretion:Request"
+    runner: Runner | None = None
+    max_retries = None  # The pipeline counts attempts.
+    throws = (JobFailed,)
+    resultrepr_maxsize = 1  # Keeps answers out of Celery's log.
+    trail = False
+    typing = False
+
+    def apply_async(
+        self,
+        args: Any = None,
+        kwargs: Json | None = None,
+        task_id: str | None = None,
+        **options: Any,
+    ) -> AsyncResult:
+        if options.get("retries"):
+            return super().apply_async(args, kwargs, task_id, **options)
+        if options.get("priority") is not None:
+            raise InvalidRequest(
+                "priority: Celery's option is not used. "
+                'Pass the field: apply_async(args, {"priority": "high"}).'
+            )
+        services, is_later_step = app.link.open(), bool(self.runner and app.current_worker_task)
+        try:
+            options["task_id"] = task_id
+            job = canvas.new_job(args or (), kwargs or {}, options, services.templates)
+        except InvalidRequest:
+            if not is_later_step:
+                raise
+            # Nobody is here to tell, so it goes as a message and fails under its own id.
+            return super().apply_async(args, kwargs, **{"queue": QUEUES[1]} | options)
+        return self.AsyncResult(submit(services, [job], bounded=not is_later_step)[0])
+
+    def signature(
+        self, args: Any = None, kwargs: Json | None = None, *more: Any, **named: Any
+    ) -> Any:
+        """A signature may be stored, or sent on by the host's worker, so it is plain JSON."""
+        fields = as_json(kwargs or {})
+        signature = super().signature(args, fields, *more, **named)
+        signature.options.setdefault("queue", f"sluiceway.{fields.get('priority', 'medium')}")
+        return signature
+
+    def run(self, *args: Any, **fields: Any) -> Json:
+        if self.runner is None or self.request.called_directly:
+            raise InvalidRequest("Use generate.delay(...): only a Sluiceway worker runs this task")
+        context = self.request
+        context.is_running, context.lease = True, None
+        if args or fields:
+            self._store_from_message(self.runner, args, fields)
+        if (ran := self.runner.run(context.id)) is None:
+            log.info("Dropped a message for %s, which no job is waiting for", context.id)
+            raise exceptions.Ignore
+
+        if isinstance(ran.outcome, Done | Failed):
+            canvas.restore(context, ran.canvas)
+            context.lease = ran.lease
+        match ran.outcome:
+            case Done(reply):
+                return reply.model_dump(mode="json")
+            case Failed(error):
+                raise error
+            case Retry(delay):
+                self._retry(delay)
+        # A bare Retry sends nothing and runs no callback. The line publishes the job again.
+        raise exceptions.Retry("waiting")
+
+    def after_return(self, state: str, result: Any, job_id: str, *unused: Any) -> None:
+        was_told = state == "SUCCESS" or isinstance(result, JobFailed)
+        if was_told and self.runner and (lease := getattr(self.request, "lease", None)):
+            self.runner.told(job_id, lease)
+
+    def _store_from_message(self, runner: Runner, args: Any, fields: Json) -> None:
+        """Another app's `send_task` carries the request, which is stored at first sight."""
+        context = self.request
+        options = context.as_execution_options()
+        options |= {"eta": context.eta, "queue": context.delivery_info.get("routing_key")}
+        try:
+            job_id = runner.store(canvas.new_job(args, fields, options, app.link.open().templates))
+        except InvalidRequest as error:
+            log.warning("Job %s came as a message with an invalid request", context.id)
+            raise JobFailed(str(error), "bad_request", context.id) from None
+        if job_id != context.id:
+            message = f"its key belongs to job {job_id}: ask for that job's result"
+            raise JobFailed(message, "bad_request", context.id)
+
+    def _retry(self, delay: float) -> NoReturn:
+        with suppress(exceptions.Reject):  # Redis is away. The job's row has the time too.
+            self.retry((), {}, countdown=delay, expires=None, **dict.fromkeys(canvas.CALLBACKS))
+        raise exceptions.Retry("waiting")
+
+
+generate: Generate = app.register_task(Generate())

@@ -1,0 +1,68 @@
+"""Taking a provider's quota: a short wait is slept in the slot, a longer one is for the line."""
+
+import asyncio
+import math
+import random
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+from sluiceway.gates.quota import Closed, Demand, Full, Quota, Ticket
+from sluiceway.store.leases import Job
+from sluiceway.worker.routes import Model
+
+MAX_SLEEP_S = 0.5
+
+Admitted = Ticket | Full | list[Closed]
+
+
+class Admission:
+    def __init__(self, quota: Quota) -> None:
+        self._quota = quota
+        self._sleepers: defaultdict[object, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.paused: frozenset[str] = frozenset()
+
+    async def admit(self, job: Job, pool: Sequence[Model]) -> Admitted:
+        give_up_at = time.monotonic() + MAX_SLEEP_S
+        answer, ready_at = await self._ask(job, pool)
+        if ready_at <= give_up_at:
+            # Only the first sleeper keeps asking. None has reserved anything, so that a high job
+            # can take the quota ahead of them.
+            async with self._sleepers[job.priority, *(model.name for model in pool)]:
+                while ready_at <= give_up_at:
+                    await asyncio.sleep(ready_at - time.monotonic())
+                    answer, ready_at = await self._ask(job, pool)
+        if isinstance(answer, Ticket) and answer.wait:
+            await asyncio.sleep(answer.wait)
+        return answer
+
+    async def _ask(self, job: Job, pool: Sequence[Model]) -> tuple[Admitted, float]:
+        """The answer, and when to ask again if there is a time."""
+        reserve = MAX_SLEEP_S if job.priority == 0 and len(pool) == 1 else 0
+        full, closed = [], []
+        # Those that have failed this job come last, and the others in any order.
+        for model in sorted(
+            pool, key=lambda m: (job.progress.failures.get(m.name, 0), random.random())
+        ):
+            if model.name in self.paused:
+                full.append(Full("paused"))
+                continue
+            demand = Demand(
+                job.id,
+                job.input_estimate,
+                model.max_tokens(job.request),
+                job.priority,
+                released=job.waited_for is not None,
+                reserve=reserve,
+            )
+            match await self._quota.admit(model.name, demand):
+                case Ticket() as ticket:
+                    return ticket, math.inf
+                case Full() as answer:
+                    full.append(answer)
+                case Closed() as answer:
+                    closed.append(answer)
+        if not full:
+            return closed, math.inf
+        soonest = min(full, key=lambda each: each.wait or math.inf)
+        return soonest, time.monotonic() + (soonest.wait or math.inf)

@@ -1,0 +1,59 @@
+"""Things that a person should hear of: in the log, and at `alerts_url`."""
+
+import json
+import logging
+from collections.abc import Iterable
+from http.client import HTTPException
+from urllib.request import Request, urlopen
+
+from sluiceway.batching import Batcher
+from sluiceway.policy.budgets import Alert
+from sluiceway.policy.calls import Fault
+from sluiceway.policy.money import to_usd
+from sluiceway.schemas import Json
+
+log = logging.getLogger(__name__)
+
+TIMEOUT_S = 5
+
+
+class Alerts:
+    """They are posted once, from a thread of their own, so a dead address delays no job."""
+
+    def __init__(self, url: str | None) -> None:
+        self._url = url
+        self._sender = Batcher("sluiceway-alerts")
+
+    def budgets(self, alerts: Iterable[Alert]) -> None:
+        for event, budget in alerts:
+            opening = "Budget spent" if event == "budget_spent" else "Budget warning"
+            self._raise(
+                event,
+                f"{opening}: {budget}",
+                scope=budget.scope,
+                period=budget.period,
+                used_usd=f"{to_usd(budget.used):f}",
+                limit_usd=f"{to_usd(budget.cap or 0):f}",
+            )
+
+    def dead_key(self, provider: str, fault: Fault) -> None:
+        text = f"The provider {provider} refuses all calls ({fault.kind}): {fault.message}"
+        self._raise("dead_key", text, provider=provider, kind=fault.kind)
+
+    def close(self) -> None:
+        self._sender.close(timeout=2)
+
+    def _raise(self, event: str, text: str, **details: str) -> None:
+        log.warning("%s", text)
+        if self._url:
+            self._sender.send(self._post, {"event": event, "text": text, **details})
+
+    def _post(self, alerts: list[Json]) -> list[None]:
+        for alert in alerts:
+            body, headers = json.dumps(alert).encode(), {"Content-Type": "application/json"}
+            try:
+                urlopen(Request(str(self._url), body, headers), timeout=TIMEOUT_S).close()
+            except (OSError, HTTPException, ValueError) as error:
+                # The address is often a secret, and the error's text may repeat it.
+                log.warning("Could not post an alert to alerts_url (%s)", type(error).__name__)
+        return [None] * len(alerts)

@@ -1,0 +1,113 @@
+"""The wiring: an event loop for all calls, the pipeline on it, and upkeep beside it."""
+
+import asyncio
+import os
+import threading
+import time
+from collections.abc import Coroutine
+from functools import partial
+from typing import Any, TypeVar
+
+from sluiceway.errors import JobFailed
+from sluiceway.gates.workers import Presence
+from sluiceway.jobs.services import Services
+from sluiceway.jobs.submit import NewJob, store_delivered
+from sluiceway.policy.calls import Fault
+from sluiceway.policy.outcomes import Done, Failed, Ran
+from sluiceway.providers.registry import open_provider
+from sluiceway.store import periods
+from sluiceway.store.leases import Lease, Untold
+from sluiceway.worker.admission import Admission
+from sluiceway.worker.alerts import Alerts
+from sluiceway.worker.asking import Asker
+from sluiceway.worker.calls import Caller
+from sluiceway.worker.metrics import Metrics
+from sluiceway.worker.passes import Passes
+from sluiceway.worker.pipeline import Pipeline
+from sluiceway.worker.routes import OpenProvider, Routes
+from sluiceway.worker.upkeep import Upkeep
+from sluiceway.worker.writer import Writer
+
+Result = TypeVar("Result")
+
+SHUTTING_DOWN = Fault("worker_lost", "the worker shut down during the call")
+LAST_WRITES_S = 4  # After the grace, for booking the calls that were cut off.
+
+
+class Engine:
+    def __init__(self, services: Services, name: str, queues: list[str], slots: int) -> None:
+        self._services = services
+        self._presence = Presence(f"{name}:{os.getpid()}", queues, slots, running=0, until=0)
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(
+            target=self._loop.run_forever, name="sluiceway-calls", daemon=True
+        )
+        self._passes = Passes()
+        self._alerts = Alerts(services.settings.alerts_url)
+        self._writer = Writer(services, self._alerts)
+        self.metrics = Metrics(services)
+
+    def start(self, open_provider: OpenProvider = open_provider) -> None:
+        services, writer = self._services, self._writer
+        # The budgets in the settings may have been raised since the last worker started.
+        writer.persist(lambda: periods.wake_waiting(services.db))
+        self._thread.start()
+        self._routes = self._on_loop(self._open_routes(open_provider))
+        admission = Admission(services.quota)
+        caller = Caller(services, writer, self._alerts, self.metrics)
+        asker = Asker(services, self._routes, admission, caller)
+        self._pipeline = Pipeline(services, self._routes, self._passes, writer, asker, self.metrics)
+        self._upkeep = Upkeep(
+            services,
+            self._presence,
+            self._loop,
+            self._passes,
+            self._pipeline,
+            admission,
+            self._alerts,
+        )
+        writer.persist(self._upkeep.start)
+
+    def run(self, job_id: str) -> Ran | None:
+        """Claim the job and take it through one pass. The calling thread is its slot."""
+        return self._on_loop(self._run(job_id))
+
+    def store(self, job: NewJob) -> str:
+        return self._writer.persist(lambda: store_delivered(self._services, job))
+
+    def told(self, job_id: str, lease: str) -> None:
+        self._writer.let_go(Lease(job_id, lease))
+
+    def drain(self, grace: float | None = None) -> None:
+        """Let calls run on for the grace, then cut them off and hand their jobs back."""
+        grace = self._services.settings.worker.shutdown_grace if grace is None else grace
+        self._writer.give_up_at = time.monotonic() + grace + LAST_WRITES_S
+        cut_off = partial(self._passes.interrupt_all, SHUTTING_DOWN)
+        self._loop.call_soon_threadsafe(self._loop.call_later, grace, cut_off)
+
+    def stop(self) -> None:
+        """Once no slot is in use."""
+        self._upkeep.stop()
+        self._writer.close()
+        self._alerts.close()
+        self._on_loop(self._routes.close())
+        self._services.close()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def _run(self, job_id: str) -> Ran | None:
+        job = await self._writer.claim(job_id)
+        if isinstance(job, Untold):
+            ending = job.ending
+            told = Failed(ending) if isinstance(ending, JobFailed) else Done(ending)
+            return Ran(told, job.canvas, job.lease)
+        if job and (outcome := await self._pipeline.run(job)):
+            return Ran(outcome, job.canvas, job.lease if job.canvas else None)
+        return None
+
+    async def _open_routes(self, open_provider: OpenProvider) -> Routes:
+        return Routes(self._services.settings, open_provider)
+
+    def _on_loop(self, work: Coroutine[Any, Any, Result]) -> Result:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()

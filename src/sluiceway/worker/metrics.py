@@ -1,0 +1,100 @@
+"""This worker's Prometheus metrics. No label takes a value that users choose."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, start_http_server
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from redis import RedisError
+
+from sluiceway.errors import ConfigError
+from sluiceway.jobs.services import Services
+from sluiceway.policy.money import NANO
+from sluiceway.policy.outcomes import Done, Failed
+from sluiceway.store.leases import Job
+from sluiceway.store.ledger import Booking
+
+SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800, 7200)
+
+
+class Metrics:
+    """Counts nothing unless it is served, since counting is not free."""
+
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._registry: CollectorRegistry | None = None
+
+    def serve(self, port: int) -> None:
+        registry = CollectorRegistry()
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(name, text, labels, "sluiceway", registry=registry)
+
+        def seconds(name: str, text: str, *labels: str) -> Histogram:
+            return Histogram(name, text, labels, "sluiceway", registry=registry, buckets=SECONDS)
+
+        self._wait = seconds("wait_seconds", "From submission to the first call", "priority")
+        self._call = seconds("call_seconds", "One call to a provider", "priority", "provider")
+        self._jobs = counter("jobs", "Jobs by answer's source or error", "priority", "outcome")
+        self._degraded = counter("degraded", "Degraded answers", "cause")
+        self._calls = counter("calls", "Requests to providers", "provider", "result")
+        self._tokens = counter("tokens", "Tokens billed", "provider", "direction")
+        self._spend = counter("spend_usd", "Dollars billed or uncertain", "provider", "billing")
+        registry.register(_Providers(self._services))
+        try:
+            start_http_server(port, registry=registry)
+        except OSError as error:
+            raise ConfigError(f"Cannot serve metrics on port {port}: {error.strerror}") from None
+        self._registry = registry
+
+    def called(self, job: Job, provider: str, booking: Booking, hold: int) -> None:
+        if not self._registry:
+            return
+        response, seconds = booking.response, (booking.latency_ms or 0) / 1000
+        if booking.number == 1:
+            waited = self._services.db.now() - seconds - job.created_at
+            self._wait.labels(job.request.priority).observe(max(0, waited))
+        self._call.labels(job.request.priority, provider).observe(seconds)
+        self._calls.labels(provider, response.fault.kind if response.fault else "ok").inc()
+        self._tokens.labels(provider, "input").inc(response.tokens.input)
+        self._tokens.labels(provider, "output").inc(response.tokens.output)
+        if amount := hold if response.billing == "uncertain" else booking.cost:
+            self._spend.labels(provider, response.billing).inc(amount / NANO)
+
+    def ended(self, job: Job, outcome: Done | Failed) -> None:
+        if not self._registry:
+            return
+        if isinstance(outcome, Failed):
+            self._jobs.labels(job.request.priority, outcome.error.kind).inc()
+            return
+        self._jobs.labels(job.request.priority, outcome.reply.source).inc()
+        if outcome.reply.degraded:
+            self._degraded.labels(outcome.reply.cause or "none").inc()
+
+
+class _Providers(Collector):
+    """The shared state, read at each scrape. It is the same on every worker."""
+
+    def __init__(self, services: Services) -> None:
+        self._services = services
+
+    def collect(self) -> Iterator[Metric]:
+        labels = ["provider", "limit"]
+        rate = GaugeMetricFamily("sluiceway_quota_per_minute", "Set or learned", labels=labels)
+        used = GaugeMetricFamily("sluiceway_quota_used_ratio", "Of the bucket", labels=labels)
+        breaker = GaugeMetricFamily("sluiceway_breaker_open", "1 if open", labels=labels[:1])
+        providers = self._services.settings.providers
+        with suppress(RedisError):
+            for name, standing in self._services.quota.peek(providers).items():
+                breaker.add_metric([name], standing.probe_in is not None)
+                for limit, per_second, level in (
+                    ("requests", standing.request_rate, standing.requests),
+                    ("tokens", standing.token_rate, standing.tokens),
+                ):
+                    if per_second and level is not None:
+                        rate.add_metric([name, limit], 60 * per_second)
+                        used.add_metric(
+                            [name, limit], 1 - level / per_second / providers[name].burst
+                        )
+        yield from (rate, used, breaker)

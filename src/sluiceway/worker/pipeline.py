@@ -1,0 +1,87 @@
+"""One pass of a claimed job, to a stored outcome. Nothing here knows of Celery."""
+
+import logging
+
+from redis import RedisError
+
+from sluiceway.gates.streams import stream_key
+from sluiceway.jobs.services import Services
+from sluiceway.policy.calls import Fault
+from sluiceway.policy.line import first_line
+from sluiceway.policy.outcomes import Done, Failed, Outcome, Wait
+from sluiceway.store import queries
+from sluiceway.store.leases import Job
+from sluiceway.store.settling import Settlement
+from sluiceway.worker import reuse
+from sluiceway.worker.asking import Asker
+from sluiceway.worker.metrics import Metrics
+from sluiceway.worker.passes import Pass, Passes
+from sluiceway.worker.replay import replay
+from sluiceway.worker.routes import Routes
+from sluiceway.worker.stand_ins import LastResort
+from sluiceway.worker.writer import Writer
+
+log = logging.getLogger(__name__)
+
+
+class Pipeline:
+    def __init__(
+        self,
+        services: Services,
+        routes: Routes,
+        passes: Passes,
+        writer: Writer,
+        asker: Asker,
+        metrics: Metrics,
+    ) -> None:
+        self._services, self._routes, self._passes = services, routes, passes
+        self._writer, self._asker, self._metrics = writer, asker, metrics
+        self._last_resort = LastResort(services)
+
+    async def run(self, job: Job, in_task: bool = True) -> Outcome | None:
+        """Return None if the job was cancelled or given to another worker meanwhile."""
+        with self._passes.begin(job) as current:
+            try:
+                outcome = await self._decide(current)
+            except RedisError:  # Guards fail closed: with no Redis there is no quota to be had.
+                outcome = Wait("turn", first_line(job.request, self._services.settings))
+            stored = await self._writer.settle(Settlement(job, current.booking, outcome, in_task))
+        reuse.offer(self._services.cache, current, outcome if stored else None)
+        if stored and isinstance(outcome, Done | Failed):
+            self._ended(job, outcome)
+        return outcome if stored else None
+
+    async def _decide(self, current: Pass) -> Outcome:
+        db, job, request = self._services.db, current.job, current.job.request
+        if recorded := request.replay:
+            return await self._writer.read(lambda: replay(db, job, recorded))
+        if not (route := self._routes.get(request.route)):
+            current.note(Fault("bad_request", f"the workers have no route {request.route!r}"))
+            return current.failure()
+        if request.history:
+            current.history = await self._writer.read(
+                lambda: queries.history(db, request, job.created_at)
+            )
+        reuse.identify(current, route)
+        if self._asker.is_hopeless(current):
+            return await self._last_resort.decide(current, route)
+        return (
+            await reuse.find(self._services.cache, current)
+            or await self._asker.ask(current, route)
+            or await self._last_resort.decide(current, route)
+        )
+
+    def _ended(self, job: Job, outcome: Done | Failed) -> None:
+        self._metrics.ended(job, outcome)
+        if job.request.stream:
+            self._services.redis.send(("DEL", stream_key(job.id)))
+        # Only the kind is logged: a provider's message may quote the prompt.
+        about = {"job_id": job.id}
+        if isinstance(outcome, Failed):
+            log.warning("Failed: %s", outcome.error.kind, extra=about)
+        elif (reply := outcome.reply).degraded:
+            text = "Degraded answer for job %s, entity %r, from %s: %s"
+            origin = reply.provider if reply.source == "provider" else reply.source
+            log.warning(text, job.id, job.request.entity, origin, reply.cause, extra=about)
+        else:
+            log.debug("Answered from %s", reply.source, extra=about)

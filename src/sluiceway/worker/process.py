@@ -1,0 +1,57 @@
+"""Celery's worker, with our engine started and stopped around it."""
+
+from typing import Any
+
+from celery.apps.worker import Worker as CeleryWorker
+from celery.worker import control, state
+
+from sluiceway.errors import ConfigError
+from sluiceway.gates.queues import QUEUES
+from sluiceway.tasks import generate
+from sluiceway.tasks.transport import HIGH_ONLY_SLOTS
+from sluiceway.worker.engine import Engine
+from sluiceway.worker.routes import require_providers
+
+
+class Worker(CeleryWorker):  # type: ignore[misc]
+    concurrency: int
+
+    def setup_queues(self, include: Any, exclude: Any = None) -> None:
+        # Left open, the selection would grow by each queue of the host's that a callback goes to.
+        super().setup_queues(include or list(QUEUES), exclude)
+
+    def on_init_blueprint(self) -> None:
+        super().on_init_blueprint()
+        if not self.pool_cls.__module__.endswith(".thread"):
+            raise ConfigError("A Sluiceway worker needs Celery's threads pool: leave out --pool")
+        queues = list(self.app.amqp.queues.consume_from)
+        if strangers := set(queues) - set(QUEUES):
+            raise ConfigError(f"{strangers.pop()} is not one of our queues: {', '.join(QUEUES)}")
+        services = self.app.link.open()
+        require_providers(services.settings)
+        self.engine = Engine(services, self.hostname, queues, self.concurrency)
+        if port := self.options.get("metrics_port"):
+            self.engine.metrics.serve(port)
+        self.concurrency += HIGH_ONLY_SLOTS
+        self.options.update(without_gossip=True, without_mingle=True)
+        for name in ("revoke", "terminate"):
+            control.Panel.data[name] = _cancel
+
+    def on_start(self) -> None:
+        self.engine.start()
+        generate.runner = self.engine
+        super().on_start()
+
+    def on_close(self) -> None:
+        super().on_close()
+        self.engine.drain(0 if state.should_terminate is not None else None)
+
+    def on_stopped(self) -> None:
+        super().on_stopped()
+        self.engine.stop()
+
+
+def _cancel(panel_state: Any, task_id: str | list[str], **unused: Any) -> dict[str, str]:
+    """Flower's revoke. Celery's own would drop the message, and leave the job's row open."""
+    panel_state.app.control.revoke(task_id)
+    return {"ok": "cancelled"}

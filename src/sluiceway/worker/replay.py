@@ -1,0 +1,39 @@
+"""Answering a job from a recorded run."""
+
+from sluiceway.errors import JobFailed, Kind
+from sluiceway.policy.difference import difference
+from sluiceway.policy.outcomes import Done, Failed
+from sluiceway.policy.replies import borrowed
+from sluiceway.schemas import Request
+from sluiceway.store import recordings
+from sluiceway.store.database import Database
+from sluiceway.store.endings import ending_of
+from sluiceway.store.leases import Job
+
+
+def replay(db: Database, job: Job, run: str) -> Done | Failed:
+    request = job.request
+    about = f" for {request.entity!r}" if request.entity else ""
+    if request.key:
+        call = f"the key {request.key!r}{about}"
+        recorded = recordings.by_key(db, run, request.account, request.key)
+    else:
+        occurrence = job.occurrence or 0
+        call = f"occurrence {occurrence + 1} of this request{about}"
+        same = (run, job.fingerprint, request.account, request.entity)
+        recorded = recordings.by_occurrence(db, *same, occurrence)
+
+    def failed(kind: Kind, message: str, provider: str | None = None) -> Failed:
+        return Failed(JobFailed(message, kind, job.id, provider))
+
+    if recorded is None or not recorded.finished_at or not recorded.request:
+        return failed("replay_miss", f"the run {run!r} has no outcome for {call}")
+    if recorded.fingerprint != job.fingerprint:
+        changes = difference(Request.model_validate_json(recorded.request), request)
+        return failed(
+            "replay_mismatch", f"{call} was another request in the run {run!r}:\n{changes}"
+        )
+    ending = ending_of(recorded)
+    if isinstance(ending, JobFailed):
+        return failed(ending.kind, ending.message, ending.provider)
+    return Done(borrowed(ending, "replay", job.id, attempts=0, cost=0))

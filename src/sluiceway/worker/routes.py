@@ -1,0 +1,83 @@
+"""The configured providers, ready to call, and the order in which a route tries them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sluiceway.config import Settings
+from sluiceway.config.file import require_set
+from sluiceway.config.sections import Pool, ProviderSettings
+from sluiceway.errors import ConfigError
+from sluiceway.policy.calls import Call
+from sluiceway.policy.prices import PriceList
+from sluiceway.providers.base import Provider
+from sluiceway.providers.pricing import price_list
+from sluiceway.providers.registry import check_provider
+from sluiceway.schemas import Json, Request
+
+OpenProvider = Callable[[str, ProviderSettings], Provider]
+
+
+def require_providers(settings: Settings) -> None:
+    """Refuse settings with which a worker could answer nothing."""
+    if not settings.providers and not settings.replay:
+        raise ConfigError(
+            "No model is set. Set SLUICEWAY_MODEL=openai:NAME with OPENAI_API_KEY, or "
+            "SLUICEWAY_MODEL=compatible:NAME with SLUICEWAY_BASE_URL, or SLUICEWAY_MODEL=offline, "
+            "or write [providers] in sluiceway.toml."
+        )
+    require_set("alerts_url", settings.alerts_url)
+    for name, provider in settings.providers.items():
+        check_provider(name, provider)
+        price_list(name, provider)
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    settings: ProviderSettings
+    provider: Provider
+    prices: PriceList
+
+    def max_tokens(self, request: Request) -> int:
+        return request.max_tokens or self.settings.max_output_tokens
+
+    def call(self, request: Request, messages: list[Json]) -> Call:
+        params = self.settings.params | request.params
+        if request.temperature is not None:
+            params["temperature"] = request.temperature
+        return Call(messages, self.max_tokens(request), params, request.json_schema, request.stream)
+
+
+@dataclass(frozen=True)
+class Route:
+    pools: list[Pool]
+    offline: list[Model]  # Stand-ins, wherever the route names them.
+    identity: list[object]  # What, if changed, makes cached answers wrong.
+
+
+class Routes:
+    def __init__(self, settings: Settings, open_provider: OpenProvider) -> None:
+        self.models = {
+            name: Model(name, each, open_provider(name, each), price_list(name, each))
+            for name, each in settings.providers.items()
+        }
+        self._routes = {
+            name: self._route(pools)
+            for name in ("default", *settings.providers, *settings.routes)
+            if (pools := settings.route(name))
+        }
+
+    def get(self, name: str) -> Route | None:
+        return self._routes.get(name)
+
+    async def close(self) -> None:
+        for model in self.models.values():
+            await model.provider.close()
+
+    def _route(self, pools: list[Pool]) -> Route:
+        named = [self.models[name] for pool in pools for name in pool]
+        offline = [model for model in named if model.settings.kind == "offline"]
+        called = [tuple(n for n in pool if self.models[n] not in offline) for pool in pools]
+        parts = {"model", "base_url", "params", "max_output_tokens"}
+        identity: list[object] = [model.settings.model_dump(include=parts) for model in named]
+        return Route(list(filter(None, called)), offline, identity)

@@ -1,0 +1,75 @@
+"""What becomes of a job that no model has answered."""
+
+from dataclasses import replace
+
+from sluiceway.jobs.services import Services
+from sluiceway.policy.budgets import period_end
+from sluiceway.policy.calls import Fault
+from sluiceway.policy.line import first_line, line_name
+from sluiceway.policy.outcomes import Done, Outcome, Wait
+from sluiceway.policy.recovery import outage_may_pass, sits_out_outage
+from sluiceway.policy.replies import borrowed, fallback_reply
+from sluiceway.policy.structured import read_data
+from sluiceway.schemas import Reply
+from sluiceway.worker.passes import Pass
+from sluiceway.worker.routes import Model, Route
+
+
+class LastResort:
+    def __init__(self, services: Services) -> None:
+        self._db, self._cache, self._settings = services.db, services.cache, services.settings
+
+    async def decide(self, current: Pass, route: Route) -> Outcome:
+        job, stand_in = current.job, await self._stand_in(current, route)
+        sits_out = not current.gave_up and sits_out_outage(job.request.priority, bool(stand_in))
+        if sits_out and (wait := self._wait_for_provider(current)):
+            return wait
+        if stand_in:
+            reply = borrowed(stand_in, stand_in.source, job.id, job.attempts, job.cost)
+            return Done(reply.model_copy(update={"degraded": True, "cause": job.progress.cause}))
+        return self._wait_for_budget(current) or current.failure()
+
+    async def _stand_in(self, current: Pass, route: Route) -> Reply | None:
+        job = current.job
+        if job.cache_key and (stale := await self._cache.stale(job.cache_key)):
+            return stale.model_copy(update={"source": "stale"})
+        for model in route.offline:
+            if reply := await _by_rules(current, model):
+                return reply
+        return None if job.request.fallback is None else fallback_reply(job.id, job.request)
+
+    def _wait_for_provider(self, current: Pass) -> Wait | None:
+        job, now = current.job, self._db.now()
+        hopeful = [c.provider for c in current.closed if outage_may_pass(c.cause, c.has_answered)]
+        if not hopeful:
+            return None
+        since = job.progress.outage_since or now
+        until = since + max(self._settings.providers[name].max_outage for name in hopeful)
+        job.progress = replace(job.progress, outage_since=since)
+        return Wait("outage", line_name("outage", *hopeful), until) if now < until else None
+
+    def _wait_for_budget(self, current: Pass) -> Wait | None:
+        settings, spent = self._settings.budget, current.over_budget
+        if not spent or current.gave_up or settings.when_spent != "wait":
+            return None
+        current.job.line = first_line(current.job.request, self._settings)
+        until = period_end(spent.period, settings.timezone)
+        return Wait("budget", until=until) if until else None
+
+
+async def _by_rules(current: Pass, model: Model) -> Reply | None:
+    request = current.job.request
+    body = model.provider.prepare(model.call(request, request.messages))
+    response = await model.provider.send(body, lambda text: None)
+    fault = response.fault
+    if not fault:
+        try:
+            data = request.json_schema and read_data(response.text, request.json_schema)
+            return Reply(
+                job_id="", text=response.text, data=data, provider=model.name, source="offline"
+            )
+        except ValueError:
+            fault = Fault("invalid_response", "the rule's text does not fit the schema")
+    if not current.job.progress.cause:  # The route has nothing but rules.
+        current.job.progress = current.job.progress.after(fault, model.name)
+    return None

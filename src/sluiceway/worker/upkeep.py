@@ -1,0 +1,157 @@
+"""The work beside the jobs: every worker's heartbeat, and the sweeps that one of them makes."""
+
+import asyncio
+import logging
+import threading
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+
+from redis import RedisError
+
+from sluiceway.errors import Unavailable
+from sluiceway.gates import queues, workers
+from sluiceway.jobs.services import Services
+from sluiceway.policy.calls import Fault
+from sluiceway.store import leases, lines, overrides
+from sluiceway.worker.admission import Admission
+from sluiceway.worker.alerts import Alerts
+from sluiceway.worker.passes import Passes
+from sluiceway.worker.pipeline import Pipeline
+from sluiceway.worker.releaser import Releaser
+
+log = logging.getLogger(__name__)
+
+BUSY_TICK_S = 0.05
+IDLE_TICK_S = 0.25
+SWEEP_S = 0.5
+LOST_AFTER_S = 3.0  # Allows for a message on its way into a queue, or from there to its claim.
+TAKEN_AWAY = Fault("cancelled", "the job was cancelled, or given to another worker")
+
+
+class Chore:
+    """A step repeated on a thread of its own. It returns the seconds until the next time."""
+
+    def __init__(self, name: str, step: Callable[[], float]) -> None:
+        self._step = step
+        self._woken = threading.Event()
+        self._stopped = False
+        self._thread = threading.Thread(target=self._repeat, name=f"sluiceway-{name}", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._woken.set()
+        self._thread.join(5)
+
+    def _repeat(self) -> None:
+        while not self._stopped:
+            self._woken.clear()
+            pause = IDLE_TICK_S
+            try:
+                pause = self._step()
+            except (Unavailable, RedisError) as error:
+                log.debug("%s waits: %s", self._thread.name, error)
+            except Exception:  # A bug in one round must not end recovery for good.
+                log.exception("%s failed", self._thread.name)
+                pause = 5
+            self._woken.wait(pause)
+
+
+class Upkeep:
+    def __init__(
+        self,
+        services: Services,
+        presence: workers.Presence,
+        loop: asyncio.AbstractEventLoop,
+        passes: Passes,
+        pipeline: Pipeline,
+        admission: Admission,
+        alerts: Alerts,
+    ) -> None:
+        self._services, self._db, self._redis = services, services.db, services.redis
+        self._presence, self._loop, self._passes = presence, loop, passes
+        self._pipeline, self._admission, self._alerts = pipeline, admission, alerts
+        self._lease_s = services.settings.worker.lease
+        self._releaser = Releaser(services)
+        self._reachable_since = self._reached_at = time.monotonic()
+        self._heartbeat = Chore("heartbeat", self._beat)
+        self._chores = [self._heartbeat, Chore("line", self._release), Chore("sweep", self._sweep)]
+
+    def start(self) -> None:
+        self._admission.paused = overrides.paused(self._db)
+        listener = self._services.listener
+        listener.add(workers.CANCEL_CHANNEL, self._on_cancel)
+        listener.add(workers.PAUSE_CHANNEL, lambda provider: self._heartbeat.wake())
+        for chore in self._chores:
+            chore.start()
+
+    def stop(self) -> None:
+        for chore in self._chores:
+            chore.stop()
+        workers.check_out(self._redis, self._presence.name)
+
+    def _on_cancel(self, job_id: bytes | None) -> None:
+        if job_id:
+            self._loop.call_soon_threadsafe(self._passes.interrupt, job_id.decode(), TAKEN_AWAY)
+
+    def _beat(self) -> float:
+        running = self._passes.snapshot()
+        places = defaultdict(list)
+        for current in running.values():
+            if ticket := current.ticket:
+                places[ticket.provider].append(current.job.id)
+        for provider, job_ids in places.items():
+            self._services.quota.keep_places(provider, job_ids)
+        led = [each.job.cache_key for each in running.values() if each.leads]
+        self._services.cache.keep_leading(list(filter(None, led)))
+
+        if running:
+            for lease in running.keys() - leases.renew(self._db, running, self._lease_s):
+                self._loop.call_soon_threadsafe(running[lease].interrupt, TAKEN_AWAY)
+        self._admission.paused = overrides.paused(self._db)
+        if self._has_lost_touch():
+            self._reachable_since = time.monotonic()
+        self._reached_at = time.monotonic()
+        until = self._db.now() + self._lease_s
+        workers.check_in(self._redis, replace(self._presence, running=len(running), until=until))
+        return self._lease_s / 5
+
+    def _has_lost_touch(self) -> bool:
+        return time.monotonic() - self._reached_at > self._lease_s / 2
+
+    def _release(self) -> float:
+        if not workers.is_leader(self._redis, self._presence.name, "line"):
+            return SWEEP_S
+        return BUSY_TICK_S if self._releaser.release(self._admission.paused) else IDLE_TICK_S
+
+    def _sweep(self) -> float:
+        if not workers.is_leader(self._redis, self._presence.name, "sweep"):
+            return SWEEP_S
+        db, scope = self._db, self._services.scope
+        woken = lines.wake_due(db, scope)
+        overdue = leases.claim_overdue(db, scope, uuid.uuid4().hex, self._lease_s)
+        # These make no call, so they need no slot and end on time.
+        runs = [self._pipeline.run(job, in_task=False) for job in overdue]
+        for ending in [asyncio.run_coroutine_threadsafe(run, self._loop) for run in runs]:
+            ending.result()
+
+        before = [each - LOST_AFTER_S for each in queues.passed_until(self._redis, db.now())]
+        queues.publish(self._redis, leases.restamp_lost(db, scope, before))
+        # While SQL was away nobody could renew, so a lease says nothing until all have had time to.
+        if not self._has_lost_touch() and time.monotonic() - self._reachable_since > self._lease_s:
+            notices, alerts = leases.recover_expired(
+                db, scope, self._services.settings.budget.warn_at
+            )
+            if notices:
+                log.warning("Took %d jobs back from a worker that went silent", len(notices))
+            queues.publish(self._redis, notices)
+            self._alerts.budgets(alerts)
+        return 0 if woken or overdue else SWEEP_S

@@ -1,0 +1,178 @@
+"""A whole system for one test: Redis, a database, simulated providers and real workers."""
+
+import json
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from unittest import mock
+
+import redis
+import sqlalchemy
+
+from sluiceway import Client, Settings
+from sluiceway.store.database import Database
+from sluiceway.tasks import app
+from sluiceway.testing.simulator import Simulator, Usage
+from tests.support.waiting import wait_until
+
+PRICE = {"input": "0.10", "cached_input": "0.01", "output": "0.50"}
+PENNY = {"price": {"input": 0, "output": 10}, "max_output_tokens": 1000}
+KEY = "sk-test-0123456789abcdef"
+
+# Importing takes seconds, so workers are forked from a process that has done it once.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
+    [
+        "sluiceway.cli.commands.processes",
+        "sluiceway.worker",
+        "sluiceway.providers.openai_api.adapter",
+        __name__,
+    ]
+)
+
+
+def clean_environment():
+    """This process's environment, less whatever could point a test at something real."""
+    risky = ("SLUICEWAY_", "OPENAI_", "CELERY_", "REDIS_URL", "DATABASE_URL", "PORT")
+    return {name: value for name, value in os.environ.items() if not name.startswith(risky)}
+
+
+def _run_command(arguments, environment, folder, log):
+    from sluiceway.cli import main
+
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    with Path(log).open("ab") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    main(arguments)
+
+
+class Process:
+    """A long-running `sluiceway` command."""
+
+    def __init__(self, arguments, environment, folder, log):
+        self._log = log
+        log.touch()
+        self._process = FORKS.Process(
+            target=_run_command, args=(arguments, environment, folder, log)
+        )
+        self._process.start()
+        self.pid = self._process.pid
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def exit_code(self):
+        return self._process.exitcode
+
+    def signal(self, number):
+        if self.exit_code is None:
+            os.kill(self.pid, number)
+
+    def kill(self):
+        self.signal(signal.SIGKILL)
+        self._process.join()
+
+    def stop(self, timeout=30):
+        """SIGTERM, and the exit code."""
+        self.signal(signal.SIGCONT)
+        self.signal(signal.SIGTERM)
+        self._process.join(timeout)
+        return self.exit_code
+
+
+class Stack(ExitStack):
+    """Call `configure` before `worker`, `client` or `generate`. `start` does the usual three."""
+
+    def __init__(self, folder, redis_url, database_url):
+        super().__init__()
+        self.folder, self.redis_url, self.database_url = folder, redis_url, database_url
+        self.environment = clean_environment() | {"SLUICEWAY_CONFIG": str(folder / "settings.json")}
+        self.processes = []
+        self.redis = self.enter_context(redis.Redis.from_url(redis_url))
+        self.enter_context(mock.patch.dict(os.environ, self.environment, clear=True))
+        self.callback(app.link.close)
+        self.sim = self.simulator()
+        self.configure()
+        url = Settings().database_url
+        self._engine = sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool)
+
+    def simulator(self, **options):
+        """Another provider. A good reply uses 10 tokens in and 20 out."""
+        return self.enter_context(Simulator(**{"usage": Usage(10, 20)} | options))
+
+    def provider(self, sim=None, **more):
+        url = (sim or self.sim).url
+        basics = {"kind": "openai", "model": "sim", "base_url": url, "api_key": KEY}
+        return basics | {"price": PRICE} | more
+
+    def configure(self, provider=None, **settings):
+        """Write the settings. `provider` adds to the one default provider, named `main`."""
+        basics = {
+            "redis_url": self.redis_url,
+            "database_url": self.database_url,
+            "providers": {"main": self.provider(**provider or {})},
+            "retry": {"base": 0.05, "cap": 0.2},
+        }
+        settings["worker"] = {"shutdown_grace": 0.2} | settings.get("worker", {})
+        (self.folder / "settings.json").write_text(json.dumps(basics | settings, default=str))
+        app.link.close()  # `generate` reads them again.
+        self.client = self.enter_context(Client())
+
+    def migrate(self):
+        database = Database(Settings().database_url)
+        database.migrate()
+        database.close()
+
+    def start(self, provider=None, **settings):
+        self.configure(provider, **settings)
+        self.worker()
+        return self.client
+
+    def spawn(self, *arguments, **environment):
+        log = self.folder / f"{arguments[0]}-{len(self.processes)}.log"
+        process = Process(
+            list(map(str, arguments)), self.environment | environment, self.folder, log
+        )
+        self.processes.append(process)
+        self.callback(self._end, process)
+        return process
+
+    def worker(self, *arguments, **environment):
+        worker = self.spawn("worker", *arguments, **environment)
+        wait_until(lambda: "ready." in worker.log or worker.exit_code is not None, 60, "a worker")
+        assert worker.exit_code is None, worker.log
+        return worker
+
+    def command(self, *arguments, **environment):
+        """Run `sluiceway ...` to its end, in a new interpreter."""
+        return subprocess.run(
+            [sys.executable, "-m", "sluiceway", *map(str, arguments)],
+            cwd=self.folder,
+            env=self.environment | environment,
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+
+    def sql(self, statement, **parameters):
+        with self._engine.begin() as connection:
+            result = connection.execute(sqlalchemy.text(statement), parameters)
+            return result.all() if result.returns_rows else None
+
+    @property
+    def logs(self):
+        return "".join(process.log for process in self.processes)
+
+    def _end(self, process):
+        process.stop(timeout=10)
+        process.kill()
+        print(process.log[-8000:])  # Shown if the test fails.
