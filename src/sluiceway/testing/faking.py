@@ -1,0 +1,81 @@
+"""`fake`: the real pipeline, with no server and no key."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cache
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest import mock
+
+from fakeredis import FakeRedis, FakeServer
+
+from sluiceway.client import Client
+from sluiceway.config import Settings
+from sluiceway.config.sections import ProviderSettings, RetrySettings
+from sluiceway.gates.gateway import Gateway
+from sluiceway.gates.quota import Quota
+from sluiceway.jobs.services import Link, Services
+from sluiceway.providers.base import Provider
+from sluiceway.providers.offline import Offline
+from sluiceway.testing.in_process import in_process_worker
+from sluiceway.testing.scripted import Asked, Scripted
+
+
+@dataclass(frozen=True)
+class Fake:
+    client: Client
+    requests: list[Asked]
+
+
+@contextmanager
+def fake(answers: Mapping[str, Any], settings: Settings | None = None) -> Iterator[Fake]:
+    """Answer every job in this process from `answers`, until the block ends.
+
+    Each key is a piece of a prompt, and the first that matches wins; "" matches all. Its value
+    is text, data for a schema, or the name of an error kind such as "timeout". `generate` and
+    every `Client`, also one made before the block, use an empty store that is thrown away after.
+    """
+    requests: list[Asked] = []
+
+    def open_provider(name: str, provider: ProviderSettings) -> Provider:
+        return Offline(provider) if provider.kind == "offline" else Scripted(answers, requests)
+
+    with ExitStack() as stack:
+        folder, redis = stack.enter_context(TemporaryDirectory()), FakeServer()
+        changes = _harmless(settings := settings or Settings(), f"sqlite:///{folder}/fake.db")
+
+        def services_for(own: Settings) -> Services:
+            gateway = Gateway(FakeRedis(server=redis, protocol=2))
+            return Services(own.model_copy(update=changes), redis=gateway)
+
+        @cache
+        def open_link(link: Link) -> Services:
+            stack.callback((services := services_for(link.make().settings)).close)
+            return services
+
+        worker = services_for(settings)
+        worker.db.migrate()
+        # An error that one prompt is told to give must not open the breaker on the others.
+        worker.quota = Quota(worker.redis, worker.settings, open_for=0)
+        stack.enter_context(mock.patch.object(Link, "open", lambda link: open_link(link)))
+        with in_process_worker(worker, open_provider):
+            yield Fake(Client(settings), requests)
+
+
+def _harmless(settings: Settings, database_url: str) -> dict[str, Any]:
+    """The same routes, with no address, key, limit or wait. A price stays only if it is set."""
+
+    def stand_in(real: ProviderSettings) -> ProviderSettings:
+        limits = dict.fromkeys(("rpm", "tpm", "max_concurrency"))
+        return real.model_copy(update=limits | {"max_outage": 0, "price": real.price or "free"})
+
+    providers = settings.providers or {"fake": ProviderSettings(kind="openai", model="fake")}
+    return {
+        "database_url": database_url,
+        "redis_url": None,
+        "alerts_url": None,
+        "providers": {name: stand_in(provider) for name, provider in providers.items()},
+        "routes": settings.routes,
+        "retry": RetrySettings(base=0.001, cap=0.01),
+    }

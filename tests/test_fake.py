@@ -1,0 +1,76 @@
+"""`sluiceway.testing.fake`, as users' own tests use it."""
+
+import pytest
+from celery import chain, group
+from pydantic import BaseModel
+
+from sluiceway import Client, JobFailed, Settings
+from sluiceway.tasks import generate
+from sluiceway.testing import fake
+
+
+class Label(BaseModel):
+    name: str
+    sure: bool = True
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_text_and_data_come_through_both_doors(tmp_path):
+    made_before = Client()
+    with fake({"capital": "Paris", "Classify": Label(name="bug")}) as model:
+        assert generate.delay("The capital of France?").get(timeout=10)["text"] == "Paris"
+        assert made_before.submit("Classify: it", schema=Label).result(10).data == Label(name="bug")
+        assert model.client.submit("The capital of France?").result(10).source == "cache"
+        assert "".join(Client().submit("capital", stream=True).stream(10)) == "Paris"
+
+    assert [each.prompt for each in model.requests] == [
+        "The capital of France?",
+        "Classify: it",
+        "capital",
+    ]
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("kind", "requests"), [("timeout", 3), ("auth", 1), ("refusal", 1), ("rate_limit", 1)]
+)
+def test_an_error_kind_fails_its_own_prompt_alone(kind, requests):
+    with fake({"bad": kind, "": "fine"}) as model:
+        for number in range(3):
+            with pytest.raises(JobFailed) as caught:
+                model.client.submit(f"bad {number}").result(10)
+            assert caught.value.kind == kind
+        assert len(model.requests) == 3 * requests
+        assert model.client.submit("good").result(10).text == "fine"
+        assert model.client.submit("bad", fallback="later").result(10).cause == kind
+
+
+def test_data_that_breaks_the_schema_is_an_invalid_response():
+    with fake({"Classify": {"nom": 1}}) as model, pytest.raises(JobFailed) as caught:
+        model.client.submit("Classify", schema=Label).result(10)
+    assert caught.value.kind == "invalid_response"
+
+
+def test_an_unmatched_prompt_is_named():
+    with fake({"a key": "x"}) as model, pytest.raises(JobFailed, match="something else"):
+        model.client.submit("something else").result(10)
+
+
+def test_a_client_keeps_its_own_templates(tmp_path):
+    (tmp_path / "greet.j2").write_text("Greet {{ name }}")
+    with fake({"Greet Ada": "Hello"}):
+        client = Client(Settings(templates=[tmp_path]))
+        assert (
+            client.submit(template="greet.j2", variables={"name": "Ada"}).result(10).text == "Hello"
+        )
+
+
+def test_a_canvas_runs():
+    with fake({"one": "two", "two": "three"}):
+        assert chain(generate.s("one"), generate.s()).delay().get(timeout=10)["text"] == "three"
+        replies = group(generate.s("one"), generate.s("two")).delay().get(timeout=10)
+        assert [reply["text"] for reply in replies] == ["two", "three"]
