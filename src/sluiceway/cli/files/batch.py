@@ -17,6 +17,7 @@ MOST_DATA_FIELDS = 200
 SCHEMA = """
     PRAGMA journal_mode = OFF;
     CREATE TABLE rows (line INTEGER PRIMARY KEY, content TEXT NOT NULL);
+    CREATE TABLE asked (call BLOB PRIMARY KEY) WITHOUT ROWID;
     CREATE TABLE jobs (line INTEGER PRIMARY KEY, job_id TEXT NOT NULL);
     CREATE TABLE seen (identity BLOB PRIMARY KEY, first_line INTEGER, times INTEGER) WITHOUT ROWID;
 """
@@ -66,9 +67,18 @@ class Batch:
         noted = ((row.line, job_id) for row, job_id in jobs)
         self._spool.executemany("REPLACE INTO jobs VALUES (?, ?)", noted)
 
+    def asks_for(self, account: str, key: str, request_fingerprint: str) -> bool:
+        """Whether a row still stands for the job with these marks."""
+        call = _digest(account, key, request_fingerprint)
+        return bool(self._spool.execute("SELECT 1 FROM asked WHERE call = ?", (call,)).fetchone())
+
     def add(self, line: int, request: Request, cells: Sequence[str]) -> None:
-        stored = request.stored() | {"key": self._job_key(line, request)}
-        content = json.dumps([request.key, stored, cells])
+        asked = fingerprint(request)
+        key = self._job_key(line, request, asked)
+        content = json.dumps([request.key, request.stored() | {"key": key}, cells])
+        self._spool.execute(
+            "REPLACE INTO asked VALUES (?)", (_digest(request.account, key, asked),)
+        )
         self._spool.execute("INSERT INTO rows VALUES (?, ?)", (line, content))
         self._length += 1
         if request.json_schema:
@@ -79,10 +89,10 @@ class Batch:
     def close(self) -> None:
         self._spool.close()
 
-    def _job_key(self, line: int, request: Request) -> str:
+    def _job_key(self, line: int, request: Request, request_fingerprint: str) -> str:
         """A row with no key is known by its request and occurrence, which other edits leave be."""
         if request.key is None:
-            identity = _digest(request.account, request.entity, fingerprint(request))
+            identity = _digest(request.account, request.entity, request_fingerprint)
             _, occurrence = self._spool.execute(COUNT, (identity, line)).fetchone()
             return f"row-{identity.hex()}-{occurrence}"
         identity = _digest(request.account, request.key)

@@ -1,0 +1,108 @@
+"""What a developer runs on a laptop: the embedded stack, and a provider that costs nothing."""
+
+import os
+import time
+from functools import partial
+
+import click
+
+from sluiceway.cli.commands.processes import log_options
+from sluiceway.cli.embedded import stack
+from sluiceway.cli.embedded.folder import sole_owner, write_secret
+from sluiceway.cli.embedded.worker import EmbeddedWorker, Orders
+from sluiceway.config import Settings
+from sluiceway.errors import ConfigError, Unavailable
+from sluiceway.jobs.services import DEV_ADDRESS_FILE
+from sluiceway.tasks.celery_app import DEFAULT_SLOTS
+
+# The address file says that `dev` is up. This copy outlasts it, for apps that hold the address.
+LAST_ADDRESS_FILE = DEV_ADDRESS_FILE.with_name("last-redis-url")
+WATCH_S = 0.5
+
+say = partial(click.echo, err=True)
+
+
+@click.command()
+@click.option(
+    "--concurrency",
+    type=click.IntRange(1, 10_000),
+    default=DEFAULT_SLOTS,
+    show_default=True,
+    help="Calls at once.",
+)
+@log_options
+def dev(concurrency: int, log_level: str, log_format: str) -> None:
+    """Run a private Redis and a worker. Apps started in this folder find them."""
+    from sluiceway.worker.routes import require_providers
+
+    settings = Settings()
+    if settings.redis_url:
+        raise ConfigError(
+            "A Redis is set, so apps would not look for the embedded one. "
+            "Run `sluiceway worker`, or unset REDIS_URL and `redis_url`."
+        )
+    require_providers(settings)
+    stack.stop_on_sigterm()
+    earlier = LAST_ADDRESS_FILE.read_text() if LAST_ADDRESS_FILE.exists() else None
+    with (
+        sole_owner("", "`sluiceway dev` is running in this folder already."),
+        EmbeddedWorker(say, leftover=DEV_ADDRESS_FILE) as worker,
+        stack.private_services(settings, "", reuse=earlier) as services,
+    ):
+        if earlier and earlier != services.redis_url:
+            say("The earlier port is taken. Restart any app that is still running.")
+        write_secret(LAST_ADDRESS_FILE, services.redis_url)
+        orders = Orders(services.settings, "", concurrency, log_level, log_format, True)
+        try:
+            write_secret(DEV_ADDRESS_FILE, services.redis_url)
+            with stack.working(worker, services, orders):
+                say("Sluiceway is ready. Start your app in this folder; Ctrl-C stops.")
+                while True:
+                    time.sleep(WATCH_S)
+                    stack.check(worker, services)
+        except Unavailable as error:
+            raise click.ClickException(f"{error}. No job is lost: start `dev` again.") from None
+        finally:
+            DEV_ADDRESS_FILE.unlink(missing_ok=True)
+
+
+def _shares(
+    context: click.Context, option: click.Parameter, given: tuple[str, ...]
+) -> dict[str, float]:
+    from sluiceway.testing.simulator import PRESETS
+
+    shares = {}
+    for name, _, share in (each.partition("=") for each in given):
+        if name not in PRESETS:
+            raise click.BadParameter(f"{name!r} is not one of {', '.join(PRESETS)}")
+        shares[name] = click.FloatRange(0, 1).convert(share or "1", option, context)
+    if not sum(shares.values()) <= 1 + 1e-9:
+        raise click.BadParameter("the shares must add up to 1 at most")
+    return shares
+
+
+@click.command()
+@click.option("--port", type=click.IntRange(0, 65_535), default=0, help="Default: a free one.")
+@click.option("--latency", type=click.FloatRange(0), default=0.0, help="Seconds for each answer.")
+@click.option("--rpm", type=click.IntRange(1), help="Answer 429 past these requests a minute.")
+@click.option("--tpm", type=click.IntRange(1), help="Answer 429 past these tokens a minute.")
+@click.option(
+    "--fault",
+    "faults",
+    metavar="NAME=SHARE",
+    multiple=True,
+    callback=_shares,
+    help="Fail a share of the requests, such as server=0.1. May be repeated.",
+)
+def simulate(port: int, **options: object) -> None:
+    """Serve the provider simulator on loopback, and print its base URL."""
+    from sluiceway.testing.simulator import serve
+
+    def announce(url: str) -> None:
+        click.echo(url)
+        say(f"To use it: export SLUICEWAY_MODEL=compatible:simulated SLUICEWAY_BASE_URL={url}")
+
+    try:
+        serve(port, ready=announce, keep_bodies=False, **options)
+    except OSError as error:
+        raise ConfigError(f"Cannot serve port {port}: {os.strerror(error.errno or 0)}") from None

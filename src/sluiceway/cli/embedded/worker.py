@@ -1,0 +1,90 @@
+"""A real Celery worker in a process of its own, which lives as long as a `with` block."""
+
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from sluiceway.config import Settings
+from sluiceway.errors import Unavailable
+
+PROGRAM = "sluiceway.cli.embedded.worker_main"
+LAST_WRITES_S = 10  # After the grace, for booking the calls that were cut off.
+
+
+@dataclass(frozen=True)
+class Orders:
+    settings: Settings
+    scope: str
+    concurrency: int
+    log_level: str = "warning"
+    log_format: str = "plain"
+    logs_each_job: bool = False
+
+
+class EmbeddedWorker:
+    """Enter it early: it takes seconds to load, and does nothing until it is given its orders.
+
+    `log` gets each line that it writes. If this process is killed, it removes `leftover`.
+    """
+
+    def __init__(self, log: Callable[[str], object], leftover: Path | None = None) -> None:
+        self._log, self._leftovers = log, [str(leftover)] if leftover else []
+        self._grace = 0.0
+
+    def __enter__(self) -> Self:
+        # In a session of its own, it hears of a Ctrl-C only from us.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", PROGRAM, *self._leftovers],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+        self._relay = threading.Thread(target=self._relay_log, name="worker-log", daemon=True)
+        self._relay.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(BrokenPipeError), self._process:
+            self._process.kill()
+            self._relay.join()
+
+    def start(self, orders: Orders) -> None:
+        assert self._process.stdin
+        self._grace = orders.settings.worker.shutdown_grace
+        with suppress(BrokenPipeError):  # `check` reports its death.
+            self._process.stdin.write(pickle.dumps(orders).hex().encode() + b"\n")
+            self._process.stdin.flush()
+
+    def check(self) -> None:
+        if (status := self._process.poll()) is not None:
+            self._relay.join()
+            how = f"signal {-status}" if status < 0 else f"status {status}"
+            raise Unavailable(f"The embedded worker ended with {how}")
+
+    def drain(self) -> None:
+        """Let the calls under way end. Another Ctrl-C cuts them off, and they are booked."""
+        try:
+            self._stop(signal.SIGTERM, self._grace + LAST_WRITES_S)
+        except KeyboardInterrupt:
+            self._stop(signal.SIGQUIT, LAST_WRITES_S)
+            raise
+
+    def _stop(self, how: signal.Signals, patience: float) -> None:
+        self._process.send_signal(how)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(patience)
+        self._process.kill()
+
+    def _relay_log(self) -> None:
+        assert self._process.stderr
+        for line in self._process.stderr:
+            with suppress(OSError):  # Unread, its log would block it.
+                self._log(line.decode(errors="replace").rstrip())

@@ -1,0 +1,58 @@
+"""A program that is a Celery worker for as long as its own standard input stays open.
+
+Its orders come through that pipe, since they hold keys and any user can read a process's
+arguments. It loads its libraries while the parent is still making them.
+"""
+
+import logging
+import os
+import pickle
+import shutil
+import sys
+import threading
+import warnings
+from concurrent.futures import Future
+from importlib import import_module
+from pathlib import Path
+
+
+def main(leftovers: list[Path]) -> None:
+    pickled: Future[bytes] = Future()
+    threading.Thread(target=_follow_parent, args=[pickled, leftovers], daemon=True).start()
+
+    from sluiceway.cli.commands.processes import run_worker
+    from sluiceway.cli.logs import start_logging
+    from sluiceway.errors import SluicewayError
+    from sluiceway.jobs.services import Services
+
+    import_module("sluiceway.worker")
+    import_module("sluiceway.providers.openai_api.adapter")
+
+    orders = pickle.loads(pickled.result())
+    start_logging(orders.log_level, orders.log_format)
+    # Celery's advice to root names an option that these commands do not have.
+    warnings.filterwarnings("ignore", "You're running the worker with superuser")
+    if not orders.logs_each_job:
+        logging.getLogger("sluiceway.worker.pipeline").setLevel(logging.ERROR)
+    try:
+        run_worker(Services(orders.settings, orders.scope), orders.concurrency)
+    except SluicewayError as error:
+        sys.exit(f"Error: {error}")
+
+
+def _follow_parent(pickled: Future[bytes], leftovers: list[Path]) -> None:
+    # Not `sys.stdin`: a daemon thread that holds its lock aborts the interpreter's exit.
+    pipe = os.fdopen(sys.stdin.fileno(), "rb", closefd=False)
+    if line := pipe.readline():
+        pickled.set_result(bytes.fromhex(line.decode()))
+        pipe.read()
+    # The parent is gone and Redis with it, so there is nothing to drain to.
+    try:
+        for path in leftovers:
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    finally:
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    main([Path(argument) for argument in sys.argv[1:]])

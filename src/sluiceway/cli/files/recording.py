@@ -1,0 +1,102 @@
+"""A recorded run as JSON Lines. Every later release has to read what this one writes.
+
+    {"sluiceway_recording": 1, "run": "village", "check": "..."}
+    {"id": "...", "request": {...}, "reply": {...}, ..., "check": "..."}    one for each job
+    {"end": true, "check": "..."}
+
+`check` is a running CRC-32 of this line's other members and of the lines before it, so it finds
+a line that was changed, lost or moved. It covers the values and not the bytes, so another
+encoding or other line ends do no harm.
+"""
+
+import json
+import zlib
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+from pydantic import ValidationError
+from pydantic_core import from_json
+
+from sluiceway.cli.files.lines import LONGEST_LINE, UnreadableLine
+from sluiceway.config.problems import describe
+from sluiceway.errors import InvalidRequest
+from sluiceway.policy.recorded import Recorded
+from sluiceway.schemas import Json
+
+FORMAT = 1
+MARK = "sluiceway_recording"
+END = {"end": True}
+
+
+def write_recording(run: str, jobs: Iterable[Recorded]) -> Iterator[bytes]:
+    members = (job.model_dump(mode="json", by_alias=True, exclude_defaults=True) for job in jobs)
+    crc = 0
+    for record in chain([{MARK: FORMAT, "run": run}], members, [END]):
+        crc = _running_crc(record, crc)
+        yield _line(record | {"check": f"{crc:08x}"})
+
+
+def read_recording(lines: Iterable[str]) -> tuple[str, Iterator[Recorded]]:
+    """The run's name and its jobs. Only the end of the jobs shows that the file is whole."""
+    records = _checked_records(lines)
+    _, header = next(records)
+    return str(header.get("run", "")), (_job(number, record) for number, record in records)
+
+
+def _line(record: Json) -> bytes:
+    # ASCII survives any shell's redirection, but its escapes take up to six times the room.
+    for as_ascii in (True, False):
+        if len(line := json.dumps(record, ensure_ascii=as_ascii) + "\n") < LONGEST_LINE:
+            return line.encode()
+    raise InvalidRequest(f"Job {record['id']} is too large for a recording")
+
+
+def _checked_records(lines: Iterable[str]) -> Iterator[tuple[int, Json]]:
+    """The header and the jobs, with their line numbers."""
+    filled = ((number, line) for number, line in enumerate(lines, 1) if not line.isspace())
+    crc, number = None, 0
+    for number, line in filled:
+        record = _parse(line)
+        if crc is None:
+            _check_format(number, record or {})
+        if record is None:
+            raise UnreadableLine(number, "it is damaged or cut short")
+        check = record.pop("check", None)
+        if check != f"{(crc := _running_crc(record, crc or 0)):08x}":
+            raise UnreadableLine(number, "it was changed, or a line before it is missing")
+        if record == END:
+            break
+        yield number, record
+    else:
+        raise UnreadableLine(number + 1, "it is missing: the recording is cut short")
+    for number, _ in filled:
+        raise UnreadableLine(number, "it comes after the end of the recording")
+
+
+def _check_format(number: int, header: Json) -> None:
+    if not isinstance(version := header.get(MARK), int):
+        raise UnreadableLine(number, "a recording from `sluiceway replay export` begins otherwise")
+    if version > FORMAT:
+        raise InvalidRequest(
+            f"it is a recording of format {version}, and this release reads up to format "
+            f"{FORMAT}: upgrade Sluiceway"
+        )
+
+
+def _parse(line: str) -> Json | None:
+    try:
+        record = from_json(line, allow_inf_nan=False)
+    except ValueError:
+        return None
+    return record if isinstance(record, dict) else None
+
+
+def _job(number: int, record: Json) -> Recorded:
+    try:
+        return Recorded.model_validate(record)
+    except ValidationError as error:
+        raise UnreadableLine(number, describe(error, (), "field")) from None
+
+
+def _running_crc(record: Json, before: int) -> int:
+    return zlib.crc32(json.dumps(record).encode(), before)

@@ -1,0 +1,1 @@
+"""The steps of `sluiceway run`, between reading a file and writing its answers."""

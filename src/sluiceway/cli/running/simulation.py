@@ -1,0 +1,57 @@
+"""`--simulate`: the user's routes, limits and prices, with nothing real behind them."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from decimal import Decimal
+from pathlib import Path
+
+from pydantic import SecretStr
+
+from sluiceway.config import Settings
+from sluiceway.config.sections import Price, ProviderSettings, Rates
+from sluiceway.errors import ConfigError
+from sluiceway.policy.calls import Tokens
+from sluiceway.providers.pricing import price_list
+from sluiceway.store.database import Database
+
+MODEL = "simulated"
+LATENCY_S = 0.2
+EXAMPLE_PRICE = Price(input=Decimal("0.10"), output=Decimal("0.50"))
+
+
+def detached_settings() -> Settings:
+    """The settings with no address of a store or for alerts, and at least one provider."""
+    settings = Settings(redis_url=None, database_url=None, alerts_url=None, replay=None)
+    example = ProviderSettings(kind="openai", model=MODEL, price=EXAMPLE_PRICE)
+    return settings.model_copy(update={"providers": settings.providers or {MODEL: example}})
+
+
+@contextmanager
+def simulated(settings: Settings, folder: Path) -> Iterator[Settings]:
+    from sluiceway.testing.simulator import Simulator
+
+    database_url = f"sqlite:///{folder / 'simulated.db'}"
+    with closing(Database(database_url)) as db:
+        db.migrate()
+    with Simulator(latency=LATENCY_S, keep_bodies=False) as simulator:
+        providers = {
+            name: each if each.kind == "offline" else _pointed_at(simulator.url, name, each)
+            for name, each in settings.providers.items()
+        }
+        yield settings.model_copy(update={"providers": providers, "database_url": database_url})
+
+
+def _pointed_at(url: str, name: str, provider: ProviderSettings) -> ProviderSettings:
+    address = {"base_url": url, "api_key": SecretStr("sk-any-key"), "headers": {}}
+    return provider.model_copy(update=address | {"model": MODEL, "price": _price(name, provider)})
+
+
+def _price(name: str, provider: ProviderSettings) -> Price | str:
+    """Written out, since a look-up goes by the model and the address."""
+    if provider.price:
+        return provider.price
+    try:
+        _, rates = price_list(name, provider).charge(Tokens(), None)
+    except ConfigError:
+        return EXAMPLE_PRICE
+    return Price.model_validate({part: rates[part] for part in Rates.model_fields})

@@ -1,0 +1,104 @@
+"""Reading a run's outcomes in the file's order, and what they add up to."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from rich.table import Table
+
+from sluiceway.cli.files import Batch, Outcome, Row
+from sluiceway.cli.running.screen import counted, dollars, plain
+from sluiceway.errors import JobFailed, Kind
+from sluiceway.jobs.services import Services
+from sluiceway.schemas import STAND_INS, Json, Source, Usage
+from sluiceway.store import endings, usage
+from sluiceway.store.queries import JobFilter
+
+EXAMPLE_CHARACTERS = 200
+
+
+def outcomes(services: Services, batch: Batch) -> Iterator[tuple[Row, Outcome]]:
+    for rows in batch.chunks():
+        ended = endings.read(services.db, {row.job_id or "" for row in rows})
+        yield from ((row, ended[row.job_id or ""]) for row in rows)
+
+
+def spent(services: Services, run: str, since: float | None = None) -> Usage:
+    among = JobFilter(run=run, since=since)
+    return usage.add_up(services.db, among, None, services.settings.budget.timezone)[None]
+
+
+@dataclass
+class Summary:
+    run: str
+    whole_run: Usage
+    this_time: Usage
+    sources: Counter[Source] = field(default_factory=Counter)
+    failures: Counter[Kind] = field(default_factory=Counter)
+    examples: dict[Kind, str] = field(default_factory=dict)
+    degraded: int = 0
+    cut_off: int = 0
+    met_a_budget: bool = False
+
+    def count(self, results: Iterator[tuple[Row, Outcome]]) -> Iterator[tuple[Row, Outcome]]:
+        for row, outcome in results:
+            if isinstance(outcome, JobFailed):
+                self.failures[outcome.kind] += 1
+                self.examples.setdefault(outcome.kind, f"line {row.line}: {outcome.message}")
+                self.met_a_budget |= outcome.kind == "budget"
+            else:
+                self.sources[outcome.source] += 1
+                self.degraded += outcome.degraded
+                self.cut_off += outcome.finish_reason == "length"
+                self.met_a_budget |= outcome.cause == "budget" and outcome.source in STAND_INS
+            yield row, outcome
+
+    @property
+    def missing(self) -> int:
+        """The rows that the same run would ask for again."""
+        return self.failures.total() + sum(self.sources[source] for source in STAND_INS)
+
+    def as_json(self) -> Json:
+        return {
+            "run": self.run,
+            "rows": self.sources.total() + self.failures.total(),
+            "succeeded": self.sources.total(),
+            "failed": self.failures.total(),
+            "degraded": self.degraded,
+            "cut_off": self.cut_off,
+            "sources": self.sources,
+            "failures": self.failures,
+            **self.whole_run.model_dump(mode="json"),
+            "this_time": self.this_time.model_dump(mode="json"),
+        }
+
+    def as_table(self) -> Table:
+        table = Table.grid(padding=(0, 2), pad_edge=True)
+        table.add_column(no_wrap=True)
+        table.add_column(justify="right", no_wrap=True)
+        table.add_column(overflow="fold")
+        for label, figure, detail, style in self._lines():
+            table.add_row(plain(label, style), plain(figure, f"bold {style}"), plain(detail))
+        return table
+
+    def _lines(self) -> Iterator[tuple[str, str, str, str]]:
+        by_source = ", ".join(f"{n:,} {source}" for source, n in self.sources.most_common())
+        yield "Answered", f"{self.sources.total():,}", by_source, "green" if self.sources else ""
+        if self.degraded:
+            yield "Degraded", f"{self.degraded:,}", "from a later model or a stand-in", "yellow"
+        if self.cut_off:
+            yield "Cut off", f"{self.cut_off:,}", "at the cap: raise max_tokens", "yellow"
+        for kind, count in self.failures.most_common():
+            example = self.examples[kind].partition("\n")[0][:EXAMPLE_CHARACTERS]
+            yield "Failed", f"{count:,}", f"{kind}, as on {example}", "red"
+        whole = self.whole_run
+        tokens = f"{whole.input_tokens:,} tokens in, {whole.output_tokens:,} out"
+        yield "Cost", dollars(whole.cost_usd), f"{counted(whole.calls, 'call')}, {tokens}", ""
+        if self.this_time.calls != whole.calls:
+            calls = counted(self.this_time.calls, "call")
+            yield "This time", dollars(self.this_time.cost_usd), calls, ""
+        if whole.uncertain_usd:
+            why = "at most, for calls that reported no usage"
+            yield "Uncertain", dollars(whole.uncertain_usd), why, "yellow"
+        if whole.saved_usd:
+            yield "Saved", dollars(whole.saved_usd), "by answers that were used again", ""
