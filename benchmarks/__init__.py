@@ -1,0 +1,1 @@
+"""Measurements of the whole system, on real servers and real workers."""

@@ -1,0 +1,1 @@
+"""What the scenarios share: servers, the systems under test, meters and scoring."""

@@ -1,0 +1,102 @@
+"""What one worker costs, and how soon it answers."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from benchmarks.harness.bench import Bench, Figures
+from benchmarks.harness.meters import cpu_seconds, memory_mb, seconds_of
+from benchmarks.harness.peer import LITELLM, PLAIN
+from benchmarks.harness.scoring import OURS, Row, Target
+from benchmarks.harness.system import AMPLE_RPM, System, prompts
+
+
+def cpu(bench: Bench) -> Iterator[Row]:
+    """One worker of 1,000 slots and a 1 s provider. After a warm-up, each round sends 1,500 jobs by
+    `.delay()` and reads the processes' CPU counters; the servers' share includes the submitting.
+    Then one round has task events on, and last the provider holds 1,000 calls open for memory."""
+    slots, jobs, warm_up = bench.size((1000, 1500, 500), (20, 40, 5))
+
+    def measure(name: str) -> Figures:
+        # LiteLLM's limit is a counter with no bucket, and its best set-up leaves it out.
+        rpm = None if name == LITELLM else AMPLE_RPM
+        with bench.system(name, {"latency": bench.size(1, 0.1)}, rpm=rpm) as system:
+            system.start_workers(1, slots)
+            system.work_off(prompts(warm_up))
+            figures = bench.medians(lambda: _cpu_round(system, jobs))
+            if name != LITELLM:
+                _switch_events(system, "enable_events")
+                figures["with events"] = _cpu_round(system, jobs)["worker"]
+                _switch_events(system, "disable_events")
+            return figures | _memory_when_full(system, slots)
+
+    got = bench.compare(measure, OURS, PLAIN, LITELLM)
+    rate, total_rate = _per_cpu_second(got["worker"]), _per_cpu_second(got["total"])
+    yield Row("Jobs per worker CPU-second", rate, "", Target("at least", 1.5, PLAIN))
+    yield Row("The same, against LiteLLM", rate, "", Target("at least", 4, LITELLM))
+    yield Row("Counting Redis and PostgreSQL too", total_rate, "", Target("over", 1, PLAIN))
+    yield Row("Worker CPU a job", got["worker"], "ms")
+    yield Row("Worker CPU a job, with task events on", got["with events"], "ms")
+    yield Row("Redis CPU a job", got["redis"], "ms")
+    yield Row("PostgreSQL CPU a job", got["postgres"], "ms")
+    yield Row("Jobs a second, from first submit to last answer", got["rate"])
+    yield Row("Calls in flight", got["in flight"], "", Target("exactly", slots))
+    yield Row("Worker memory then", got["memory"], "MB", Target("at most", 1.3, PLAIN))
+
+
+def latency(bench: Bench) -> Iterator[Row]:
+    """One worker of 100 slots and an instant provider. Each round times 100 jobs, one at a time and
+    10 ms apart, and then reads the worker's CPU over 3 s with nothing to do."""
+    jobs, idle_s = bench.size((100, 3), (5, 0.3))
+
+    def one_round(system: System) -> Figures:
+        trips = []
+        for text in prompts(jobs):
+            time.sleep(0.01)
+            trips.append(seconds_of(lambda text: system.delay(text).get(timeout=30), text))
+        before = cpu_seconds(*system.worker_pids)
+        waited = seconds_of(time.sleep, idle_s)
+        idle = (cpu_seconds(*system.worker_pids) - before) / waited
+        return {"trip": 1000 * statistics.median(trips), "idle": 100 * idle}
+
+    def measure(name: str) -> Figures:
+        with bench.system(name, {}, rpm=AMPLE_RPM) as system:
+            system.start_workers(1, 100)
+            for text in prompts(bench.size(20, 2)):
+                system.delay(text).get(timeout=60)
+            return bench.medians(lambda: one_round(system))
+
+    got = bench.compare(measure, OURS, PLAIN)
+    yield Row("`.delay()` to `.get()`, median", got["trip"], "ms", Target("at most", 1.5, PLAIN))
+    yield Row("An idle worker, of one core", got["idle"], "%", Target("under", 2))
+
+
+def _cpu_round(system: System, jobs: int) -> Figures:
+    parts = {
+        "worker": system.worker_pids,
+        "redis": [system.redis_server.pid],
+        "postgres": [system.postgres.pid],
+    }
+    before = {part: cpu_seconds(*pids) for part, pids in parts.items()}
+    seconds = seconds_of(system.work_off, prompts(jobs), one_by_one=True)
+    ms = {part: 1000 * (cpu_seconds(*pids) - before[part]) / jobs for part, pids in parts.items()}
+    return ms | {"total": sum(ms.values()), "rate": jobs / seconds}
+
+
+def _switch_events(system: System, command: str) -> None:
+    """As Flower does."""
+    if not system.app.control.broadcast(command, reply=True, limit=1, timeout=20):
+        raise RuntimeError(f"The worker of {system.name} did not answer {command}")
+
+
+def _memory_when_full(system: System, slots: int) -> Figures:
+    system.sim.configure(default="timeout")
+    system.send_all(prompts(slots))
+    with suppress(TimeoutError):  # The table shows how far it came.
+        system.wait_for(lambda: system.sim.totals.in_flight >= slots, timeout=40)
+    return {"in flight": system.sim.totals.in_flight, "memory": memory_mb(*system.worker_pids)}
+
+
+def _per_cpu_second(ms_a_job: Figures) -> Figures:
+    return {name: 1000 / ms for name, ms in ms_a_job.items()}
