@@ -38,6 +38,7 @@ def start_logging(level: str = "info", format: str = "plain") -> None:
     logging.getLogger("sluiceway").setLevel(ours)
     for name in CHATTY:
         logging.getLogger(name).setLevel(max(ours, logging.WARNING))
+    logging.captureWarnings(True)
     setup_logging.connect(_keep_ours)
 
 

@@ -1,16 +1,59 @@
 """The services that a command works with."""
 
+from collections.abc import Callable
+from contextlib import closing
+from functools import cached_property, wraps
+from typing import Concatenate, ParamSpec
+
+from redis import RedisError
+
 from sluiceway.config import Settings
-from sluiceway.errors import ConfigError
-from sluiceway.jobs.services import Services
+from sluiceway.errors import ConfigError, Unavailable
+from sluiceway.gates.gateway import Gateway
+from sluiceway.jobs.services import DEV_ADDRESS_FILE, Services
+
+Options = ParamSpec("Options")
+
+
+class Session(Services):
+    """A `dev` that was killed leaves its address behind, which is the same as having no Redis."""
+
+    @property
+    def has_redis(self) -> bool:
+        return bool(self._redis or self.settings.redis_url) or self._dev_answers
+
+    @cached_property
+    def _dev_answers(self) -> bool:
+        try:
+            with closing(Gateway.from_url(DEV_ADDRESS_FILE.read_text().strip())) as redis:
+                redis.run(("PING",))
+        except (OSError, ConfigError, RedisError):
+            return False
+        return True
 
 
 def open_services(settings: Settings | None = None, scope: str = "") -> Services:
     """The embedded database is created and migrated as needed, and no other is."""
-    services = Services(settings or Settings(), scope)
+    services = Session(settings or Settings(), scope)
     if services.db.is_embedded:
         try:
             services.db.now()
         except ConfigError:
             services.db.migrate()
     return services
+
+
+def pass_services(
+    command: Callable[Concatenate[Services, Options], None],
+) -> Callable[Options, None]:
+    """For a command that does one thing and ends."""
+
+    @wraps(command)
+    def with_services(*args: Options.args, **options: Options.kwargs) -> None:
+        with closing(open_services()) as services:
+            try:
+                command(services, *args, **options)
+            except RedisError as error:
+                raise Unavailable(f"Redis is unavailable: {error}") from None
+
+    return with_services

@@ -1,5 +1,6 @@
 """What an operator does to jobs, budgets and providers."""
 
+import time
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
@@ -12,48 +13,53 @@ from sluiceway.gates import queues, workers
 from sluiceway.gates.results import result_key
 from sluiceway.gates.streams import stream_key
 from sluiceway.jobs.services import Services
-from sluiceway.jobs.submit import NewJob, submit
+from sluiceway.jobs.submit import NewJob, job_rows, submit
 from sluiceway.policy.budgets import Span
-from sluiceway.schemas import Request
-from sluiceway.store import endings, overrides, periods, queries
-from sluiceway.store.queries import JobFilter
+from sluiceway.schemas import PRIORITIES, Request
+from sluiceway.store import endings, intake, overrides, periods, queries
+from sluiceway.store.queries import JobFilter, JobRow
+
+WORKERS_FINISH_S = 5
 
 
 def cancel(services: Services, among: JobFilter) -> int:
     """Return how many jobs this ended."""
-    db, count = services.db, 0
-    for page in queries.unfinished(db, among):
-        ended = endings.cancel(db, [job.id for job in page])
-        count += ended.count
-        if services.has_redis:
-            workers.tell(services.redis, workers.CANCEL_CHANNEL, ended.running)
-            queues.publish(services.redis, ended.notices)
-    return count
+    pages = queries.unfinished(services.db, among)
+    return sum(_cancel(services, [job.id for job in page]) for page in pages)
 
 
 def retry(services: Services, among: JobFilter, degraded: bool = False) -> dict[str, str]:
     """Submit failed jobs again, or those with a degraded answer. Return old id -> new id."""
     again: dict[str, str] = {}
+    made: set[str] = set()  # One of these may fail soon enough to turn up on a later page.
     for page in queries.retriable(services.db, among, degraded):
-        if degraded:
-            endings.give_up_keys(services.db, [job.id for job in page])
-        new = [NewJob(Request.model_validate_json(job.request), retry_of=job.id) for job in page]
-        again.update(zip((job.id for job in page), submit(services, new), strict=True))
+        old = [job for job in page if job.id not in made]
+        new = [NewJob(Request.model_validate_json(job.request), retry_of=job.id) for job in old]
+        with endings.keys_given_up(services.db, old if degraded else []):
+            job_ids = _submit(services, new)
+        again.update(zip((job.id for job in old), job_ids, strict=True))
+        made.update(job_ids)
     return again
 
 
 def erase(services: Services, among: JobFilter) -> int:
     """Remove these jobs' texts everywhere, cancelling those that have not ended."""
-    cancel(services, among)
-    return _erase_ended(services, among, None)
+    count = 0
+    for page in queries.erasable(services.db, among):
+        job_ids = [job.id for job in page]
+        _cancel(services, job_ids)
+        _let_workers_finish(services, job_ids)
+        endings.erase_from_histories(services.db, job_ids)
+        count += _erase_ended(services, queries.by_ids(services.db, job_ids))
+    return count
 
 
 def prune(services: Services) -> int:
     """Erase the jobs that ended more than `retention_days` ago."""
     if (days := services.settings.retention_days) is None:
         return 0
-    ended_before = services.db.now() - days * 86_400
-    return _erase_ended(services, JobFilter(until=ended_before), ended_before)
+    pages = queries.outlived(services.db, services.db.now() - days * 86_400)
+    return sum(_erase_ended(services, page) for page in pages)
 
 
 def set_budget(services: Services, scope: str, caps: Mapping[Span, Any]) -> None:
@@ -75,14 +81,33 @@ def set_paused(services: Services, provider: str, paused: bool) -> None:
         workers.tell(services.redis, workers.PAUSE_CHANNEL, [provider])
 
 
-def _erase_ended(services: Services, among: JobFilter, ended_before: float | None) -> int:
-    count = 0
-    for page in queries.erasable(services.db, among, ended_before):
-        job_ids = [job.id for job in page]
-        # Redis first: if it is away, the rows still say what there is to remove.
-        if services.has_redis:
-            services.cache.forget({job.cache_key for job in page if job.cache_key})
-            services.redis.run(("DEL", *map(result_key, job_ids), *map(stream_key, job_ids)))
-        endings.erase_texts(services.db, job_ids)
-        count += len(job_ids)
-    return count
+def _cancel(services: Services, job_ids: list[str]) -> int:
+    ended = endings.cancel(services.db, job_ids)
+    if services.has_redis:
+        workers.tell(services.redis, workers.CANCEL_CHANNEL, ended.running)
+        queues.publish(services.redis, ended.notices)
+    return ended.count
+
+
+def _submit(services: Services, new: list[NewJob]) -> list[str]:
+    if services.has_redis:
+        return submit(services, new)
+    no_space = [0] * len(PRIORITIES)  # So they stand in the line until a worker comes.
+    return intake.add(services.db, list(job_rows(services, new)), no_space).job_ids
+
+
+def _let_workers_finish(services: Services, job_ids: list[str]) -> None:
+    """Or one could write a stream, a result or a cache entry just after it has been removed."""
+    give_up_at = time.monotonic() + (WORKERS_FINISH_S if services.has_redis else 0)
+    while time.monotonic() < give_up_at and queries.any_in_hand(services.db, job_ids):
+        time.sleep(0.05)
+
+
+def _erase_ended(services: Services, page: list[JobRow]) -> int:
+    job_ids = [job.id for job in page]
+    # Redis first: if it is away, the rows still say what there is to remove.
+    if services.has_redis:
+        services.cache.forget({job.cache_key for job in page if job.cache_key})
+        services.redis.run(("DEL", *map(result_key, job_ids), *map(stream_key, job_ids)))
+    endings.erase_texts(services.db, job_ids)
+    return len(job_ids)

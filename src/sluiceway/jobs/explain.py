@@ -6,9 +6,11 @@ from contextlib import suppress
 
 from redis import RedisError
 
+from sluiceway.gates import workers
+from sluiceway.gates.queues import QUEUES
 from sluiceway.jobs.services import Services
 from sluiceway.policy.line import providers_of
-from sluiceway.schemas import JobInfo, Reason, Waiting
+from sluiceway.schemas import PRIORITIES, JobInfo, Reason, Waiting
 from sluiceway.store import lines, overrides, queries
 from sluiceway.store.queries import JobRow
 
@@ -45,9 +47,21 @@ def _waiting(services: Services, row: JobRow) -> Waiting:
             reason, seconds = _binding_limit(services, row, providers, ahead + 1)
     subject = " or ".join(providers) or row.line.partition(":")[2]
     message = f"It is waiting {MESSAGES[reason].format(subject)}."
+    if _lacks_a_worker(services, row):
+        message += f" No worker is taking {PRIORITIES[row.priority]} jobs."
     return Waiting(
         reason=reason, message=message, ahead=ahead, seconds=seconds and round(seconds, 1)
     )
+
+
+def _lacks_a_worker(services: Services, row: JobRow) -> bool:
+    if row.scope != services.scope:  # An embedded run's workers are on a Redis of their own.
+        return False
+    try:
+        alive = workers.alive(services.redis, services.db.now()) if services.has_redis else []
+    except RedisError:
+        return True
+    return not any(QUEUES[row.priority] in worker.queues for worker in alive)
 
 
 def _binding_limit(

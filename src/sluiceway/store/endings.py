@@ -1,16 +1,17 @@
 """Ending jobs from outside the pipeline, reading how jobs ended, and erasing their texts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Connection, Row, case, select, update
+from sqlalchemy import ColumnElement, Connection, Row, case, func, select, update
 
-from sluiceway.errors import JobFailed
+from sluiceway.errors import JobFailed, QueueFull
 from sluiceway.models import attempts, jobs
 from sluiceway.policy.line import Notice
-from sluiceway.schemas import Reply
-from sluiceway.store.batch import batch, ids
+from sluiceway.schemas import Json, Reply
+from sluiceway.store.batch import batch, ids, rows
 from sluiceway.store.database import Database
 
 Ending = Reply | JobFailed
@@ -19,6 +20,8 @@ ERASED = "its texts have been erased"
 
 _ids = batch(jobs.c.id)
 _ENDINGS = select(*ENDING).join(_ids, jobs.c.id == _ids.c.id).where(jobs.c.finished_at.is_not(None))
+_keys = batch(jobs.c.id, jobs.c.live_key)
+_SET_KEYS = update(jobs).where(jobs.c.id == _keys.c.id).values(live_key=_keys.c.live_key)
 
 
 @dataclass(frozen=True)
@@ -60,10 +63,22 @@ def cancel(db: Database, job_ids: list[str]) -> Ended:
         return end(connection, jobs.c.id.in_(job_ids), db.now(), "cancelled", "it was cancelled")
 
 
-def give_up_keys(db: Database, job_ids: list[str]) -> None:
-    """So that the same keys make new jobs."""
-    with db.statement() as connection:
-        connection.execute(update(jobs).where(jobs.c.id.in_(job_ids)).values(live_key=None))
+@contextmanager
+def keys_given_up(db: Database, holders: Sequence[Row[*tuple[Any, ...]]]) -> Iterator[None]:
+    """So that the same keys make new jobs. If those are refused, the holders keep their keys."""
+    keyed = [job for job in holders if job.live_key]
+    _set_keys(db, [{"id": job.id, "live_key": None} for job in keyed])
+    try:
+        yield
+    except QueueFull:
+        _set_keys(db, [{"id": job.id, "live_key": job.live_key} for job in keyed])
+        raise
+
+
+def _set_keys(db: Database, given: list[Json]) -> None:
+    if given:
+        with db.statement() as connection:
+            connection.execute(_SET_KEYS, rows(given))
 
 
 def read(db: Database, job_ids: Iterable[str]) -> dict[str, Ending]:
@@ -88,3 +103,22 @@ def erase_texts(db: Database, job_ids: list[str]) -> None:
             .where(attempts.c.job_id.in_(job_ids))
             .values(request=None, response=None, error_message=None)
         )
+
+
+def erase_from_histories(db: Database, job_ids: list[str]) -> None:
+    """Drop the bodies of later calls that may have carried these jobs' exchanges as history."""
+    firsts = (
+        select(jobs.c.conversation, func.min(jobs.c.created_at).label("created_at"))
+        .where(jobs.c.id.in_(job_ids), jobs.c.reply.is_not(None))
+        .group_by(jobs.c.conversation)
+        .subquery()
+    )
+    later = select(jobs.c.id).where(
+        jobs.c.conversation == firsts.c.conversation,
+        jobs.c.created_at > firsts.c.created_at,
+        jobs.c.request.contains('"history":'),
+    )
+    # JSON's null. SQL's would tell a call under way that its own job had been erased.
+    sent = update(attempts).where(attempts.c.job_id.in_(later), attempts.c.request != "null")
+    with db.long_transaction() as connection:
+        connection.execute(sent.values(request="null"))

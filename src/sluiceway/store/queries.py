@@ -1,8 +1,7 @@
 """Finding jobs."""
 
 import json
-import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -16,6 +15,7 @@ from sluiceway.models.tables import UNSTARTED
 from sluiceway.policy.identity import name_within
 from sluiceway.policy.money import to_usd
 from sluiceway.schemas import PRIORITIES, JobInfo, Json, Name, Priority, Request, State
+from sluiceway.store.batch import batch, ids
 from sluiceway.store.database import Database
 
 JobRow = Row[*tuple[Any, ...]]
@@ -24,6 +24,9 @@ HAS_RUN = jobs.c.run != literal_column("''")  # Spelt as its partial indexes are
 _TEXTS = ("request", "canvas", "reply", "progress")
 _SUMMARY = [column for column in jobs.c if column.name not in _TEXTS]
 _AGE = (jobs.c.created_at, jobs.c.id)
+_TELLING_S = 0.5  # From storing an outcome to writing it to the cache and Celery's results.
+_ids = batch(jobs.c.id)
+_BY_IDS = select(*_SUMMARY).join(_ids, jobs.c.id == _ids.c.id)
 
 
 @dataclass(frozen=True)
@@ -115,9 +118,33 @@ def retriable(db: Database, among: JobFilter, degraded: bool) -> Iterator[list[J
     )
 
 
-def erasable(db: Database, among: JobFilter, ended_before: float | None) -> Iterator[list[JobRow]]:
-    ended = jobs.c.finished_at < (ended_before or math.inf)
-    return pages(db, *among.conditions(), ended, jobs.c.request.is_not(None))
+def erasable(db: Database, among: JobFilter) -> Iterator[list[JobRow]]:
+    return pages(db, *among.conditions(), jobs.c.request.is_not(None))
+
+
+def outlived(db: Database, ended_before: float) -> Iterator[list[JobRow]]:
+    old = (jobs.c.created_at < ended_before, jobs.c.finished_at < ended_before)
+    return pages(db, *old, jobs.c.request.is_not(None))
+
+
+def by_ids(db: Database, job_ids: Iterable[str]) -> list[JobRow]:
+    with db.connect() as connection:
+        return list(connection.execute(_BY_IDS, ids(job_ids)))
+
+
+def latest(db: Database, limit: int) -> list[JobRow]:
+    with db.connect() as connection:
+        query = select(*_SUMMARY).order_by(jobs.c.created_at.desc()).limit(limit)
+        return list(connection.execute(query))
+
+
+def any_in_hand(db: Database, job_ids: list[str]) -> bool:
+    """Whether a worker has yet to let go of one of these ended jobs, or to send its callbacks."""
+    untold = jobs.c.canvas.is_not(None) & jobs.c.published_at.is_not(None)
+    just_ended = (jobs.c.state != "cancelled") & (jobs.c.finished_at > db.now() - _TELLING_S)
+    in_hand = jobs.c.lease.is_not(None) | untold | just_ended
+    with db.connect() as connection:
+        return bool(connection.scalar(select(exists().where(jobs.c.id.in_(job_ids), in_hand))))
 
 
 def info(row: JobRow) -> JobInfo:

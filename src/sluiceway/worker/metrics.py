@@ -25,7 +25,9 @@ class Metrics:
         self._services = services
         self._registry: CollectorRegistry | None = None
 
-    def serve(self, port: int) -> None:
+    def serve(self, port: int, host: str | None = None) -> None:
+        """On loopback unless told otherwise: the metrics show spend, and have no login."""
+        host = host or "127.0.0.1"
         registry = CollectorRegistry()
 
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -43,9 +45,9 @@ class Metrics:
         self._spend = counter("spend_usd", "Dollars billed or uncertain", "provider", "billing")
         registry.register(_Providers(self._services))
         try:
-            start_http_server(port, registry=registry)
+            start_http_server(port, host, registry=registry)
         except OSError as error:
-            raise ConfigError(f"Cannot serve metrics on port {port}: {error.strerror}") from None
+            raise ConfigError(f"Cannot serve metrics on {host}:{port}: {error.strerror}") from None
         self._registry = registry
 
     def called(self, job: Job, provider: str, booking: Booking, hold: int) -> None:

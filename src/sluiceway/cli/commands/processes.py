@@ -43,13 +43,14 @@ def _priorities(context: click.Context, option: click.Parameter, value: str) -> 
 )
 @click.option("--queues", default=",".join(PRIORITIES), show_default=True, callback=_priorities)
 @click.option("--metrics-port", type=click.IntRange(1, 65_535), help="Serve Prometheus metrics.")
+@click.option("--metrics-host", help="The interface for the metrics.  [default: 127.0.0.1]")
 @log_options
 def worker(
-    concurrency: int, queues: list[str], metrics_port: int | None, log_level: str, log_format: str
+    concurrency: int, queues: list[str], log_level: str, log_format: str, **metrics: Any
 ) -> None:
     """Run jobs. Start as many workers as you like."""
     start_logging(log_level, log_format)
-    run_worker(open_services(), concurrency, queues, metrics_port=metrics_port)
+    run_worker(open_services(), concurrency, queues, **metrics)
 
 
 def run_worker(

@@ -1,0 +1,120 @@
+"""The checks of `doctor`. Each names what is wrong and its remedy, and none spends anything."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import Literal, NamedTuple
+
+from redis import AuthenticationError, RedisError, ResponseError
+
+from sluiceway.cli.reports.terminal import counted
+from sluiceway.cli.session import open_services
+from sluiceway.config import Settings
+from sluiceway.config.file import require_set
+from sluiceway.config.sections import ProviderSettings
+from sluiceway.errors import ConfigError, Unavailable
+from sluiceway.gates import workers
+from sluiceway.jobs import health
+from sluiceway.jobs.services import Services
+from sluiceway.policy.recovery import DEAD_KEY
+from sluiceway.providers.pricing import price_list
+from sluiceway.providers.registry import probe
+from sluiceway.store import overrides
+from sluiceway.worker.routes import require_providers
+
+
+class Finding(NamedTuple):
+    subject: str
+    verdict: Literal["ok", "warning", "problem"]
+    message: str
+
+
+def examine() -> Iterator[Finding]:
+    try:
+        services = open_services()
+    except (ConfigError, Unavailable) as error:
+        yield Finding("settings", "problem", str(error))
+        return
+    with closing(services):
+        database, redis = _database(services), _redis(services)
+        yield from (_settings(services.settings), database, redis)
+        for name, provider in services.settings.providers.items():
+            yield _provider(name, provider)
+        if "problem" not in (database.verdict, redis.verdict):
+            yield from _work(services)
+
+
+def _settings(settings: Settings) -> Finding:
+    try:
+        # What is wrong with one provider is said under its own name.
+        if not settings.providers:
+            require_providers(settings)
+        require_set("alerts_url", settings.alerts_url)
+    except ConfigError as error:
+        return Finding("settings", "problem", str(error))
+    if missing := [str(folder) for folder in settings.templates if not folder.is_dir()]:
+        return Finding("settings", "warning", f"No folder {missing[0]}: mend `templates`")
+    return Finding("settings", "ok", "They are valid")
+
+
+def _database(services: Services) -> Finding:
+    try:
+        services.db.now()
+    except ConfigError as error:
+        return Finding("database", "problem", str(error))
+    except Unavailable as error:
+        return Finding("database", "problem", _with(error, "Start it, or mend DATABASE_URL"))
+    return Finding("database", "ok", "It answers, and its tables are up to date")
+
+
+def _redis(services: Services) -> Finding:
+    if not services.has_redis:
+        return Finding("redis", "ok", "None is set: `run` and `dev` start their own")
+    try:
+        services.redis.run(("EVAL", "return 1", 0))
+    except ConfigError as error:
+        return Finding("redis", "problem", _with(error, "Mend REDIS_URL"))
+    except AuthenticationError as error:
+        return Finding("redis", "problem", _with(error, "Mend the password in REDIS_URL"))
+    except RedisError as error:
+        return Finding("redis", "problem", _with(error, "Start it, or mend REDIS_URL"))
+    with suppress(ResponseError):  # Not every Redis answers INFO.
+        policy = services.redis.client.info("memory").get("maxmemory_policy", "noeviction")
+        if policy != "noeviction":
+            remedy = "set maxmemory-policy to noeviction"
+            return Finding("redis", "warning", f"It may evict limits ({policy}): {remedy}")
+    return Finding("redis", "ok", "It answers, and runs scripts")
+
+
+def _provider(name: str, settings: ProviderSettings) -> Finding:
+    subject = f"provider {name}"
+    try:
+        price_list(name, settings)
+        fault = asyncio.run(probe(name, settings))
+    except ConfigError as error:
+        return Finding(subject, "problem", str(error))
+    if fault is None:
+        return Finding(subject, "ok", "It answers, and its price is known")
+    if fault.kind == "rate_limit":
+        return Finding(subject, "warning", _with(fault.message, "Try again in a moment"))
+    remedy = "`api_key` and its credit" if fault.kind in DEAD_KEY else "`base_url` and `model`"
+    return Finding(subject, "problem", _with(f"{fault.kind}: {fault.message}", f"Check {remedy}"))
+
+
+def _work(services: Services) -> Iterator[Finding]:
+    alive = workers.alive(services.redis, services.db.now()) if services.has_redis else []
+    if stuck := health.stuck_work(services, alive):
+        yield from (Finding("workers", "problem", problem) for problem in stuck)
+    elif alive:
+        yield Finding("workers", "ok", f"{counted(len(alive), 'worker')} running")
+    elif services.settings.redis_url:
+        yield Finding("workers", "warning", "None is running: start `sluiceway worker`")
+    for name in sorted(overrides.paused(services.db)):
+        yield Finding(f"provider {name}", "warning", f"It is paused: `sluiceway resume {name}`")
+    for budget in health.budgets_now(services):
+        if budget.cap is not None and budget.used >= services.settings.budget.warn_at * budget.cap:
+            yield Finding("budget", "warning", f"Raise it or wait for its next period: {budget}")
+
+
+def _with(cause: object, remedy: str) -> str:
+    return f"{str(cause).rstrip('.')}. {remedy}"

@@ -1,0 +1,27 @@
+"""Celery's monitor."""
+
+from importlib.util import find_spec
+
+import click
+
+from sluiceway.cli.commands.processes import log_options
+from sluiceway.cli.logs import start_logging
+from sluiceway.cli.session import open_services
+from sluiceway.errors import ConfigError
+
+
+@click.command()
+@click.option("--port", type=click.IntRange(0, 65_535), envvar="PORT", help="Else PORT, or 5555.")
+@click.option("--address", help="Loopback, or every interface once a login is set.")
+@log_options
+def flower(port: int | None, address: str | None, log_level: str, log_format: str) -> None:
+    """Watch workers, queues and jobs in a browser.
+
+    Set FLOWER_BASIC_AUTH=USER:PASSWORD for a login. Flower's other FLOWER_ variables work too.
+    """
+    if not find_spec("flower"):
+        raise ConfigError("Flower is not installed: install sluiceway[flower]")
+    from sluiceway.cli.monitor.server import serve
+
+    start_logging(log_level, log_format)
+    serve(open_services(), address, port)

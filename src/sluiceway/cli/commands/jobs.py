@@ -1,0 +1,113 @@
+"""Looking at jobs, and acting on one or on those that match a filter."""
+
+from typing import Any
+
+import click
+
+from sluiceway.cli.filters import job_filter, job_filters, name, together
+from sluiceway.cli.reports.jobs import print_job, print_jobs
+from sluiceway.cli.reports.terminal import counted, json_option, print_json, say
+from sluiceway.cli.session import pass_services
+from sluiceway.jobs import control, explain
+from sluiceway.jobs.services import Services
+from sluiceway.store import queries, usage
+from sluiceway.store.queries import JobFilter
+
+target_options = together(
+    click.argument("id", type=name, required=False, metavar="[JOB]"),
+    job_filters,
+    click.option("--all", "everything", is_flag=True, help="Act on every job, with no filter."),
+    json_option,
+)
+
+
+@click.command()
+@job_filters
+@click.option("--degraded", flag_value=True, default=None, help="Only degraded answers.")
+@click.option("--limit", type=click.IntRange(1, 1_000_000), default=50, show_default=True)
+@click.option("--before", type=name, metavar="JOB", help="Go on after this job.")
+@json_option
+@pass_services
+def jobs(
+    services: Services, /, limit: int, before: str | None, as_json: bool, **chosen: Any
+) -> None:
+    """List jobs, newest first."""
+    found = queries.newest(services.db, job_filter(services, **chosen), limit + 1, before)
+    page = found[:limit]
+    if as_json:
+        print_json([job.model_dump(mode="json", exclude={"metadata", "waiting"}) for job in page])
+    elif page:
+        print_jobs(page, services.settings.budget.timezone)
+    else:
+        say("No job matches.", err=True)
+    if len(found) > limit:
+        say(f"There are more: add --before {page[-1].id}", err=True)
+
+
+@click.command()
+@click.argument("job_id", type=name, metavar="JOB")
+@click.option("--texts", is_flag=True, help="Add what was sent and received, in JSON.")
+@json_option
+@pass_services
+def show(services: Services, job_id: str, texts: bool, as_json: bool) -> None:
+    """One job's attempts, or why it waits."""
+    job, attempts = explain.describe(services, job_id), usage.attempts_of(services.db, job_id)
+    if as_json or texts:
+        left_out = None if texts else {"request", "response"}
+        ledger = [each.model_dump(mode="json", exclude=left_out) for each in attempts]
+        print_json(job.model_dump(mode="json") | {"attempts": ledger})
+    else:
+        print_job(job, attempts, services.settings.budget.timezone)
+
+
+@click.command()
+@target_options
+@pass_services
+def cancel(services: Services, /, as_json: bool, **chosen: Any) -> None:
+    """Cancel jobs that have not ended. A call under way is cut off."""
+    _report("cancelled", control.cancel(services, _target(services, **chosen)), as_json)
+
+
+@click.command()
+@target_options
+@click.option("--degraded", is_flag=True, help="Retry degraded answers instead of failures.")
+@pass_services
+def retry(services: Services, /, degraded: bool, as_json: bool, **chosen: Any) -> None:
+    """Submit failed jobs again, as new jobs linked to the old."""
+    again = control.retry(services, _target(services, **chosen), degraded)
+    if as_json:
+        print_json({"retried": len(again), "jobs": again})
+    elif again:
+        new_id = f" The new job is {again[chosen['id']]}." if chosen["id"] else ""
+        say(f"Retried {counted(len(again), 'job')}.{new_id}")
+    else:
+        wanted = "have a degraded answer" if degraded else "have failed"
+        say(f"Retried 0 jobs. A job must {wanted}, and not have been erased or asked again.")
+    if again and not services.has_redis:
+        say("They will run when `sluiceway dev` is started in this folder.", err=True)
+
+
+@click.command()
+@target_options
+@pass_services
+def erase(services: Services, /, as_json: bool, **chosen: Any) -> None:
+    """Remove jobs' prompts and answers for good, and keep the ledger.
+
+    Jobs that have not ended are cancelled first.
+    """
+    _report("erased", control.erase(services, _target(services, **chosen)), as_json)
+
+
+def _target(services: Services, everything: bool, **chosen: Any) -> JobFilter:
+    if not everything and all(value is None for value in chosen.values()):
+        raise click.UsageError("Name a job, give a filter such as --run NAME, or say --all.")
+    if chosen["id"]:
+        queries.one(services.db, chosen["id"])  # A mistyped id is an error, and not "0 jobs".
+    return job_filter(services, **chosen)
+
+
+def _report(done: str, count: int, as_json: bool) -> None:
+    if as_json:
+        print_json({done: count})
+    else:
+        say(f"{done.capitalize()} {counted(count, 'job')}.")

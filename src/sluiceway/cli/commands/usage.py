@@ -1,0 +1,78 @@
+"""Who spent what."""
+
+from datetime import UTC, datetime
+from typing import Any, get_args
+
+import click
+
+from sluiceway.cli.filters import job_filter, ledger_filters
+from sluiceway.cli.reports import usage_csv, usage_json, usage_page, usage_table
+from sluiceway.cli.reports.figures import Groups
+from sluiceway.cli.reports.terminal import json_option, local_time, print_table
+from sluiceway.cli.session import pass_services
+from sluiceway.jobs import health
+from sluiceway.jobs.services import Services
+from sluiceway.policy.budgets import OVERALL, account_scope, day_of, periods_of, run_scope
+from sluiceway.policy.money import to_usd
+from sluiceway.schemas import Grouping, Usage
+from sluiceway.store import budgets
+from sluiceway.store.queries import JobFilter
+from sluiceway.store.usage import add_up
+
+
+class Field(click.Choice[str]):
+    def normalize_choice(self, choice: object, ctx: click.Context | None) -> str:
+        return str(choice).lower().replace("-", "_")
+
+
+@click.command()
+@click.option("--by", type=Field(get_args(Grouping)))
+@ledger_filters
+@click.option("--format", type=click.Choice(["table", "csv", "html", "json"]))
+@json_option
+@pass_services
+def usage(
+    services: Services, /, by: Grouping | None, format: str | None, as_json: bool, **chosen: Any
+) -> None:
+    """Calls, tokens and dollars, from the ledger."""
+    if as_json and format not in (None, "json"):
+        raise click.UsageError(f"Choose either --json or --format {format}.")
+    among = job_filter(services, **chosen)
+    groups = add_up(services.db, among, by, services.settings.budget.timezone)
+    found = groups if by else groups[None]
+    if as_json or format == "json":
+        click.echo(usage_json(found, by))
+    elif format == "csv":
+        click.echo(usage_csv(found, by), nl=False)
+    elif format == "html":
+        click.echo(_page(services, among, found, by))
+    else:
+        print_table(usage_table(found, by))
+
+
+def _page(services: Services, among: JobFilter, found: Usage | Groups, by: Grouping | None) -> str:
+    db, settings = services.db, services.settings.budget
+    scope = account_scope(among.account) if among.account else OVERALL
+    scope = run_scope(among.run) if among.run else scope
+    today = day_of(db.now(), settings.timezone)
+    own = budgets.read(db, periods_of(scope, today), settings)
+    daily_cap = next((budget.cap for budget in own if budget.period == today), None)
+    return usage_page(
+        found,
+        by,
+        days=add_up(db, among, "day", settings.timezone),
+        daily_budget=None if daily_cap is None else to_usd(daily_cap),
+        budgets=health.budgets_now(services) if scope == OVERALL else own,
+        caption=_caption(among, settings.timezone),
+    )
+
+
+def _caption(among: JobFilter, timezone: str) -> str:
+    parts = [
+        f"Account {among.account}" if among.account else "All accounts",
+        among.run and f"run {among.run}",
+    ]
+    for word, seconds in (("from", among.since), ("until", among.until)):
+        if seconds is not None:
+            parts.append(f"{word} {local_time(datetime.fromtimestamp(seconds, UTC), timezone)}")
+    return f"{', '.join(filter(None, parts))} ({timezone})"

@@ -1,0 +1,74 @@
+"""What the tables say of the system just now. None of it reads a whole table."""
+
+from typing import NamedTuple
+
+from sqlalchemy import Double, case, cast, func, select, text
+
+from sluiceway.models import attempts, budgets, jobs
+from sluiceway.models.tables import UNSTARTED
+from sluiceway.policy.budgets import OVERALL, BudgetState
+from sluiceway.schemas import PRIORITIES, Priority
+from sluiceway.store.database import Database
+
+
+class Traffic(NamedTuple):
+    calls: int = 0
+    failures: int = 0
+    tokens: int = 0
+
+
+def traffic(db: Database, since: float) -> dict[str, Traffic]:
+    query = select(
+        attempts.c.provider,
+        func.count(),
+        func.count(attempts.c.error),
+        func.sum(attempts.c.input_tokens + attempts.c.output_tokens),
+    ).where(attempts.c.started_at >= since, attempts.c.billing != "unsent")
+    with db.connect() as connection:
+        found = connection.execute(query.group_by(attempts.c.provider))
+        return {provider: Traffic(*map(int, counts)) for provider, *counts in found}
+
+
+def last_errors(db: Database, among_latest: int = 1000) -> dict[str, str | None]:
+    """For each provider that was called lately, how its last finished call failed, if it did."""
+    query = select(attempts.c.provider, attempts.c.error).where(
+        attempts.c.billing.not_in(("held", "unsent"))
+    )
+    with db.connect() as connection:
+        found = connection.execute(query.order_by(attempts.c.started_at.desc()).limit(among_latest))
+        return {row.provider: row.error for row in reversed(found.all())}
+
+
+def running(db: Database) -> dict[Priority, int]:
+    query = select(jobs.c.priority, func.count()).where(
+        jobs.c.lease_until > 0,  # As a range, so that SQLite too takes the index.
+        jobs.c.finished_at.is_(None),
+    )
+    with db.connect() as connection:
+        found = connection.execute(query.group_by(jobs.c.priority))
+        return {PRIORITIES[rank]: count for rank, count in found}
+
+
+def has_unstarted(db: Database, scope: str, priority: Priority) -> bool:
+    ours = (jobs.c.priority == PRIORITIES.index(priority), jobs.c.scope == scope)
+    with db.report() as connection:
+        return bool(connection.scalar(select(jobs.c.id).where(text(UNSTARTED), *ours).limit(1)))
+
+
+def count_abandoned(db: Database, scope: str, expired_before: float) -> int:
+    query = select(func.count()).where(jobs.c.lease_until < expired_before, jobs.c.scope == scope)
+    with db.connect() as connection:
+        return connection.execute(query).scalar_one()
+
+
+def fullest_budgets(db: Database, day: str, most: int) -> list[BudgetState]:
+    """Of the day and its month, the overall ones first. The caps are those of the latest hold."""
+    used = cast(budgets.c.spent + budgets.c.uncertain, Double)
+    share = case((budgets.c.cap == 0, 1), else_=func.coalesce(used / budgets.c.cap, 0))
+    query = (
+        select(*budgets.c["scope", "period", "cap", "spent", "uncertain", "held"])
+        .where(budgets.c.period.in_([day, day[:7]]))
+        .order_by(budgets.c.scope != OVERALL, share.desc(), used.desc(), budgets.c.period.desc())
+    )
+    with db.report() as connection:
+        return [BudgetState(*row) for row in connection.execute(query.limit(most))]
