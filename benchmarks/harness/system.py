@@ -6,8 +6,8 @@ import sys
 import tempfile
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -114,14 +114,21 @@ class System(ExitStack, ABC):
 
         wait_until(all_consume, 300, f"the workers of {self.name}")
 
-    def work_off(self, texts: list[str], *, one_by_one: bool = False) -> None:
-        """Send these jobs and wait for their answers, with little load on Redis or SQL."""
-        calls, answers = self.sim.totals.billed_calls + len(texts), self.answered() + len(texts)
-        (System.send_all if one_by_one else type(self).send_all)(self, texts)
+    def work_off(self, texts: list[str]) -> None:
+        with self.answering(len(texts)):
+            self.send_all(texts)
+
+    @contextmanager
+    def answering(self, jobs: int) -> Iterator[None]:
+        """Wait for the jobs sent in the block. It asks the provider first, to spare the servers."""
+        calls, answers = self.sim.totals.billed_calls + jobs, self.answered() + jobs
+        yield
         self.wait_for(lambda: (now := self.sim.totals).billed_calls >= calls and not now.in_flight)
         self.wait_for(lambda: self.answered() >= answers)
 
-    def wait_for(self, condition: Any, timeout: float = 300, every: float = 0.05) -> None:
+    def wait_for(
+        self, condition: Callable[[], object], timeout: float = 300, every: float = 0.05
+    ) -> None:
         give_up_at = time.monotonic() + timeout
         while not condition():
             self._require_workers_alive()

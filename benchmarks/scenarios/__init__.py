@@ -1,8 +1,13 @@
 """A scenario takes a `Bench` and yields the rows of its table. Its docstring gives its method."""
 
-from . import caller, worker
+from . import apps, caller, faults, files, history, money, order, quota, scale, store, worker
 
-SCENARIOS = {
-    scenario.__name__: scenario
-    for scenario in (worker.cpu, worker.latency, caller.submit, caller.imports)
-}
+# These want the machine to themselves.
+TIMED = (
+    *(worker.cpu, worker.latency, caller.submit, caller.imports),
+    *(quota.quota, quota.learning, order.order, order.depth),
+    *(apps.apps, files.dry_run, history.history, scale.scale, store.store),
+)
+UNTIMED = (money.budget, faults.faults, faults.outage, files.run_memory)
+
+SCENARIOS = {scenario.__name__: scenario for scenario in (*TIMED, *UNTIMED)}

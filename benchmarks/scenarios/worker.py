@@ -19,7 +19,7 @@ def cpu(bench: Bench) -> Iterator[Row]:
     slots, jobs, warm_up = bench.size((1000, 1500, 500), (20, 40, 5))
 
     def measure(name: str) -> Figures:
-        # LiteLLM's limit is a counter with no bucket, and its best set-up leaves it out.
+        # LiteLLM runs in its fastest set-up, which checks no rate limit.
         rpm = None if name == LITELLM else AMPLE_RPM
         with bench.system(name, {"latency": bench.size(1, 0.1)}, rpm=rpm) as system:
             system.start_workers(1, slots)
@@ -79,7 +79,11 @@ def _cpu_round(system: System, jobs: int) -> Figures:
         "postgres": [system.postgres.pid],
     }
     before = {part: cpu_seconds(*pids) for part, pids in parts.items()}
-    seconds = seconds_of(system.work_off, prompts(jobs), one_by_one=True)
+    started = time.perf_counter()
+    with system.answering(jobs):
+        for text in prompts(jobs):
+            system.delay(text)
+    seconds = time.perf_counter() - started
     ms = {part: 1000 * (cpu_seconds(*pids) - before[part]) / jobs for part, pids in parts.items()}
     return ms | {"total": sum(ms.values()), "rate": jobs / seconds}
 

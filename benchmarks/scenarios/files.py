@@ -1,0 +1,80 @@
+"""Whether `sluiceway run` copes with long files."""
+
+import csv
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+import psutil
+
+from benchmarks.harness.bench import Bench, Figures
+from benchmarks.harness.meters import MB, memory_mb
+from benchmarks.harness.ours import COMMAND, Sluiceway
+from benchmarks.harness.scoring import OURS, Row, Target
+from benchmarks.harness.system import prompts
+
+
+def dry_run(bench: Bench) -> Iterator[Row]:
+    """`run --dry-run` on a CSV file of keys and prompts, timed from start to exit. Its resident
+    memory is read 10 times a second."""
+    short, long = bench.size((50_000, 500_000), (50, 500))
+    base = f"{short:,} rows"
+    with bench.system(OURS, {}, rpm=1200) as system:
+        few, many = (_run(system, rows, "--dry-run") for rows in (short, long))
+        if system.sim.totals.calls or system.jobs_where("true"):
+            raise RuntimeError("A dry run submitted jobs")
+    seconds, memory = ({OURS: many[name], base: few[name]} for name in ("seconds", "all"))
+    yield Row(f"Time for {long:,} rows", seconds, "s", Target("at most", 12, base))
+    yield Row("Peak memory", memory, "MB", Target("under", 300))
+
+
+def run_memory(bench: Bench) -> Iterator[Row]:
+    """A real `run`, with its embedded worker and Redis, on PostgreSQL and an instant provider. The
+    resident memory of the command and all its children is read 10 times a second. Five times the
+    rows may take a tenth more, which allows for noise."""
+    short, long = bench.size((3000, 15_000), (10, 50))
+    base = f"{short:,} rows"
+
+    def measure(rows: int) -> Figures:
+        with bench.system(OURS, {}, redis_url=None) as system:
+            figures = _run(system, rows, "-o", "answers.jsonl")
+            written = len((system.folder / "answers.jsonl").read_bytes().splitlines())
+            if not written == system.sim.totals.billed_calls == rows:
+                raise RuntimeError(f"Of {rows} rows, not each had one call and one answer")
+            return figures
+
+    few, many = measure(short), measure(long)
+    whole, own = ({OURS: many[name], base: few[name]} for name in ("all", "own"))
+    yield Row(f"Peak memory for {long:,} rows", whole, "MB", Target("at most", 1.1, base))
+    yield Row("Of that, the command's own process", own, "MB")
+
+
+def _run(system: Sluiceway, rows: int, *options: str) -> Figures:
+    with (system.folder / "requests.csv").open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["id", "prompt"])
+        writer.writerows([number, *prompts(1)] for number in range(rows))
+    log, started, whole, own = system.folder / "run.log", time.perf_counter(), 0.0, 0.0
+    with log.open("wb") as output:
+        process = psutil.Popen(
+            [*COMMAND, "run", "requests.csv", "--key-column", "id", *options],
+            cwd=system.folder,
+            env=system.environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+        )
+    try:
+        # The kernel's own peak would not do: a child starts with that of its parent.
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                whole = max(whole, memory_mb(process.pid))
+                own = max(own, process.memory_info().rss / MB)
+            time.sleep(0.1)
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    if process.returncode:
+        raise RuntimeError(f"run ended with {process.returncode}: {log.read_text()[-1000:]}")
+    return {"seconds": time.perf_counter() - started, "all": whole, "own": own}

@@ -1,0 +1,77 @@
+"""How much of a provider's quota is used under a backlog."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from benchmarks.harness.bench import SYSTEMS, Bench, Figures
+from benchmarks.harness.peer import PLAIN
+from benchmarks.harness.scoring import OURS, Row, Target
+from benchmarks.harness.system import MAX_TOKENS, prompts
+from sluiceway.testing.simulator import Record
+
+RPM = 1200
+TPM = 300_000  # About 16 calls a second, so it binds before RPM does.
+PROVIDER = {"rpm": RPM, "latency": 0.2}
+
+
+def quota(bench: Bench) -> Iterator[Row]:
+    """2 workers of 50 slots, 2,000 jobs and limits enforced per second. The share is what the
+    provider admitted in 20 s, once its first full bucket is gone. The 429s and the task runs count
+    from the start, so the runs of jobs that still wait are charged to those that were answered."""
+    cases = {"requests": ({}, SYSTEMS), "tokens": ({"tpm": TPM}, (OURS, PLAIN))}
+    for limit, (more, names) in cases.items():
+
+        def measure(name: str, more: dict[str, int] = more) -> Figures:
+            return _backlog(bench, name, PROVIDER | more, {"rpm": RPM} | more, skip_s=3)
+
+        got = bench.compare(measure, *names)
+        yield Row(f"By {limit}: quota used", got[limit], "%", Target("at least", 98))
+        yield Row(f"By {limit}: 429s among calls", got["429s"], "%", Target("under", 0.5))
+        yield Row(f"By {limit}: task runs a job", got["runs"], "", Target("at most", 1.5))
+
+
+def learning(bench: Bench) -> Iterator[Row]:
+    """The same backlog with no limit configured, judged over 20 s after the first 10. Without
+    headers, the provider states neither its limits nor when to come back."""
+    for label, headers, share in (("From headers", True, 95), ("Without headers", False, 85)):
+        provider = PROVIDER | {"limit_headers": headers, "retry_after": headers}
+
+        def measure(name: str, provider: dict[str, Any] = provider) -> Figures:
+            return _backlog(bench, name, provider, {}, skip_s=10)
+
+        got = bench.compare(measure, OURS)
+        yield Row(f"{label}: quota used", got["requests"], "%", Target("at least", share))
+        yield Row(f"{label}: 429s among calls", got["429s in window"], "%", Target("under", 2))
+
+
+def share_used(admitted: float, per_minute: float, seconds: float) -> float:
+    return 100 * admitted / (per_minute * seconds / 60)
+
+
+def share_of_429s(records: Sequence[Record]) -> float:
+    refused = sum(record.status == 429 for record in records)
+    return 100 * refused / len(records) if records else float("nan")
+
+
+def _backlog(
+    bench: Bench, name: str, provider: dict[str, Any], known: dict[str, Any], skip_s: float
+) -> Figures:
+    jobs, skip_s, window_s = bench.size((2000, skip_s, 20), (100, 1, 2))
+    with bench.system(name, provider, **known) as system:
+        system.start_workers(bench.size(2, 1), 50)
+        system.send_all(prompts(jobs), priority="low")
+        system.wait_for(system.answered)
+        start = system.sim.requests[0].arrived_at + skip_s
+        time.sleep(max(0, start + window_s + 0.2 - time.time()))
+        runs, answered, records = system.task_runs(), system.answered(), system.sim.requests
+    window = [record for record in records if start <= record.arrived_at < start + window_s]
+    # The provider charges a call its prompt and its output cap.
+    charges = [record.input_tokens + MAX_TOKENS for record in window if record.usage]
+    return {
+        "requests": share_used(len(charges), RPM, window_s),
+        "tokens": share_used(sum(charges), TPM, window_s),
+        "429s": share_of_429s(records),
+        "429s in window": share_of_429s(window),
+        "runs": runs / answered,
+    }

@@ -1,0 +1,65 @@
+"""What each job asks of the servers as workers are added."""
+
+from collections.abc import Iterator
+
+import sqlalchemy
+
+from benchmarks.harness.bench import Bench, Figures
+from benchmarks.harness.meters import cpu_seconds, lock_waits, paced
+from benchmarks.harness.scoring import OURS, Row, Target
+from benchmarks.harness.system import System, prompts
+
+RPM = 12_000
+JOBS_A_WORKER_SECOND = 4
+ONE = "1 worker"
+
+
+def scale(bench: Bench) -> Iterator[Row]:
+    """1, 4 and 16 workers share one quota and one budget, and get 4 jobs a second each for 12 s.
+    Statements come from pg_stat_statements and commands from Redis's INFO, those inside scripts
+    too. Both include the submitting and the workers' upkeep."""
+    fleets, seconds = bench.size(((1, 4, 16), 12), ((1, 2), 1))
+    with bench.system(OURS, {"rpm": RPM, "latency": 0.2}, rpm=RPM) as system:
+        got = {}
+        for workers in fleets:
+            system.start_workers(workers - len(system.worker_pids), 50)
+            system.work_off(prompts(10 * workers))
+            got[workers] = _steady_load(system, JOBS_A_WORKER_SECOND * workers * seconds, seconds)
+    flat = Target("at most", 1.5, ONE)
+    for measure, unit, target in (
+        ("Statements a job", "", flat),
+        ("Redis commands a job", "", flat),
+        ("Lock waits a job", "ms", None),
+        ("PostgreSQL CPU a job", "ms", None),
+        ("Redis CPU a job", "ms", None),
+    ):
+        for workers in fleets[1:]:
+            figures = {OURS: got[workers][measure], ONE: got[1][measure]}
+            yield Row(f"{measure}, {workers} workers", figures, unit, target)
+
+
+def _steady_load(system: System, jobs: int, seconds: float) -> Figures:
+    before = _counters(system)
+    with lock_waits(system.postgres.url) as waits, system.answering(jobs):
+        for _ in paced(jobs, seconds):
+            system.delay(*prompts(1))
+    used = {name: value - before[name] for name, value in _counters(system).items()}
+    used["Lock waits"] = 1000 * waits.seconds
+    return {f"{name} a job": value / jobs for name, value in used.items()}
+
+
+def _counters(system: System) -> Figures:
+    # The view is in the server's own database, so asking it adds nothing to the count.
+    server = sqlalchemy.create_engine(system.postgres.url, poolclass=sqlalchemy.NullPool)
+    query = sqlalchemy.text(
+        "SELECT sum(calls) FROM pg_stat_statements JOIN pg_database ON dbid = oid "
+        "WHERE datname = :name"
+    )
+    with server.connect() as connection:
+        statements = connection.scalar(query, {"name": system.database_url.rpartition("/")[2]})
+    return {
+        "Statements": int(statements),
+        "Redis commands": system.redis.info("stats")["total_commands_processed"],
+        "PostgreSQL CPU": 1000 * cpu_seconds(system.postgres.pid),
+        "Redis CPU": 1000 * cpu_seconds(system.redis_server.pid),
+    }
