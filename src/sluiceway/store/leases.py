@@ -62,6 +62,7 @@ class Untold:
     lease: str
     canvas: str | None
     ending: Ending
+    deaths: int
 
 
 _now, _until = bindparam("now", type_=Double), bindparam("until", type_=Double)
@@ -73,17 +74,8 @@ _held = (jobs.c.id == _leases.c.id, jobs.c.lease == _leases.c.lease)
 
 _CLAIMED = (
     *("lease", "request", "canvas", "fingerprint", "occurrence", "priority", "created_at"),
-    *(
-        "deadline_at",
-        "input_estimate",
-        "line",
-        "waiting_for",
-        "passes",
-        "deaths",
-        "attempts",
-        "cost",
-    ),
-    *("progress", "cache_key", "finished_at"),
+    *("deadline_at", "input_estimate", "line", "waiting_for", "passes", "deaths", "attempts"),
+    *("cost", "progress", "cache_key", "finished_at"),
 )
 _take = (
     update(jobs)
@@ -198,7 +190,9 @@ def restamp_lost(db: Database, scope: str, before: Sequence[float]) -> list[Noti
 
 
 def _claimed(row: Row[*tuple[Any, ...]]) -> Job | Untold:
-    return Untold(row.id, row.lease, row.canvas, ending_of(row)) if row.finished_at else _job(row)
+    if row.finished_at:
+        return Untold(row.id, row.lease, row.canvas, ending_of(row), row.deaths)
+    return _job(row)
 
 
 def _job(row: Row[*tuple[Any, ...]]) -> Job:

@@ -20,6 +20,11 @@ from sluiceway.store.queries import JobFilter
 
 DEFAULT_SLOTS = 100
 PRODUCERS = 2  # Only callbacks and retries go through them.
+TRANSPORT_OPTIONS = {
+    "socket_connect_timeout": 2,
+    "socket_keepalive": True,
+    "max_retries": 0,  # Of a publisher's connecting, which holds a slot. SQL makes up for it.
+}
 
 CONFIG = {
     "task_queues": [Queue(name, routing_key=name) for name in QUEUES],
@@ -90,7 +95,7 @@ class App(Celery):  # type: ignore[misc]
             # With a transport of our own, kombu would silently drop the TLS of a rediss:// URL.
             ssl="connection_class" in parts and {"ssl_cert_reqs": "required"} | tls,
             transport="sluiceway.tasks.transport:Transport",
-            transport_options={"socket_connect_timeout": 2, "socket_keepalive": True},
+            transport_options=TRANSPORT_OPTIONS,
         )
 
     def _get_backend(self) -> Any:

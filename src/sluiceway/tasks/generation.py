@@ -13,10 +13,14 @@ from sluiceway.jobs.requests import as_json
 from sluiceway.jobs.submit import NewJob, submit
 from sluiceway.policy.outcomes import Done, Failed, Ran, Retry
 from sluiceway.schemas import Json
+from sluiceway.store.endings import Ending
 from sluiceway.tasks import canvas
 from sluiceway.tasks.celery_app import app
 
 log = logging.getLogger(__name__)
+
+FOLLOWS = "sluiceway_follows"  # A header: the job whose outcome the message waits for.
+FOLLOW_EVERY_S = 5
 
 
 class Runner(Protocol):
@@ -26,12 +30,14 @@ class Runner(Protocol):
 
     def store(self, job: NewJob) -> str: ...
 
+    def ending(self, job_id: str) -> Ending | None: ...
+
     def told(self, job_id: str, lease: str) -> None: ...
 
 
 class Generate(Task):  # type: ignore[misc]
     name = TASK_NAME
-    Request = "sluiceway.tasks.discretion:Request"
+    Request = "sluiceway.tasks.checked_request:CheckedRequest"
     runner: Runner | None = None
     max_retries = None  # The pipeline counts attempts.
     throws = (JobFailed,)
@@ -78,10 +84,14 @@ class Generate(Task):  # type: ignore[misc]
             raise InvalidRequest("Use generate.delay(...): only a Sluiceway worker runs this task")
         context = self.request
         context.is_running, context.lease = True, None
+        job_id = (context.headers or {}).get(FOLLOWS, context.id)
         if args or fields:
-            self._store_from_message(self.runner, args, fields)
-        if (ran := self.runner.run(context.id)) is None:
-            log.info("Dropped a message for %s, which no job is waiting for", context.id)
+            job_id = self._store_from_message(self.runner, args, fields)
+        if job_id != context.id:
+            return self._follow(self.runner, job_id)
+        if (ran := self.runner.run(job_id)) is None:
+            if not args and not fields:  # Else it has just been stored, to run later.
+                log.info("Dropped a message for %s, which no job is waiting for", job_id)
             raise exceptions.Ignore
 
         if isinstance(ran.outcome, Done | Failed):
@@ -102,19 +112,26 @@ class Generate(Task):  # type: ignore[misc]
         if was_told and self.runner and (lease := getattr(self.request, "lease", None)):
             self.runner.told(job_id, lease)
 
-    def _store_from_message(self, runner: Runner, args: Any, fields: Json) -> None:
+    def _store_from_message(self, runner: Runner, args: Any, fields: Json) -> str:
         """Another app's `send_task` carries the request, which is stored at first sight."""
         context = self.request
         options = context.as_execution_options()
         options |= {"eta": context.eta, "queue": context.delivery_info.get("routing_key")}
         try:
-            job_id = runner.store(canvas.new_job(args, fields, options, app.link.open().templates))
+            return runner.store(canvas.new_job(args, fields, options, app.link.open().templates))
         except InvalidRequest as error:
             log.warning("Job %s came as a message with an invalid request", context.id)
             raise JobFailed(str(error), "bad_request", context.id) from None
-        if job_id != context.id:
-            message = f"its key belongs to job {job_id}: ask for that job's result"
-            raise JobFailed(message, "bad_request", context.id)
+
+    def _follow(self, runner: Runner, job_id: str) -> Json:
+        """The message's key names an earlier job. It has no row, so it asks until that one ends."""
+        ending = runner.ending(job_id)
+        if ending is None:
+            delay = min(0.2 * (1 + self.request.retries), FOLLOW_EVERY_S)
+            raise self.retry((), {}, countdown=delay, expires=None, headers={FOLLOWS: job_id})
+        if isinstance(ending, JobFailed):
+            raise ending
+        return ending.model_dump(mode="json")
 
     def _retry(self, delay: float) -> NoReturn:
         with suppress(exceptions.Reject):  # Redis is away. The job's row has the time too.

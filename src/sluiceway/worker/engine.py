@@ -1,6 +1,7 @@
 """The wiring: an event loop for all calls, the pipeline on it, and upkeep beside it."""
 
 import asyncio
+import logging
 import os
 import threading
 import time
@@ -15,7 +16,7 @@ from sluiceway.jobs.submit import NewJob, store_delivered
 from sluiceway.policy.calls import Fault
 from sluiceway.policy.outcomes import Done, Failed, Ran
 from sluiceway.providers.registry import open_provider
-from sluiceway.store import periods
+from sluiceway.store import endings, periods
 from sluiceway.store.leases import Lease, Untold
 from sluiceway.worker.admission import Admission
 from sluiceway.worker.alerts import Alerts
@@ -28,10 +29,12 @@ from sluiceway.worker.routes import OpenProvider, Routes
 from sluiceway.worker.upkeep import Upkeep
 from sluiceway.worker.writer import Writer
 
+log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 SHUTTING_DOWN = Fault("worker_lost", "the worker shut down during the call")
 LAST_WRITES_S = 4  # After the grace, for booking the calls that were cut off.
+MAX_TELLINGS = 6  # A callback that cannot be sent would bring its job back for ever.
 
 
 class Engine:
@@ -75,6 +78,9 @@ class Engine:
     def store(self, job: NewJob) -> str:
         return self._writer.persist(lambda: store_delivered(self._services, job))
 
+    def ending(self, job_id: str) -> endings.Ending | None:
+        return self._writer.persist(lambda: endings.read(self._services.db, [job_id])).get(job_id)
+
     def told(self, job_id: str, lease: str) -> None:
         self._writer.let_go(Lease(job_id, lease))
 
@@ -99,9 +105,7 @@ class Engine:
     async def _run(self, job_id: str) -> Ran | None:
         job = await self._writer.claim(job_id)
         if isinstance(job, Untold):
-            ending = job.ending
-            told = Failed(ending) if isinstance(ending, JobFailed) else Done(ending)
-            return Ran(told, job.canvas, job.lease)
+            return _told_again(job)
         if job and (outcome := await self._pipeline.run(job)):
             return Ran(outcome, job.canvas, job.lease if job.canvas else None)
         return None
@@ -111,3 +115,11 @@ class Engine:
 
     def _on_loop(self, work: Coroutine[Any, Any, Result]) -> Result:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+
+def _told_again(job: Untold) -> Ran:
+    outcome = Failed(job.ending) if isinstance(job.ending, JobFailed) else Done(job.ending)
+    if job.canvas and job.deaths >= MAX_TELLINGS:
+        log.error("Gave up on the callbacks of %s, which could not be sent", job.id)
+        return Ran(outcome, None, job.lease)
+    return Ran(outcome, job.canvas, job.lease)

@@ -1,11 +1,12 @@
 """Celery's worker, with our engine started and stopped around it."""
 
+from contextlib import suppress
 from typing import Any
 
 from celery.apps.worker import Worker as CeleryWorker
 from celery.worker import control, state
 
-from sluiceway.errors import ConfigError
+from sluiceway.errors import ConfigError, Unavailable
 from sluiceway.gates.queues import QUEUES
 from sluiceway.tasks import generate
 from sluiceway.tasks.transport import HIGH_ONLY_SLOTS
@@ -29,9 +30,11 @@ class Worker(CeleryWorker):  # type: ignore[misc]
             raise ConfigError(f"{strangers.pop()} is not one of our queues: {', '.join(QUEUES)}")
         services = self.app.link.open()
         require_providers(services.settings)
+        with suppress(Unavailable):  # The engine waits for a database that is away.
+            services.db.now()  # Refuses a schema that is too old.
         self.engine = Engine(services, self.hostname, queues, self.concurrency)
         if port := self.options.get("metrics_port"):
-            self.engine.metrics.serve(port)
+            self.engine.metrics.serve(port, self.options.get("metrics_host"))
         self.concurrency += HIGH_ONLY_SLOTS
         self.options.update(without_gossip=True, without_mingle=True)
         for name in ("revoke", "terminate"):
