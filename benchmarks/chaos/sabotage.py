@@ -1,0 +1,52 @@
+"""Safeguards taken out of a worker's process, to show that the checks can fail."""
+
+from sqlalchemy import update
+
+from sluiceway.models import jobs
+from sluiceway.store import leases, settling
+from sluiceway.store.ledger import Verdict
+from sluiceway.worker.writer import Writer
+
+
+def nothing() -> None:
+    pass
+
+
+def no_fencing() -> None:
+    """A worker stores its outcome whether or not the job is still its own."""
+    given = settling._given
+    leases.renew = _believing(leases.renew)
+    settling._STORE = (
+        update(jobs)
+        .where(jobs.c.id == given.c.id)
+        .values({name: given.c[name] for name in settling._CHANGED})
+        .values(lease=None, released_at=None)
+        .returning(jobs.c.id, jobs.c.passes)
+    )
+
+
+def _believing(renew):
+    def renew_all(db, held, seconds):
+        renew(db, held, seconds)
+        return set(held)
+
+    return renew_all
+
+
+def no_write_before_call() -> None:
+    """The attempt is written once the provider has answered."""
+    hold, settle, put_off = Writer.hold, Writer.settle, {}
+
+    async def hold_later(writer, wanted):
+        put_off[wanted.job_id] = wanted
+        return Verdict.GRANTED
+
+    async def hold_and_settle(writer, settlement):
+        if wanted := put_off.pop(settlement.job.id, None):
+            await hold(writer, wanted)
+        return await settle(writer, settlement)
+
+    Writer.hold, Writer.settle = hold_later, hold_and_settle
+
+
+SABOTAGES = {"fencing": no_fencing, "write-before-call": no_write_before_call}

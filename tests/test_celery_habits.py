@@ -1,0 +1,159 @@
+"""Each of Celery's habits, also when the job waited in the line, was retried or was recovered."""
+
+import time
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from celery import chain, chord, group
+
+from sluiceway import JobFailed
+from sluiceway.tasks import app, generate
+from sluiceway.testing.simulator import Answer, Raw
+from tests.support.faults import HANG
+from tests.support.host import Host, note
+from tests.support.stack import Stack
+from tests.support.waiting import wait_until
+
+THROTTLED = Raw.error(429, "Rate limit reached", headers={"retry-after-ms": "600"})
+FIRST_REPLIES = {"direct": [], "line": [THROTTLED], "retried": ["server"], "recovered": [HANG]}
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory, _redis_server, postgres_server):
+    _redis_server.flush()
+    folder, url = tmp_path_factory.mktemp("habits"), postgres_server.new_database()
+    with Stack(folder, _redis_server.url, url) as stack:
+        stack.migrate()
+        stack.start(worker={"lease": 2}, cache={"enabled": False})
+        app.link.open()  # Before each test's environment is cleaned.
+        yield stack
+
+
+@pytest.fixture(scope="module")
+def host(stack):
+    return Host(stack)
+
+
+class Detour:
+    """What happens to the job that asks "Question", before the provider does `then`."""
+
+    def __init__(self, stack, name):
+        self._stack, self._name = stack, name
+        self.calls = 1 + len(FIRST_REPLIES[name])
+
+    @contextmanager
+    def __call__(self, then=Answer("Answer")):  # noqa: B008 - It is frozen.
+        self._stack.sim.on("Question", *FIRST_REPLIES[self._name], then)
+        yield
+        wait_until(lambda: self.requests, 30, "the first call")
+        if self._name == "recovered":
+            self._stack.processes[-1].kill()
+            self._stack.worker()
+
+    @property
+    def requests(self):
+        return [each for each in self._stack.sim.requests if each.prompt == "Question"]
+
+
+@pytest.fixture(params=FIRST_REPLIES)
+def detour(request, stack):
+    stack.sim.reset()
+    stack.redis.delete("-", *stack.redis.keys("host:notes:*"))
+    stack.client.submit("A good call, so that no test's failures add up").result(30)
+    return Detour(stack, request.param)
+
+
+def failure_of(result):
+    with pytest.raises(JobFailed) as caught:
+        result.get(timeout=40)
+    return caught.value
+
+
+def test_countdown_and_link(detour, host):
+    began = time.time()
+    with detour():
+        result = generate.apply_async(["Question"], countdown=0.8, link=note("link"))
+
+    reply = result.get(timeout=40)
+
+    assert (reply["text"], reply["attempts"]) == ("Answer", detour.calls)
+    assert detour.requests[0].arrived_at > began + 0.75
+    assert host.wait_for("link") == [reply]
+
+
+def test_eta_and_link_error(detour, host):
+    eta = datetime.now(UTC) + timedelta(seconds=0.8)
+    with detour(then="bad_request"):
+        callbacks = {"link": note("link"), "link_error": note("error")}
+        result = generate.apply_async(["Question"], eta=eta, **callbacks)
+
+    assert failure_of(result).kind == "bad_request"
+    assert detour.requests[0].arrived_at > eta.timestamp() - 0.05
+    assert (host.wait_for("error"), host.notes("link")) == ([result.id], [])
+
+
+def test_expires(detour, host):
+    with detour(then=HANG):
+        result = generate.apply_async(["Question"], expires=3, link_error=note("error"))
+
+    assert failure_of(result).kind == "deadline"
+    assert host.wait_for("error") == [result.id]
+
+
+def test_revoke(stack, detour, host):
+    with detour(then=HANG):
+        result = generate.apply_async(["Question"], link_error=note("error"))
+    wait_until(lambda: len(detour.requests) == detour.calls, 40)
+
+    result.revoke()
+
+    assert (failure_of(result).kind, result.state) == ("cancelled", "REVOKED")
+    assert host.wait_for("error") == [result.id]
+    wait_until(lambda: stack.sim.totals.in_flight == 0, what="the call to be cut off")
+
+
+def test_group(stack, detour):
+    stack.sim.on("Other", Answer("Another"))
+    with detour():
+        result = group(generate.s("Question"), generate.s("Other", priority="low"))()
+
+    assert [reply["text"] for reply in result.get(timeout=40)] == ["Answer", "Another"]
+    assert result.successful()
+
+
+def test_chain(stack, detour, host):
+    stack.sim.on("First", Answer("Question"))
+    stack.sim.on("Answer", Answer("Last"))
+    with detour():
+        result = chain(generate.s("First"), generate.s(), generate.s(), note("end"))()
+
+    assert result.get(timeout=40)["text"] == "Last"
+    assert result.parent.parent.get(timeout=5)["attempts"] == detour.calls
+    assert len(host.notes("end")) == 1
+
+
+def test_chord(stack, detour):
+    stack.sim.on("Answer\n\nAnother", Answer("Both"))
+    stack.sim.on("Other", Answer("Another"))
+    with detour():
+        result = chord([generate.s("Question"), generate.s("Other")])(generate.s())
+
+    assert result.get(timeout=40)["text"] == "Both"
+    assert len(detour.requests) == detour.calls
+
+
+def test_send_task(stack, detour, host):
+    with detour():
+        result = host.app.send_task(
+            "sluiceway.generate",
+            kwargs={"prompt": "Question", "account": "acme"},
+            queue="sluiceway.high",
+            link=note("link"),
+        )
+
+    reply = result.get(timeout=40)
+
+    assert (reply["job_id"], reply["attempts"]) == (result.id, detour.calls)
+    assert host.wait_for("link") == [reply]
+    assert stack.client.job(result.id).info().priority == "high"
