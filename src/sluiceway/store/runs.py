@@ -1,6 +1,6 @@
 """The jobs of a file's run. Each has a key, which tells them from others under the same label."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, func, select, update
@@ -64,6 +64,12 @@ def expire_leases(db: Database, scope: str) -> None:
     leased = (jobs.c.lease_until.is_not(None), jobs.c.scope == scope)
     with db.statement() as connection:
         connection.execute(update(jobs).where(*leased).values(lease_until=0))
+
+
+def scopes_gone_silent(db: Database) -> Sequence[str]:
+    expired = select(jobs.c.scope).where(jobs.c.lease_until < db.now()).distinct()
+    with db.connect() as connection:
+        return connection.scalars(expired).all()
 
 
 def _rows_of(run: str) -> tuple[ColumnElement[bool], ...]:

@@ -42,9 +42,9 @@ def dev(concurrency: int, log_level: str, log_format: str) -> None:
             "Run `sluiceway worker`, or unset REDIS_URL and `redis_url`."
         )
     require_providers(settings)
-    stack.stop_on_sigterm()
     earlier = LAST_ADDRESS_FILE.read_text() if LAST_ADDRESS_FILE.exists() else None
     with (
+        stack.sigterm_as_ctrl_c(),
         sole_owner("", "`sluiceway dev` is running in this folder already."),
         EmbeddedWorker(say, leftover=DEV_ADDRESS_FILE) as worker,
         stack.private_services(settings, "", reuse=earlier) as services,
@@ -75,9 +75,9 @@ def _shares(
     for name, _, share in (each.partition("=") for each in given):
         if name not in PRESETS:
             raise click.BadParameter(f"{name!r} is not one of {', '.join(PRESETS)}")
-        shares[name] = click.FloatRange(0, 1).convert(share or "1", option, context)
-    if not sum(shares.values()) <= 1 + 1e-9:
-        raise click.BadParameter("the shares must add up to 1 at most")
+        shares[name] = click.FLOAT.convert(share or "1", option, context)
+    if not (min(shares.values(), default=0) >= 0 and sum(shares.values()) <= 1 + 1e-9):
+        raise click.BadParameter("the shares must be 0 or more, and add up to 1 at most")
     return shares
 
 

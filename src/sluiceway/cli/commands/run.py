@@ -11,7 +11,8 @@ from typing import Any, get_args
 import click
 from pydantic import TypeAdapter, ValidationError
 
-from sluiceway.cli.embedded.stack import stop_on_sigterm
+from sluiceway.cli import filters
+from sluiceway.cli.embedded.stack import sigterm_as_ctrl_c
 from sluiceway.cli.embedded.worker import EmbeddedWorker
 from sluiceway.cli.files import Batch, Output, OutputFormat, read_batch
 from sluiceway.cli.running import simulation
@@ -44,7 +45,7 @@ def _allowance(context: click.Context, option: click.Parameter, value: str | Non
 @click.argument("file", type=PATH)
 @click.option("-o", "--output", type=PATH, help="Where the answers go. Default: standard output.")
 @click.option("--format", type=click.Choice(get_args(OutputFormat)), help="Default: by -o's name.")
-@click.option("--run", "name", metavar="NAME", help="Name the run. The same name resumes it.")
+@click.option("--run", "name", type=filters.name, help="Name the run. The same name resumes it.")
 @click.option("--route", metavar="NAME", help="The route of rows that name none.")
 @click.option("--priority", type=click.Choice(PRIORITIES), help="Of rows with none. Default: low.")
 @click.option("--template", type=PATH, help="A Jinja2 prompt over the columns of a table.")
@@ -52,7 +53,9 @@ def _allowance(context: click.Context, option: click.Parameter, value: str | Non
 @click.option("--key-column", metavar="NAME", help="The column that names each row.")
 @click.option("--encoding", metavar="NAME", help="The file's encoding, if it is an unusual one.")
 @click.option("--max-usd", metavar="X", callback=_allowance, help="A budget for the whole run.")
-@click.option("--replay", metavar="RUN", help="Answer from a recorded run, at no cost.")
+@click.option(
+    "--replay", type=filters.name, metavar="RUN", help="Answer from a recorded run, at no cost."
+)
 @click.option(
     "--concurrency",
     type=click.IntRange(1, 10_000),
@@ -92,8 +95,7 @@ def _dry_run(plan: Plan, settings: Settings, as_json: bool, may_resume: bool) ->
 def _run(plan: Plan, settings: Settings, output: Output, simulate: bool, as_json: bool) -> bool:
     """Return whether every row has an answer."""
     screen, began = Screen(), time.monotonic()
-    stop_on_sigterm()
-    with ExitStack() as stack:
+    with sigterm_as_ctrl_c(), ExitStack() as stack:
         site, working_settings = _choose_site(stack, plan, settings, screen, simulate)
         batch = stack.enter_context(_read(plan, settings, screen))
         services = stack.enter_context(site.open(working_settings, plan.run))
@@ -106,7 +108,8 @@ def _run(plan: Plan, settings: Settings, output: Output, simulate: bool, as_json
             click.echo(json.dumps(report), err=output.path is None)
         else:
             where = f" The answers are in {output.path}." if output.path else ""
-            screen.say(f"\nFinished in {duration(seconds)}.{where}", "bold")
+            screen.say("")
+            screen.say(f"Finished in {duration(seconds)}.{where}", "bold")
             screen.console.print(summary.as_table())
             if simulate:
                 screen.warn(SIMULATED)

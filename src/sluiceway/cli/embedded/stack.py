@@ -3,7 +3,7 @@
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import redis
 
@@ -28,9 +28,7 @@ def private_services(
         embedded_redis(reuse) as url,
         closing(open_services(settings.model_copy(update={"redis_url": url}), scope)) as services,
     ):
-        # A database that is named may also be served from elsewhere, in the common scope.
-        if scope or services.db.is_embedded:
-            _take_back_calls(services)
+        _take_back_own_calls(services)
         yield services
 
 
@@ -44,12 +42,18 @@ def working(worker: EmbeddedWorker, services: Services, orders: Orders) -> Itera
             time.sleep(POLL_S)
         yield
     finally:
-        worker.drain()
+        try:
+            worker.drain()
+        finally:
+            with suppress(Unavailable):
+                _take_back_own_calls(services)
 
 
 def check(worker: EmbeddedWorker, services: Services) -> bool:
     """Raise if a part of the stack has died, and return whether the worker has checked in."""
     worker.check()
+    with suppress(Unavailable):
+        _free_abandoned_holds(services)
     try:
         return bool(workers.alive(services.redis, services.db.now()))
     except redis.TimeoutError:
@@ -58,16 +62,36 @@ def check(worker: EmbeddedWorker, services: Services) -> bool:
         raise Unavailable("The embedded Redis has stopped") from None
 
 
-def stop_on_sigterm() -> None:
-    """In the same orderly way as on Ctrl-C."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+@contextmanager
+def sigterm_as_ctrl_c() -> Iterator[None]:
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
-def _take_back_calls(services: Services) -> None:
-    """A worker would do this too, but only after waiting out a lease."""
-    db, scope = services.db, services.scope
-    runs.expire_leases(db, scope)
-    while leases.recover_expired(db, scope, services.settings.budget.warn_at)[0]:
+def _take_back_own_calls(services: Services) -> None:
+    """While our worker is not running. It would do this too, but only after waiting out a lease."""
+    if _is_embedded(services, services.scope):
+        runs.expire_leases(services.db, services.scope)
+        _recover(services, services.scope)
+
+
+def _free_abandoned_holds(services: Services) -> None:
+    """A run that was killed may never be resumed, and its holds would keep a budget busy."""
+    for scope in runs.scopes_gone_silent(services.db):
+        if scope != services.scope and _is_embedded(services, scope):
+            _recover(services, scope)
+
+
+def _is_embedded(services: Services, scope: str) -> bool:
+    """In a database that is named, the common scope may have workers elsewhere."""
+    return bool(scope) or services.db.is_embedded
+
+
+def _recover(services: Services, scope: str) -> None:
+    while leases.recover_expired(services.db, scope, services.settings.budget.warn_at)[0]:
         pass
 
 

@@ -1,7 +1,6 @@
 """A real Celery worker in a process of its own, which lives as long as a `with` block."""
 
 import pickle
-import signal
 import subprocess
 import sys
 import threading
@@ -70,18 +69,14 @@ class EmbeddedWorker:
             raise Unavailable(f"The embedded worker ended with {how}")
 
     def drain(self) -> None:
-        """Let the calls under way end. Another Ctrl-C cuts them off, and they are booked."""
+        """Let the calls under way end, unless another Ctrl-C comes. The process is gone after."""
         try:
-            self._stop(signal.SIGTERM, self._grace + LAST_WRITES_S)
-        except KeyboardInterrupt:
-            self._stop(signal.SIGQUIT, LAST_WRITES_S)
-            raise
-
-    def _stop(self, how: signal.Signals, patience: float) -> None:
-        self._process.send_signal(how)
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(patience)
-        self._process.kill()
+            self._process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(self._grace + LAST_WRITES_S)
+        finally:
+            self._process.kill()
+            self._process.wait()
 
     def _relay_log(self) -> None:
         assert self._process.stderr

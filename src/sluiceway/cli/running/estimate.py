@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from sluiceway.cli.files import Batch
-from sluiceway.cli.running.screen import counted, dollars, duration
+from sluiceway.cli.reports.terminal import counted
+from sluiceway.cli.running.screen import dollars, duration
 from sluiceway.config import Settings
 from sluiceway.config.sections import Pool, ProviderSettings
 from sluiceway.policy.calls import Call

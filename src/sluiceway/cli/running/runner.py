@@ -6,11 +6,12 @@ from contextlib import ExitStack
 import click
 
 from sluiceway.cli.files import Batch, Output
+from sluiceway.cli.reports.terminal import counted
 from sluiceway.cli.running.feeding import withdraw_outdated
 from sluiceway.cli.running.following import Follower, run_budget
 from sluiceway.cli.running.plan import Plan
 from sluiceway.cli.running.progress import Progress
-from sluiceway.cli.running.screen import Screen, counted, dollars
+from sluiceway.cli.running.screen import Screen, dollars
 from sluiceway.cli.running.sites import SharedWorkers, Site
 from sluiceway.cli.running.summary import Summary, outcomes, spent
 from sluiceway.errors import SluicewayError

@@ -1,12 +1,11 @@
 """Standard error, and the words for figures."""
 
-import re
 from decimal import Decimal
 
 from rich.console import Console
 from rich.text import Text
 
-CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+from sluiceway.cli.reports.figures import visible
 
 
 class Screen:
@@ -23,11 +22,7 @@ class Screen:
 
 def plain(text: str, style: str = "") -> Text:
     """Users' and providers' words stay text: no markup, and no orders to the terminal."""
-    return Text(CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text), style)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    return Text(visible(text), style)
 
 
 def dollars(usd: Decimal) -> str:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from rich.table import Table
 
 from sluiceway.cli.files import Batch, Outcome, Row
-from sluiceway.cli.running.screen import counted, dollars, plain
+from sluiceway.cli.reports.terminal import counted
+from sluiceway.cli.running.screen import dollars, plain
 from sluiceway.errors import JobFailed, Kind
 from sluiceway.jobs.services import Services
 from sluiceway.schemas import STAND_INS, Json, Source, Usage

@@ -1,0 +1,86 @@
+"""`dev` and `simulate`, as a developer uses them beside a web app."""
+
+import socket
+import stat
+from pathlib import Path
+
+import openai
+import pytest
+
+from sluiceway import Client, ConfigError
+from tests.support.analyst import PATIENCE, Analyst, sluiceway
+
+ADDRESS = Path(".sluiceway/redis-url")
+
+
+@pytest.fixture
+def analyst(tmp_path):
+    with Analyst(tmp_path) as analyst:
+        yield analyst
+
+
+def start_dev(analyst):
+    dev = analyst.start("dev")
+    dev.wait_for("Sluiceway is ready")
+    return dev
+
+
+def test_an_app_finds_it_and_outlives_its_restart(analyst):
+    dev = start_dev(analyst)
+    address = ADDRESS.read_text()
+    assert stat.S_IMODE(ADDRESS.stat().st_mode) == 0o600
+    second = sluiceway("dev")
+    assert (second.exit_code, ADDRESS.read_text()) == (2, address)
+    assert "running in this folder already" in second.stderr
+
+    with Client() as app:
+        assert app.submit("One").result(PATIENCE).text == "Simulated answer to: One"
+        assert len(dev.kill_and_await_the_rest()) == 3  # The worker, Redis and its keeper.
+        assert not ADDRESS.exists()
+        meanwhile = app.submit("Two")
+        dev = start_dev(analyst)
+        assert meanwhile.result(PATIENCE).text == "Simulated answer to: Two"
+        assert "".join(app.submit("Three", stream=True).stream()) == "Simulated answer to: Three"
+
+    dev.ctrl_c()
+    assert dev.wait(PATIENCE) == 130
+    assert address.partition("@")[0] not in dev.log
+    with Client() as late, pytest.raises(ConfigError, match="sluiceway dev"):
+        late.submit("Four")
+
+
+def test_it_ends_when_its_worker_dies(analyst):
+    dev = start_dev(analyst)
+    dev.part("worker_main").kill()
+    assert dev.wait(PATIENCE) == 1
+    assert "The embedded worker ended with signal 9" in dev.log
+    assert not ADDRESS.exists()
+
+
+def test_it_refuses_beside_a_configured_redis(analyst, redis_server):
+    analyst.configure(redis_url=redis_server.url, database_url="sqlite:///unused.db")
+    result = sluiceway("dev")
+    assert result.exit_code == 2
+    assert "sluiceway worker" in result.stderr
+
+
+def test_the_simulator_is_served_with_its_faults(analyst):
+    simulator = analyst.start("simulate", "--fault", "auth=1")
+    simulator.wait_for("SLUICEWAY_BASE_URL")
+    url = simulator.log.splitlines()[0]
+    with openai.OpenAI(base_url=url, api_key="any") as sdk, pytest.raises(openai.APIError) as error:
+        sdk.chat.completions.create(model="m", messages=[{"role": "user", "content": "Hello"}])
+    assert error.value.status_code == 401
+    simulator.ctrl_c()
+    assert simulator.wait(PATIENCE) == 130
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [("sever=0.1", "server"), ("server=2", "add up"), ("server=0.1", "in use")],
+)
+def test_the_simulator_says_why_it_cannot_start(fault, words):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = sluiceway("simulate", "--port", taken.getsockname()[1], "--fault", fault)
+    assert result.exit_code == 2
+    assert words in result.stderr
