@@ -41,6 +41,7 @@ class Gateway:
         self.client = client
         self._batcher: Batcher | None = None
         self._starting = threading.Lock()
+        self._sent: set[Script] = set()
 
     @classmethod
     def from_url(cls, url: str) -> "Gateway":
@@ -87,7 +88,7 @@ class Gateway:
 
     def _run_each(self, commands: list[Command]) -> list[Any]:
         try:
-            results = self._pipelined([_by_sha(command) for command in commands])
+            results = self._pipelined([self._spelt_out(command) for command in commands])
             unknown = [i for i, result in enumerate(results) if isinstance(result, NoScriptError)]
             in_full = [("EVAL", commands[i][0].source, *commands[i][1:]) for i in unknown]
             for index, result in zip(unknown, self._pipelined(in_full), strict=True):
@@ -104,6 +105,12 @@ class Gateway:
                 pipeline.pipeline_execute_command(*command)
             return pipeline.execute(raise_on_error=False)
 
-
-def _by_sha(command: Command) -> Command:
-    return ("EVALSHA", command[0].sha, *command[1:]) if isinstance(command[0], Script) else command
+    def _spelt_out(self, command: Command) -> Command:
+        """A script goes in full the first time, since sending it again would break the order."""
+        script, *arguments = command
+        if not isinstance(script, Script):
+            return command
+        if script in self._sent:
+            return ("EVALSHA", script.sha, *arguments)
+        self._sent.add(script)
+        return ("EVAL", script.source, *arguments)

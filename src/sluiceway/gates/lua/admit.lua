@@ -7,7 +7,7 @@
 -- given.open_for  how long one probe keeps others from probing
 
 local cause = closed_by()
-if cause then return answer({ closed = cause, answered = state.served > 0 }) end
+if cause then return answer({ closed = cause, answered = state.has_answered == true }) end
 
 local backlog = tonumber(redis.call('GET', KEYS[3]) or 99)
 if backlog < given.priority or (backlog == given.priority and not given.released) then
@@ -26,7 +26,7 @@ end
 if wait > given.reserve then return answer({ full = binding, wait = wait }) end
 
 for limit in pairs(rates) do state[limit] = state[limit] - amounts[limit] end
-state.sent = state.sent + 1
+count('sent', 1, now)
 if given.max_concurrency then
   redis.call('ZADD', KEYS[2], now + given.lease, given.job)
   redis.call('EXPIRE', KEYS[2], math.ceil(2 * given.lease))

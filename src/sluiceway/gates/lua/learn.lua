@@ -1,17 +1,22 @@
 -- Learn a rate from 429s that keep coming under load. Runs before admit.lua.
 --
 -- An episode is a 429 and the pause after it. The provider's own bucket is empty at the start of
--- each, so what it accepted between two of them, over the time between them, is its rate. The
--- counts are read when a pause has ended, by when the episode's other 429s have come in.
+-- each, so what it accepted between two of them, over the time between them, is its rate.
+--
+-- Two tallies count the calls sent since some pause ended, and those of them that got a 429:
+-- state.spell since the latest pause, and state.window over several. They are read when a pause
+-- has ended, by when most of that episode's 429s have come in.
 
-local WINDOW, MARGIN = 3, 0.95
+local WINDOW_S, MARGIN = 3, 0.95
 
-local function measure(window, accepted)
-  local span = state.episode_at - window.at
-  local rate = MARGIN * math.max(accepted - window.accepted, state.served - window.served) / span
-  local refused = (state.refused - window.refused) / math.max(1, state.sent - window.sent)
+local function tally()
+  return { since = now, episode_at = state.episode_at, episodes = 0, sent = 0, refused = 0 }
+end
+
+local function measure(window)
+  local rate = MARGIN * (window.sent - window.refused) / (state.episode_at - window.episode_at)
   -- A few stray 429s say nothing about the rate, and following them would spiral down.
-  if window.episodes >= 2 and refused >= (state.learned and 0.03 or 0.1) then
+  if window.episodes >= 2 and window.refused / window.sent >= (state.learned and 0.03 or 0.1) then
     state.learned = rate
     state.rpm = math.min(state.rpm or 0, 0)
   elseif state.learned then
@@ -24,25 +29,17 @@ if idle > 2 / math.min(1, rates.rpm or 1) then state.window = nil end
 state.asked_at = now
 
 if state.in_episode and pause == 0 then
-  state.in_episode = nil
-  local accepted = state.sent - state.refused
-  state.fruitless = accepted > (state.accepted or 0) and 0 or (state.fruitless or 0) + 1
-  state.accepted = accepted
+  local spell, window = state.spell, state.window
+  local was_fruitless = not spell or spell.sent <= spell.refused
+  state.fruitless = was_fruitless and (state.fruitless or 0) + 1 or 0
+  state.in_episode, state.spell = nil, tally()
 
-  local window = state.window
   if window then
     window.episodes = window.episodes + 1
-    if state.episode_at - window.at >= WINDOW then
-      if accepted > window.accepted then measure(window, accepted) end
+    if state.episode_at - window.episode_at >= WINDOW_S then
+      if window.sent > window.refused then measure(window) end
       window = nil
     end
   end
-  state.window = window or {
-    at = state.episode_at,
-    episodes = 0,
-    accepted = accepted,
-    sent = state.sent,
-    refused = state.refused,
-    served = state.served,
-  }
+  state.window = window or tally()
 end

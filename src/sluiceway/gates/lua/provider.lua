@@ -7,7 +7,7 @@
 --          and what the script that follows asks for
 
 local given = cjson.decode(ARGV[1])
-local state = cjson.decode(redis.call('GET', KEYS[1]) or '{"sent":0,"refused":0,"served":0}')
+local state = cjson.decode(redis.call('GET', KEYS[1]) or '{}')
 
 -- Whole milliseconds, because cjson writes only 14 digits.
 local time = redis.call('TIME')
@@ -59,6 +59,14 @@ end
 -- A request that is larger than a bucket needs it full, and leaves a debt.
 local function needed(limit, amount)
   return math.min(amount, rates[limit] * given.burst)
+end
+
+-- Add to `sent` or `refused` in the tallies of learn.lua, for a call that was admitted `at`.
+local function count(field, amount, at)
+  for _, name in ipairs({ 'spell', 'window' }) do
+    local tally = state[name]
+    if tally and at >= tally.since then tally[field] = tally[field] + amount end
+  end
 end
 
 local function in_flight()

@@ -16,12 +16,12 @@ state.stated_tpm = given.stated_tpm or state.stated_tpm
 
 if rates.tpm then state.tpm = state.tpm + given.refund end
 if given.unsent then
-  state.sent = state.sent - 1
+  count('sent', -1, given.at)
   if rates.rpm then state.rpm = state.rpm + 1 end
 end
 
 local function throttle()
-  state.refused = state.refused + 1
+  count('refused', 1, given.at)
   if not state.throttled_since or now - state.paused_until > 60 then state.throttled_since = now end
   if given.at > (state.episode_at or 0) then state.episode_at, state.in_episode = now, true end
   pause = math.max(pause, given.retry_after or math.min(30, 2 ^ (state.fruitless or 0)))
@@ -49,8 +49,8 @@ elseif result == 'failed' then
   state.failures = (state.failures or 0) + 1
   if state.failures >= given.max_failures or given.probe then open() end
 elseif result ~= 'unused' then
-  state.failures, state.throttled_since = 0, nil
-  if result == 'served' then state.served = state.served + 1 end
+  state.failures, state.fruitless, state.throttled_since = 0, 0, nil
+  if result == 'served' then state.has_answered = true end
   -- Failures come back sooner than answers, so a late answer shows that a breaker opened in vain.
   -- It does not show that a key has credit again.
   if given.probe or not state.dead_key then state.open_until = nil end

@@ -1,0 +1,206 @@
+"""The Lua buckets, pauses and breaker, on a real Redis and a clock that is passed in."""
+
+import asyncio
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from sluiceway import Settings
+from sluiceway.gates.gateway import Gateway
+from sluiceway.gates.quota import Closed, Demand, Full, Quota, Ticket
+from sluiceway.policy.calls import Fault, Response, Tokens
+from tests.support.clock import Clock
+
+GOOD = Response("billed", text="fine")
+
+
+def failure(kind, **more):
+    return Response("rejected", Fault(kind, "no", **more))
+
+
+class Provider:
+    def __init__(self, runner, redis, **limits):
+        self.clock, self._run = Clock(), runner.run
+        configured = Settings(providers={"p": {"kind": "openai", "model": "m", **limits}})
+        self.quota = Quota(redis, configured, self.clock)
+
+    def admit(self, tokens=1, job="job", input_tokens=0, **more):
+        return self._run(self.quota.admit("p", Demand(job, input_tokens, tokens, **more)))
+
+    def report(self, ticket, response):
+        return self._run(self.quota.report(ticket, response))
+
+    def call(self, response):
+        return self.report(self.admit(), response)
+
+    def admitted(self, count):
+        return sum(isinstance(self.admit(), Ticket) for _ in range(count))
+
+    def wait(self, seconds):
+        self.clock.now += seconds
+
+
+@pytest.fixture
+def provider(redis_server):
+    redis = Gateway.from_url(redis_server.url)
+
+    def make(**limits):
+        redis.client.flushall()
+        return Provider(runner, redis, **limits)
+
+    with asyncio.Runner() as runner:
+        yield make
+    redis.close()
+
+
+def test_a_bucket_saves_up_its_burst_and_no_more(provider):
+    p = provider(rpm=60, burst=60)
+    assert p.admitted(60) == 60
+    assert p.admit() == Full("rpm", 1)
+    p.wait(1)
+    assert p.admitted(2) == 1
+    p.wait(86_400)
+    assert p.admitted(100) == 60
+
+
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.tuples(st.integers(0, 400), st.integers(1, 100)), min_size=1, max_size=40))
+def test_no_stretch_of_time_gets_more_than_its_rate_and_one_burst(provider, arrivals):
+    p, sent = provider(rpm=300, tpm=6000), []
+    for gap_ms, tokens in arrivals:
+        p.wait(gap_ms / 1000)
+        if isinstance(answer := p.admit(tokens), Full):
+            p.wait(answer.wait + 1e-3)  # The wait that it names is enough.
+            assert isinstance(p.admit(tokens), Ticket)
+        sent.append((p.clock.now, tokens))
+
+    for first, (since, _) in enumerate(sent):
+        for last, (until, _) in enumerate(sent[first:], first):
+            seconds = until - since + 1 + 0.01
+            assert last - first + 1 <= 5 * seconds
+            assert sum(tokens for _, tokens in sent[first : last + 1]) <= 100 * seconds
+
+
+def test_a_request_larger_than_the_bucket_leaves_a_debt(provider):
+    p = provider(tpm=60_000)
+    assert isinstance(p.admit(5000), Ticket)
+    assert p.admit(70_000) == Full("tpm", 5)
+
+
+def test_the_estimate_is_corrected_from_reported_usage(provider):
+    p = provider(tpm=60_000)
+    p.report(p.admit(100, input_tokens=100), Response("billed", tokens=Tokens(input=900)))
+    assert p.admit(500) == Full("tpm", 0.5)
+
+
+def test_quota_that_was_not_used_comes_back(provider):
+    p = provider(rpm=60, tpm=60_000)
+    p.quota.give_back(p.admit(1000))
+    assert isinstance(p.admit(1000), Ticket)
+
+
+def test_a_high_job_takes_quota_ahead_of_sleepers(provider):
+    p = provider(rpm=600)
+    p.admitted(10)
+    assert p.admit().wait == pytest.approx(0.1)
+    assert p.admit(priority=0, reserve=0.5).wait == pytest.approx(0.1)
+    assert p.admit().wait == pytest.approx(0.2)
+
+
+def test_a_newcomer_joins_a_backlog_unless_it_is_higher(provider):
+    p = provider()
+    p.quota.mark_backlogs({"p": 1})
+    assert p.admit(priority=1) == p.admit(priority=2, released=True) == Full("turn")
+    assert isinstance(p.admit(priority=1, released=True), Ticket)
+    assert isinstance(p.admit(priority=0), Ticket)
+
+
+def test_places_come_back_when_calls_end_or_their_lease_does(provider):
+    p = provider(max_concurrency=2)
+    first, _ = p.admit(job="a"), p.admit(job="b")
+    assert p.admit(job="c") == Full("max_concurrency")
+    p.report(first, failure("timeout"))
+    assert isinstance(p.admit(job="c"), Ticket)
+    p.wait(16)
+    assert all(isinstance(p.admit(job=job), Ticket) for job in "de")
+
+
+def test_stated_limits_are_used_unless_some_are_set(provider):
+    for configured, expected in (({}, 2), ({"rpm": 300}, 5)):
+        p = provider(**configured)
+        p.call(Response("billed", rpm=120))
+        p.admit()
+        p.wait(10)
+        assert p.admitted(10) == expected
+
+
+def test_a_lone_429_only_pauses(provider):
+    p = provider()
+    p.call(failure("rate_limit", retry_after=7))
+    assert p.admit() == Full("rate_limit", 7)
+    p.wait(7)
+    assert p.admitted(100) == 100
+
+
+def test_429s_with_no_delay_pause_ever_longer_and_then_end_the_wait(provider):
+    p, pauses = provider(max_outage=20), []
+    while not p.call(failure("rate_limit")).throttled_too_long:
+        pauses.append(p.admit().wait)
+        p.wait(pauses[-1])
+
+    assert pauses == [1, 2, 4, 8, 16]
+    assert p.admit() == Closed("p", "rate_limit", has_answered=False)
+
+
+def test_a_rate_is_learned_from_429s_and_later_forgotten(provider):
+    p, level, results = provider(), 20.0, []
+    for _ in range(60 * 40):  # A minute of asking 40 times a second for what allows 20.
+        p.wait(0.025)
+        level = min(20, level + 0.5)
+        if isinstance(ticket := p.admit(), Ticket):
+            results.append(is_served := level >= 1)
+            level -= is_served
+            p.report(ticket, GOOD if is_served else failure("rate_limit", retry_after=0.02))
+
+    late = results[-900:]
+    assert late.count(False) < 0.02 * len(late)
+    assert results.count(True) > 0.9 * 20 * 60
+    p.wait(121)
+    assert p.admitted(100) == 100
+
+
+def test_stray_429s_teach_no_rate(provider):
+    p = provider()
+    for number in range(400):
+        p.wait(0.05)
+        p.call(failure("rate_limit", retry_after=0.01) if number % 20 == 0 else GOOD)
+    assert p.admitted(100) == 100
+
+
+def test_five_failures_in_a_row_open_the_breaker_and_one_call_probes(provider):
+    p = provider()
+    for response in [failure("server")] * 4 + [GOOD] + [failure("server")] * 4:
+        assert not p.call(response).opened
+    assert p.call(failure("timeout")).opened
+    assert p.admit() == Closed("p", "timeout", has_answered=True)
+
+    for probe_result in (failure("server"), GOOD):
+        p.wait(29)
+        assert isinstance(p.admit(), Closed)
+        p.wait(1)
+        probe = p.admit()
+        assert probe.probe and isinstance(p.admit(), Closed)
+        assert not p.report(probe, probe_result).opened
+    assert p.admitted(10) == 10
+
+
+@pytest.mark.parametrize(
+    ("kind", "count", "stays_open"), [("server", 5, False), ("quota", 1, True)]
+)
+def test_a_late_answer_closes_the_breaker_unless_the_key_is_dead(provider, kind, count, stays_open):
+    p = provider()
+    slow = p.admit()
+    assert [p.call(failure(kind)).opened for _ in range(count)][-1]
+    p.report(slow, GOOD)
+    assert isinstance(p.admit(), Closed) == stays_open
