@@ -7,8 +7,8 @@ from http.client import HTTPException
 from urllib.request import Request, urlopen
 
 from sluiceway.batching import Batcher
+from sluiceway.errors import Kind
 from sluiceway.policy.budgets import Alert
-from sluiceway.policy.calls import Fault
 from sluiceway.policy.money import to_usd
 from sluiceway.schemas import Json
 
@@ -36,9 +36,10 @@ class Alerts:
                 limit_usd=f"{to_usd(budget.cap or 0):f}",
             )
 
-    def dead_key(self, provider: str, fault: Fault) -> None:
-        text = f"The provider {provider} refuses all calls ({fault.kind}): {fault.message}"
-        self._raise("dead_key", text, provider=provider, kind=fault.kind)
+    def dead_key(self, provider: str, kind: Kind) -> None:
+        # Its own words may quote the prompt, so they stay in the ledger.
+        text = f"The provider {provider} refuses all calls ({kind}): see `sluiceway doctor`"
+        self._raise("dead_key", text, provider=provider, kind=kind)
 
     def close(self) -> None:
         self._sender.close(timeout=2)

@@ -98,7 +98,7 @@ class Caller:
 
     def _breaker_opened(self, provider: str, fault: Fault) -> None:
         if fault.kind in DEAD_KEY:
-            self._alerts.dead_key(provider, fault)
+            self._alerts.dead_key(provider, fault.kind)
         else:
             log.warning("The breaker of %s opened, after failures of kind %s", provider, fault.kind)
 
