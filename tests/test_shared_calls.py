@@ -1,0 +1,80 @@
+"""Identical requests in flight share one call."""
+
+from collections import Counter
+
+import pytest
+
+from sluiceway import JobFailed
+from sluiceway.testing.simulator import Answer, Raw
+from tests.support.waiting import wait_until
+
+
+def followers(stack, count, **fields):
+    """Twins of a leader whose call is under way, once they all wait for it."""
+    wait_until(lambda: stack.sim.totals.in_flight == 1)
+    jobs = [stack.client.submit("same", **fields) for _ in range(count)]
+    wait_until(lambda: all(job.status() == "waiting" for job in jobs))
+    return jobs
+
+
+def sources(jobs):
+    return Counter(job.result(40).source for job in jobs)
+
+
+@pytest.mark.on_both_databases
+def test_a_hundred_at_once_make_one_call_for_each_account(stack):
+    stack.sim.configure(latency=1)
+    client = stack.start()
+    stack.worker()
+
+    items = {n: {"prompt": "same", "account": "ab"[n % 2]} for n in range(200)}
+    replies = client.map(items, entity=None, timeout=60).values()
+
+    assert stack.sim.totals.calls == 2
+    assert Counter(reply.source for reply in replies).keys() >= {"provider", "shared"}
+    assert sum(reply.cost_usd > 0 for reply in replies) == 2
+    assert len({reply.job_id for reply in replies}) == 200
+
+
+def test_a_degraded_answer_is_shared_as_degraded_and_never_cached(stack):
+    refusing = stack.simulator(default="bad_request")
+    stack.sim.configure(latency=3)
+    client = stack.start(providers={"a": stack.provider(refusing), "b": stack.provider()})
+    client.submit("same")
+    (follower,) = followers(stack, 1)
+
+    assert follower.info().waiting.reason == "twin"
+    reply = follower.result(20)
+    assert (reply.source, reply.degraded, reply.cause) == ("shared", True, "bad_request")
+    stack.sim.configure(latency=0)
+    assert client.submit("same").result(20).source == "provider"
+
+
+@pytest.mark.parametrize("fate", ["fails", "is cancelled", "dies"])
+def test_a_follower_takes_over_when_the_leader(stack, fate):
+    stack.sim.script(Raw(400, "no", delay=3) if fate == "fails" else "timeout")
+    stack.sim.configure(default=Answer(delay=0.3))
+    leader = stack.start(worker={"lease": 3}).submit("same")
+    jobs = followers(stack, 5)
+
+    if fate == "is cancelled":
+        leader.cancel()
+    if fate == "dies":
+        stack.processes[0].kill()
+        stack.worker()
+        jobs.append(leader)
+    else:
+        with pytest.raises(JobFailed):
+            leader.result(20)
+
+    assert sources(jobs)["provider"] == 1
+    assert stack.sim.totals.calls == 2
+
+
+def test_a_high_job_does_not_wait_for_its_low_twin_in_the_line(stack):
+    client = stack.start({"rpm": 60})
+    low = [client.submit(f"low {n}", priority="low") for n in range(60)]
+    wait_until(lambda: low[-1].status() == "waiting")
+
+    assert client.submit("low 59", priority="high").result(20).source == "provider"
+    assert low[-1].status() == "waiting"

@@ -1,0 +1,191 @@
+"""The store's statements on both databases, with a clock that is passed in."""
+
+from datetime import datetime
+from decimal import Decimal
+
+import pytest
+from sqlalchemy.exc import IntegrityError
+
+from sluiceway import Settings
+from sluiceway.config.sections import BudgetSettings
+from sluiceway.jobs.services import Services
+from sluiceway.jobs.submit import NewJob, job_rows
+from sluiceway.policy.budgets import BudgetKey, BudgetState
+from sluiceway.policy.calls import Response
+from sluiceway.policy.money import to_nano
+from sluiceway.policy.outcomes import Done, Wait
+from sluiceway.schemas import Reply, Request
+from sluiceway.store import budgets, intake, leases, ledger, lines, periods, settling, usage
+from sluiceway.store.database import Database
+from sluiceway.store.ledger import Booking, Hold, Verdict
+from sluiceway.store.queries import JobFilter
+from sluiceway.store.settling import Settlement
+from tests.support.clock import Clock
+
+pytestmark = pytest.mark.on_both_databases
+
+PENNY = to_nano(Decimal("0.01"))
+
+
+class Store:
+    def __init__(self, url):
+        self.clock, self.budget, self.alerts = Clock(), BudgetSettings(), []
+        self.services = Services(Settings(database_url=url))
+        self.db = self.services.db = Database(self.services.settings.database_url, self.clock)
+        self.db.migrate()
+
+    def add(self, count=1, space=10_000, **fields):
+        request = Request(messages=[{"role": "user", "content": "Hello"}], **fields)
+        rows = list(job_rows(self.services, [NewJob(request)] * count))
+        self.clock.now += 0.01
+        return intake.add(self.db, rows, [space] * 3).job_ids
+
+    def running(self, count=1, **fields):
+        return leases.claim(self.db, self.add(count, **fields), "first", 15)
+
+    def hold(self, jobs, amount=PENNY):
+        holds = [Hold(job.id, job.lease, 1, job.request, "p", "m", {}, amount) for job in jobs]
+        verdicts, alerts = ledger.hold(self.db, holds, self.budget)
+        self.alerts += alerts
+        return verdicts
+
+    def finish(self, jobs, cost=PENNY):
+        return self.settle(
+            Settlement(
+                job,
+                Booking(job.id, 1, Response("billed"), cost),
+                Done(Reply(job_id=job.id, text="", source="provider")),
+            )
+            for job in jobs
+        )
+
+    def settle(self, settlements):
+        settled = settling.settle(self.db, list(settlements), "", 15, self.budget.warn_at)
+        self.alerts += settled.alerts
+        return settled.stored
+
+    def overall(self, period):
+        return budgets.read(self.db, [BudgetKey("overall", period)], self.budget)[0]
+
+    def set_time(self, text):
+        self.clock.now = datetime.fromisoformat(text).timestamp()
+
+
+@pytest.fixture
+def store(database_url):
+    yield (store := Store(database_url))
+    store.db.close()
+
+
+def test_five_thousand_calls_fit_with_one_warning_at_the_four_thousandth(store):
+    amount = to_nano(Decimal("0.002"))
+    for count, events in (
+        *[(1000, [])] * 3,
+        (999, []),
+        (1, ["budget_warning"]),
+        (1000, ["budget_warning", "budget_spent"]),
+    ):
+        jobs = store.running(count)
+        assert set(store.hold(jobs, amount)) == {Verdict.GRANTED}
+        store.finish(jobs, amount)
+        assert [alert.event for alert in store.alerts] == events
+
+    (refused,) = store.hold(store.running(), amount)
+    assert (refused.spent, refused.held, len(store.alerts)) == (10 * 10**9, 0, 2)
+    assert usage.add_up(store.db, JobFilter(), None, "UTC")[None].calls == 5000
+
+
+def test_a_batch_gets_just_the_holds_that_fit(store):
+    store.budget = BudgetSettings(daily_usd="0.05", accounts={"poor": {"daily_usd": "0.015"}})
+    jobs = store.running(3, account="poor") + store.running(6)
+
+    verdicts = store.hold(jobs)
+
+    scopes = [getattr(verdict, "scope", None) for verdict in verdicts]
+    assert scopes == [None, *["account:poor"] * 2, *[None] * 4, *["overall"] * 2]
+    assert store.overall("2030-03-17").held == 5 * PENNY
+    assert [bool(usage.attempts_of(store.db, job.id)) for job in jobs] == [not s for s in scopes]
+
+
+def test_a_call_across_midnight_counts_once_in_the_day_of_its_hold(store):
+    store.budget = BudgetSettings(daily_usd="0.01", timezone="Europe/Berlin")
+    store.set_time("2030-03-31T23:59:59+02:00")  # The end of a month, and of a day of 23 hours.
+    late = store.running()
+    store.hold(late)
+    assert isinstance(store.hold(store.running())[0], BudgetState)
+
+    store.set_time("2030-04-01T00:00:01+02:00")
+    store.finish(late)
+
+    spent = {period: store.overall(period).spent for period in ("2030-03-31", "2030-03", "2030-04")}
+    assert spent == {"2030-03-31": PENNY, "2030-03": PENNY, "2030-04": 0}
+    assert store.hold(store.running()) == [Verdict.GRANTED]  # With no beat to open the day.
+    assert list(usage.add_up(store.db, JobFilter(), "day", "UTC")) == ["2030-03-31", "2030-04-01"]
+    assert periods.reconcile(store.db, "2030-04-01") == {}
+
+
+def test_every_write_can_be_repeated(store):
+    (job,) = store.running()
+    assert leases.claim(store.db, [job.id], "first", 15)[0].id == job.id
+    (job,) = leases.claim(store.db, [job.id], "first", 15)
+    assert store.hold([job]) == store.hold([job]) == [Verdict.GRANTED]
+    assert store.overall("2030-03-17").held == PENNY
+
+    assert (store.finish([job], 7), store.finish([job], 7)) == ([True], [False])
+    assert store.overall("2030-03-17") == BudgetState("overall", "2030-03-17", 10**10, spent=7)
+
+
+def test_a_duplicate_message_claims_nothing(store):
+    (job_id,) = store.add()
+    first, *others = leases.claim(store.db, [job_id, job_id, "unknown"], "first", 15)
+    assert (first.id, others) == (job_id, [None, None])
+    assert leases.claim(store.db, [job_id], "second", 15) == [None]
+
+
+def test_a_lost_lease_changes_nothing(store):
+    (zombie,) = store.running()
+    store.hold([zombie])
+    store.clock.now += 16
+    leases.recover_expired(store.db, "", store.budget.warn_at)
+    (heir,) = leases.claim(store.db, [zombie.id], "second", 15)
+
+    assert store.hold([zombie]) == [Verdict.NOT_OURS]
+    assert store.finish([zombie, heir]) == [False, True]
+    budget = store.overall("2030-03-17")
+    assert (budget.spent, budget.uncertain, budget.held) == (0, PENNY, 0)
+    assert (heir.attempts, heir.deaths) == (1, 1)
+
+
+def test_the_line_goes_by_priority_then_share_then_arrival(store):
+    a = store.add(3, space=0, account="a")
+    b = store.add(2, space=0, account="b")
+    high = store.add(1, space=0, account="a", priority="high")
+    behind_its_own = store.add(1, account="b")
+    published = store.add(1, account="c")
+
+    head = lines.head(store.db, "", "route:default", 100)
+
+    assert [each.id for each in head] == [*high, a[0], b[0], a[1], b[1], a[2], *behind_its_own]
+    assert lines.count_ahead(store.db, b[1]) == 4
+    assert leases.claim(store.db, [a[0], *published], "first", 15)[0] is None
+    assert (lines.names(store.db, ""), lines.names(store.db, "other")) == (["route:default"], [])
+
+
+def test_a_job_that_waits_for_a_new_period_wakes_without_beat(store):
+    (job,) = store.running()
+    store.settle([Settlement(job, None, Wait("budget", until=store.clock.now + 100))])
+
+    assert lines.wake_due(store.db, "") == 0
+    store.clock.now += 100
+    assert lines.wake_due(store.db, "") == 1
+    assert [each.id for each in lines.head(store.db, "", job.line, 1)] == [job.id]
+
+
+@pytest.mark.parametrize(
+    "change",
+    ["state = 'succeeded'", "state = 'running'", "state = 'waiting'", "turn = 1", "state = 'lost'"],
+)
+def test_the_schema_refuses_impossible_rows(store, change):
+    store.add()
+    with pytest.raises(IntegrityError), store.db.statement() as connection:
+        connection.exec_driver_sql(f"UPDATE sluiceway_jobs SET {change}")
