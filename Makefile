@@ -13,7 +13,7 @@ $(INSTALLED): pyproject.toml
 
 # The tests mostly wait for real processes, so more of them run at once than there are cores.
 test: install
-	$(BIN)/python -m pytest --numprocesses 3 $(ARGS)
+	$(BIN)/python $(RUN) -m pytest --numprocesses 3 $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

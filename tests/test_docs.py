@@ -1,0 +1,70 @@
+"""The examples in the README and the manual run."""
+
+import re
+import shlex
+from pathlib import Path
+
+import click
+import pytest
+
+from sluiceway import Settings
+from sluiceway.cli import main
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(?:<!-- file: (\S+) -->\n)?^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+def blocks(page, language):
+    found = BLOCK.findall(page.read_text())
+    return [text for file, kind, text in found if kind == language and not file]
+
+
+def pages_with(language):
+    chosen = [page for page in PAGES if blocks(page, language)]
+    return pytest.mark.parametrize("page", chosen, ids=lambda page: page.name)
+
+
+@pages_with("python")
+def test_python_examples_run(page, stack, monkeypatch):
+    monkeypatch.chdir(stack.folder)
+    monkeypatch.setenv("REDIS_URL", stack.redis_url)
+    for name, _, text in BLOCK.findall(page.read_text()):
+        if name:
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            Path(name).write_text(text)
+    stack.start(templates=["prompts/override", "prompts"])
+
+    namespace = {"__name__": "example"}
+    for number, code in enumerate(blocks(page, "python"), 1):
+        exec(compile(code, f"{page.name}, example {number}", "exec"), namespace)
+    for name, test in namespace.items():
+        if name.startswith("test_"):
+            test()
+    assert "Traceback" not in stack.logs
+
+
+@pages_with("toml")
+def test_settings_examples_load(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    nothing_set = Settings()
+    for text in blocks(page, "toml"):
+        Path("sluiceway.toml").write_text(text)
+        assert Settings().model_fields_set > nothing_set.model_fields_set
+
+
+@pages_with("sh")
+def test_commands_and_their_options_exist(page):
+    lines = "\n".join(blocks(page, "sh")).replace("\\\n", " ")
+    for line in re.findall(r"^(?:\w+=\S+ )*(?:\S*/)?sluiceway ([^|>&\n]*)", lines, re.MULTILINE):
+        command, words = main, shlex.split(line, comments=True)
+        while isinstance(command, click.Group):
+            command = command.get_command(click.Context(command), words.pop(0))
+            assert command, line
+        command.make_parser(click.Context(command)).parse_args(words)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
