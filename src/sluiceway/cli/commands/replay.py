@@ -1,0 +1,123 @@
+"""Recordings: taking a run to another machine, and finding where two runs part."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+
+import click
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import to_json
+
+from sluiceway.cli.files.lines import lines_of, open_text
+from sluiceway.cli.files.recording import read_recording, write_recording
+from sluiceway.cli.session import open_services
+from sluiceway.errors import InvalidRequest
+from sluiceway.jobs.submit import new_id
+from sluiceway.policy.parting import Parting, first_parting
+from sluiceway.policy.recorded import Recorded
+from sluiceway.schemas import Name
+from sluiceway.store import queries, recorded_runs
+from sluiceway.store.database import Database
+
+RUNS_PART = 1
+json_option = click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
+
+
+@dataclass
+class Tally:
+    run: str
+    jobs: int = 0
+    gaps: int = 0
+
+    def counting(self, recorded: Iterable[Recorded]) -> Iterator[Recorded]:
+        for job in recorded:
+            self.jobs += 1
+            self.gaps += job.is_gap
+            yield job
+
+    def __str__(self) -> str:
+        gaps = f" {self.gaps:,} had not ended or were erased, and will replay as misses."
+        return f"the run {self.run!r}: {self.jobs:,} job{'s' * (self.jobs != 1)}." + (
+            gaps if self.gaps else ""
+        )
+
+
+@click.group()
+def replay() -> None:
+    """Export, import and compare recorded runs."""
+
+
+@replay.command("export")
+@click.argument("run")
+def export_run(run: str) -> None:
+    """Write a run to standard output, as JSON Lines. It holds the prompts and answers."""
+    tally = Tally(run)
+    with closing(open_services()) as services:
+        sys.stdout.buffer.writelines(write_recording(run, tally.counting(_read(services.db, run))))
+    click.echo(f"Exported {tally}", err=True)
+
+
+@replay.command("import")
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--run", metavar="NAME", help="Store it under this name instead of its own.")
+@json_option
+def import_run(file: Path, run: str | None, as_json: bool) -> None:
+    """Store an exported run, so that it can be replayed here. A damaged file is refused whole."""
+    try:
+        with open_text(file, None) as text:
+            own_name, recorded = read_recording(lines_of(text))
+            tally = Tally(_name(own_name if run is None else run))
+            with closing(open_services()) as services:
+                recorded_runs.store(services.db, tally.run, tally.counting(recorded), new_id)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{file}: {error}. Nothing was imported.") from None
+    click.echo(to_json(asdict(tally)) if as_json else f"Imported {tally}")
+
+
+@replay.command()
+@click.argument("first", metavar="RUN")
+@click.argument("second", metavar="RUN")
+@json_option
+def diff(first: str, second: str, as_json: bool) -> None:
+    """Show the first call at which two runs part, and how. Exits with 1 if they do."""
+    with closing(open_services()) as services:
+        db = services.db
+        parting = first_parting(
+            _read(db, first), _read(db, second), partial(recorded_runs.read_one, db)
+        )
+    if as_json:
+        click.echo(to_json({"same": parting is None, "parting": parting}))
+    else:
+        click.echo(_in_words(parting, first, second))
+    sys.exit(RUNS_PART if parting else 0)
+
+
+def _read(db: Database, run: str) -> Iterator[Recorded]:
+    if not queries.run_exists(db, _name(run)):
+        raise InvalidRequest(f"No run is named {run!r}")
+    return recorded_runs.read(db, run)
+
+
+def _name(run: str) -> str:
+    try:
+        return TypeAdapter[str](Name).validate_python(run)
+    except ValidationError:
+        raise InvalidRequest("a run's name is text of 1 to 255 characters") from None
+
+
+def _in_words(parting: Parting | None, *run_names: str) -> str:
+    if parting is None:
+        return "The runs made the same calls, with the same outcomes."
+    names = {"key": parting.key, "entity": parting.entity, "account": parting.account}
+    about = ", ".join(f"{label} {name!r}" for label, name in names.items() if name)
+    sides = zip(("---", "+++"), run_names, parting.job_ids, strict=True)
+    return "\n".join(
+        [
+            f"The runs part at call {parting.call} ({about}).",
+            *(f"{mark} {run}, job {job_id}" for mark, run, job_id in sides if job_id),
+            parting.difference,
+        ]
+    )

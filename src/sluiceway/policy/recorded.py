@@ -1,0 +1,42 @@
+"""A job as a recording keeps it: what was asked, and how it ended."""
+
+from typing import Annotated, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from sluiceway.errors import Kind
+from sluiceway.schemas import Name, Reply, Request, Shape
+
+
+class Failure(Shape):
+    kind: Kind
+    message: Annotated[str, Field(pattern=r"^[^\x00]*$")]
+    provider: Name | None = None
+
+
+class Recorded(Shape):
+    """A job that was erased, or had not ended, is a gap: it has no request and no outcome.
+
+    A gap is kept so that the identical jobs after it keep their occurrence.
+    """
+
+    model_config = ConfigDict(extra="forbid")
+
+    id: str
+    account: Name
+    entity: Name | None = None
+    key: Name | None = None
+    fingerprint: Name
+    request: Request | None = None
+    reply: Reply | None = None
+    error: Failure | None = None
+
+    @property
+    def is_gap(self) -> bool:
+        return self.request is None
+
+    @model_validator(mode="after")
+    def _has_one_outcome(self) -> Self:
+        if bool(self.reply) + bool(self.error) != bool(self.request):
+            raise ValueError("a request goes with exactly one of `reply` and `error`")
+        return self
