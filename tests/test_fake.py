@@ -1,12 +1,16 @@
 """`sluiceway.testing.fake`, as users' own tests use it."""
 
+import os
+
 import pytest
 from celery import chain, group
 from pydantic import BaseModel
+from redis import Redis
 
-from sluiceway import Client, JobFailed, Settings
+from sluiceway import Client, ConfigError, JobFailed, Settings
 from sluiceway.tasks import generate
 from sluiceway.testing import fake
+from sluiceway.testing.simulator import Simulator
 
 
 class Label(BaseModel):
@@ -74,3 +78,56 @@ def test_a_canvas_runs():
         assert chain(generate.s("one"), generate.s()).delay().get(timeout=10)["text"] == "three"
         replies = group(generate.s("one"), generate.s("two")).delay().get(timeout=10)
         assert [reply["text"] for reply in replies] == ["two", "three"]
+
+
+def test_the_servers_in_the_settings_are_left_alone(tmp_path, redis_server):
+    with Simulator() as real_model, Redis.from_url(redis_server.url) as real_redis:
+        (tmp_path / "sluiceway.toml").write_text(f"""
+            redis_url = "{redis_server.url}"
+            database_url = "sqlite:///{tmp_path}/real.db"
+            alerts_url = "{real_model.url}/alerts"
+            routes.default = ["paid", "rules"]
+            providers.rules = {{ kind = "offline", default = "Later." }}
+            [providers.paid]
+            kind = "openai"
+            model = "not-in-any-price-list"
+            base_url = "{real_model.url}"
+            api_key = "${{A_KEY_THAT_IS_NOT_SET}}"
+            rpm = 1
+        """)
+        connections = real_redis.info()["total_connections_received"]
+        made_before = Client()
+        with fake({"bad": "auth", "": "fine"}):
+            good, bad = (made_before.submit(prompt).result(10) for prompt in ("good", "bad"))
+            assert generate.delay("again").get(timeout=10)["text"] == "fine"
+
+        assert (good.text, good.provider) == ("fine", "paid")
+        assert (bad.text, bad.source, bad.cause) == ("Later.", "offline", "auth")
+        assert real_model.totals.calls == 0
+        assert real_redis.info()["total_connections_received"] == connections
+        assert not (tmp_path / "real.db").exists()
+
+
+def test_the_variables_for_the_real_servers_need_not_be_set(tmp_path):
+    (tmp_path / "sluiceway.toml").write_text('redis_url = "${R}"\ndatabase_url = "${D}"')
+    with fake({"": "fine"}):
+        assert Client().submit("Hello").result(10).text == "fine"
+        assert generate.delay("Hello").get(timeout=10)["text"] == "fine"
+    with pytest.raises(ConfigError, match="environment variable"):
+        Client()
+
+
+def test_unreadable_settings_are_reported_and_nothing_is_left_behind(tmp_path):
+    (tmp_path / "sluiceway.toml").write_text("[oops")
+    before = dict(os.environ)
+    with pytest.raises(ConfigError, match=r"sluiceway\.toml"), fake({}):
+        pass
+    assert dict(os.environ) == before
+
+
+def test_each_block_starts_empty():
+    client = Client()
+    for answer in ("first", "second"):
+        with fake({"": answer}):
+            assert client.jobs() == []
+            assert client.submit("Hello", key="k").result(10).text == answer

@@ -44,7 +44,7 @@ class Expectation:
             message = f"the answer is not a valid {error.title}: {describe(error, (), 'field')}"
             raise JobFailed(message, "invalid_response", self.job_id, ending.provider) from None
 
-    def entry(self, watch: Watch) -> Entry:
+    def entry(self, name: object, watch: Watch) -> Entry:
         """The same for `map`, where an error is a value."""
         entry: Entry
         try:
@@ -54,9 +54,8 @@ class Expectation:
         except WaitTimeout as error:
             entry = self._fallback("timeout") or error
         if self.request and isinstance(entry, Reply) and entry.source == "fallback":
-            log.warning(
-                "Fallback for %r, job %s: %s", self.request.entity, self.job_id, entry.cause
-            )
+            about = self.request.entity or name
+            log.warning("Fallback for %r, job %s: %s", about, self.job_id, entry.cause)
         return entry
 
     def _fallback(self, cause: Kind) -> Reply | None:
@@ -77,4 +76,4 @@ def entries(
     names: Iterable[Key], expected: list[Expectation], watches: list[Watch]
 ) -> dict[Key, Entry]:
     together = zip(names, expected, watches, strict=True)
-    return {name: each.entry(watch) for name, each, watch in together}
+    return {name: each.entry(name, watch) for name, each, watch in together}

@@ -69,7 +69,7 @@ class AsyncClient:
         await self.close()
 
     async def submit(self, prompt: str | None = None, **fields: Any) -> AsyncJob:
-        (expected,) = await asyncio.to_thread(self._desk.submit, [{"prompt": prompt, **fields}])
+        expected = await asyncio.to_thread(self._desk.submit, {"prompt": prompt, **fields})
         return AsyncJob(self._desk.link, expected)
 
     async def map(

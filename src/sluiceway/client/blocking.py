@@ -76,8 +76,7 @@ class Client:
         self.close()
 
     def submit(self, prompt: str | None = None, **fields: Any) -> Job:
-        (expected,) = self._desk.submit([{"prompt": prompt, **fields}])
-        return Job(self._desk.link, expected)
+        return Job(self._desk.link, self._desk.submit({"prompt": prompt, **fields}))
 
     def map(
         self,

@@ -5,7 +5,7 @@ from datetime import date, datetime, time
 from typing import Any, get_args
 from zoneinfo import ZoneInfo
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from sluiceway.client.answers import Expectation, Key
 from sluiceway.config import Settings
@@ -16,12 +16,13 @@ from sluiceway.jobs.requests import build_request, model_class
 from sluiceway.jobs.services import Link, Services
 from sluiceway.jobs.submit import NewJob, submit
 from sluiceway.policy.budgets import OVERALL, Span, account_scope
-from sluiceway.schemas import Grouping, Name, Usage
+from sluiceway.schemas import Grouping, Name, Request, Usage
 from sluiceway.store import queries, usage
 from sluiceway.store.queries import JobFilter
 
 Moment = datetime | date
 Item = str | Mapping[str, Any]
+Built = tuple[Request, type[BaseModel] | None]
 
 
 class Desk:
@@ -29,32 +30,30 @@ class Desk:
         own = settings or Settings()
         self.link = Link(lambda: Services(own))
 
-    def submit(self, items: list[Mapping[str, Any]]) -> list[Expectation]:
-        services = self.link.open()
-        requests = [build_request(fields, services.templates) for fields in items]
-        job_ids = submit(services, map(NewJob, requests))
-        return [
-            Expectation(
-                job_id,
-                model_class(fields.get("schema")),
-                None if request.fallback is None else request,
-            )
-            for job_id, fields, request in zip(job_ids, items, requests, strict=True)
-        ]
+    def submit(self, fields: Mapping[str, Any]) -> Expectation:
+        return self._store([self._build(fields)])[0]
 
     def submit_named(
         self, items: Mapping[Key, Item], shared: Mapping[str, Any]
     ) -> list[Expectation]:
-        return self.submit([_item_fields(name, item, shared) for name, item in items.items()])
+        if not isinstance(items, Mapping):
+            raise InvalidRequest("map takes a dict from names to prompts or request fields")
+        built = []
+        for name, item in items.items():
+            try:
+                built.append(self._build(_item_fields(name, item, shared)))
+            except InvalidRequest as error:
+                raise InvalidRequest(f"item {name!r:.100}: {error}") from None
+        return self._store(built)
 
     def find(self, job_id: str, schema: Any) -> Expectation:
-        return Expectation(queries.one(self.link.open().db, job_id).id, model_class(schema))
+        return Expectation(queries.one(self.link.open().db, str(job_id)).id, model_class(schema))
 
     def newest(self, limit: int, before: str | None, among: dict[str, Any]) -> list[Expectation]:
         among |= {name: self._seconds(among.get(name)) for name in ("since", "until")}
         checked = _checked(JobFilter, among)
-        if limit < 1:
-            raise InvalidRequest("limit: must be at least 1")
+        if not isinstance(limit, int) or limit < 1:
+            raise InvalidRequest("limit: must be a whole number, at least 1")
         return [
             Expectation(j.id) for j in queries.newest(self.link.open().db, checked, limit, before)
         ]
@@ -83,6 +82,16 @@ class Desk:
         scope = OVERALL if account is None else account_scope(_checked(Name, account))
         control.set_budget(self.link.open(), scope, given)
 
+    def _build(self, fields: Mapping[str, Any]) -> Built:
+        return build_request(fields, self.link.open().templates), model_class(fields.get("schema"))
+
+    def _store(self, built: list[Built]) -> list[Expectation]:
+        job_ids = submit(self.link.open(), (NewJob(request) for request, _ in built))
+        return [
+            Expectation(job_id, model, None if request.fallback is None else request)
+            for job_id, (request, model) in zip(job_ids, built, strict=True)
+        ]
+
     def _seconds(self, moment: Moment | None) -> float | None:
         """A date, or a time with no zone, is read in the budget's time zone."""
         if moment is None:
@@ -98,7 +107,7 @@ class Desk:
 def _item_fields(name: object, item: Item, shared: Mapping[str, Any]) -> Mapping[str, Any]:
     own: Any = {"prompt": item} if isinstance(item, str) else item
     if not isinstance(own, Mapping):
-        raise InvalidRequest(f"{name}: must be a prompt, or a dict of request fields")
+        raise InvalidRequest("must be a prompt, or a dict of request fields")
     fields: dict[str, Any] = {"entity": str(name), **shared, **own}
     if isinstance(shared.get("variables"), Mapping) and isinstance(own.get("variables"), Mapping):
         fields["variables"] = {**shared["variables"], **own["variables"]}

@@ -29,9 +29,10 @@ class Cursor:
     def time_left(self) -> float | None:
         if self._give_up_at is None:
             return None
-        if (left := self._give_up_at - time.monotonic()) <= 0:
+        # A reader that was slow itself still gets the rest of a job that has ended.
+        if (left := self._give_up_at - time.monotonic()) <= 0 and not self._watch.done():
             raise WaitTimeout(self._watch.job_id)
-        return left
+        return max(left, 0)
 
     def _from_redis(self) -> bytes:
         with suppress(RedisError):
@@ -48,9 +49,10 @@ class Cursor:
         if isinstance(ending, JobFailed):
             raise ending
         is_same_call = ending.source == "provider" and ending.attempts == self._attempt
-        if self._seen and not is_same_call:
+        whole = ending.text.encode()
+        if self._seen and not (is_same_call and whole.startswith(self._seen)):
             raise self._restarted()
-        return ending.text.encode()[len(self._seen) :]
+        return whole[len(self._seen) :]
 
     def _restarted(self) -> StreamRestarted:
         return StreamRestarted(

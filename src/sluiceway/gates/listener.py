@@ -80,6 +80,8 @@ class Listener:
 
     def _listen(self, pubsub: Any) -> None:
         connected = pubsub.connection._sock
+        # The in-process Redis of `testing.fake` has no real socket to wait on, so it is polled.
+        patience = 1 if isinstance(connected, socket.socket) else 0.005
         with selectors.DefaultSelector() as selector:
             selector.register(self._bell, selectors.EVENT_READ)
             selector.register(connected, selectors.EVENT_READ)
@@ -88,7 +90,7 @@ class Listener:
                 self._apply_changes(pubsub)
                 while response := pubsub.parse_response(block=False, timeout=0):
                     self._dispatch(pubsub.handle_message(response))
-                if any(key.fileobj is self._bell for key, _ in selector.select(timeout=1)):
+                if any(key.fileobj is self._bell for key, _ in selector.select(patience)):
                     self._bell.recv(4096)
 
     def _apply_changes(self, pubsub: Any) -> None:

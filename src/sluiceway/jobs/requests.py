@@ -45,7 +45,7 @@ def as_json(fields: Mapping[str, Any]) -> Json:
         if "fallback" in given:
             given["fallback"] = _as_instance(model, given["fallback"])
     if isinstance(fallback := given.get("fallback"), BaseModel):
-        given["fallback"] = fallback.model_dump(mode="json", by_alias=True)
+        given["fallback"] = fallback.model_dump(mode="json", by_alias=True, round_trip=True)
     return given
 
 
@@ -110,10 +110,8 @@ def _check_bounds(given: Json) -> None:
 
 def _check_request(request: Request) -> None:
     for index, message in enumerate(request.messages):
-        if message.get("role") not in ROLES:
-            raise InvalidRequest(f"messages.{index}: `role` must be one of {', '.join(ROLES)}")
-        if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
-            raise InvalidRequest(f"messages.{index}: `content` must be text or a list of parts")
+        if problem := _message_problem(message):
+            raise InvalidRequest(f"messages.{index}: {problem}")
     if reserved := RESERVED_PARAMS.intersection(request.params):
         raise InvalidRequest(
             f"params: may not set {', '.join(sorted(reserved))}. "
@@ -127,6 +125,21 @@ def _check_request(request: Request) -> None:
         _check_schema(request.json_schema, request.fallback)
     elif not isinstance(request.fallback, str | None):
         raise InvalidRequest("fallback: must be text, unless there is a `schema`")
+
+
+def _message_problem(message: Json) -> str | None:
+    content, tool_calls = message.get("content"), message.get("tool_calls")
+    if message.get("role") not in ROLES:
+        return f"`role` must be one of {', '.join(ROLES)}"
+    if tool_calls and not _is_list_of_dicts(tool_calls):
+        return "`tool_calls` must be a list of dicts"
+    if isinstance(content, str) or _is_list_of_dicts(content) or (content is None and tool_calls):
+        return None
+    return "`content` must be text or a list of parts, each a dict"
+
+
+def _is_list_of_dicts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(each, dict) for each in value)
 
 
 def _check_schema(schema: Json, fallback: Any) -> None:

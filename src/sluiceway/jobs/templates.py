@@ -13,6 +13,8 @@ from sluiceway.jobs.bounds import MAX_REQUEST_BYTES
 if TYPE_CHECKING:
     from jinja2 import Environment
 
+TOO_LARGE = "it renders to over 20 MB"
+
 
 class Templates:
     """Jinja2 is imported at first use, since many apps never render a template."""
@@ -26,7 +28,7 @@ class Templates:
             for piece in self._jinja.get_template(name).generate(variables):
                 pieces.append(piece)
                 if (size := size + len(piece)) > MAX_REQUEST_BYTES:
-                    raise ValueError("it renders to over 20 MB")
+                    raise ValueError(TOO_LARGE)
         return "".join(pieces)
 
     def variables(self, name: str) -> set[str]:
@@ -73,11 +75,14 @@ class Templates:
         except TemplateNotFound as error:
             where = ", ".join(map(str, self._folders)) or "any folder: set `templates`"
             raise InvalidRequest(f"template {error.name!r} is not in {where}") from None
+        except MemoryError:
+            raise InvalidRequest(f"template {name!r}: {TOO_LARGE}") from None
         except TemplateSyntaxError as error:
             raise InvalidRequest(f"template {name!r}, line {error.lineno}: {error}") from None
         except (
             TemplateError,
             ArithmeticError,
+            LookupError,
             OSError,
             RecursionError,
             TypeError,

@@ -1,5 +1,6 @@
 """`fake`: the real pipeline, with no server and no key."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from sluiceway.providers.base import Provider
 from sluiceway.providers.offline import Offline
 from sluiceway.testing.in_process import in_process_worker
 from sluiceway.testing.scripted import Asked, Scripted
+
+NO_REDIS = "redis://sluiceway-fake.invalid"
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,11 @@ def fake(answers: Mapping[str, Any], settings: Settings | None = None) -> Iterat
 
     with ExitStack() as stack:
         folder, redis = stack.enter_context(TemporaryDirectory()), FakeServer()
-        changes = _harmless(settings := settings or Settings(), f"sqlite:///{folder}/fake.db")
+        database_url = f"sqlite:///{folder}/fake.db"
+        # Settings that are read inside the block then need none of the real servers' variables.
+        servers = {"SLUICEWAY_DATABASE_URL": database_url, "SLUICEWAY_REDIS_URL": NO_REDIS}
+        stack.enter_context(mock.patch.dict(os.environ, servers))
+        changes = _harmless(settings := settings or Settings(), database_url)
 
         def services_for(own: Settings) -> Services:
             gateway = Gateway(FakeRedis(server=redis, protocol=2))
