@@ -137,10 +137,13 @@ def test_pause_holds_jobs_until_resume_and_cancel_takes_only_its_filter(stack):
     client = stack.start()
     kept, dropped = client.submit("Keep", run="a"), client.submit("Drop", run="b")
     await_state(kept, "waiting")
+    await_state(dropped, "waiting")
 
     assert "waiting for main to be resumed" in sluiceway("show", kept.id).stdout
     assert report("status")["providers"]["main"]["state"] == "paused"
     assert "sluiceway resume main" in sluiceway("doctor").stdout
+    forget_providers(stack)
+    assert report("show", dropped.id)["waiting"]["reason"] == "paused"
     assert report("cancel", "--run", "b") == {"cancelled": 1}
     assert stack.sim.requests == []
 

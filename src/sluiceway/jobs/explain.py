@@ -15,7 +15,7 @@ from sluiceway.store import lines, overrides, queries
 from sluiceway.store.queries import JobRow
 
 MESSAGES: dict[Reason, str] = {
-    "turn": "for a free slot on a worker",
+    "turn": "for its turn, or for a free slot on a worker",
     "rpm": "for the requests a minute of {}",
     "tpm": "for the tokens a minute of {}",
     "max_concurrency": "for a place under the max_concurrency of {}",
@@ -45,8 +45,11 @@ def _waiting(services: Services, row: JobRow) -> Waiting:
     if ahead is not None and providers and services.has_redis:
         with suppress(RedisError):
             reason, seconds = _binding_limit(services, row, providers, ahead + 1)
-    subject = " or ".join(providers) or row.line.partition(":")[2]
-    message = f"It is waiting {MESSAGES[reason].format(subject)}."
+    # Without the workers' settings, the line's name is all that is known of its providers.
+    names = providers or row.line.partition(":")[2].split("+")
+    if ahead is not None and overrides.paused(services.db).issuperset(names):
+        reason, seconds = "paused", None
+    message = f"It is waiting {MESSAGES[reason].format(' or '.join(names))}."
     if _lacks_a_worker(services, row):
         message += f" No worker is taking {PRIORITIES[row.priority]} jobs."
     return Waiting(

@@ -1,5 +1,6 @@
 """What Celery's worker may know and say of a job. Its events and `inspect` reach Flower."""
 
+import re
 from typing import Any
 
 from celery.worker.request import Request as CeleryRequest
@@ -22,6 +23,8 @@ class Request(CeleryRequest):  # type: ignore[misc]
     def send_event(self, type: str, **fields: Any) -> None:
         if type == "task-failed" and "kind='cancelled'" in fields["exception"]:
             type, fields = "task-revoked", {"terminated": False, "signum": None, "expired": False}
+        elif type == "task-failed" and not fields["exception"].startswith("JobFailed("):
+            fields["exception"] = re.split(r"\W", fields["exception"])[0]  # The rest may quote.
         for text in fields.keys() & {"result", "traceback"}:
             fields[text] = None
         super().send_event(type, **fields)

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from flower import command, urls
 from flower.app import Flower, rewrite_handler
 from flower.inspector import Inspector
+from kombu.pools import ProducerPool
 from tornado.httputil import HTTPServerRequest
 from tornado.options import options
 
@@ -21,9 +22,10 @@ from sluiceway.tasks import app
 log = logging.getLogger(__name__)
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1", "[::1]")
-COLUMNS = "uuid,state,result,routing_key,received,runtime,worker"
+COLUMNS = "uuid,state,result,routing_key,received,runtime"
 MOST_TASKS = 10_000
 INSPECTIONS = 2  # At once. Each takes two connections, and hosted plans allow few.
+BROADCASTS = 16
 
 
 class Monitor(Flower):  # type: ignore[misc]
@@ -47,8 +49,9 @@ def serve(services: Services, address: str | None, port: int | None) -> None:
     _configure(address, port)
     services.db.now()  # Says so now if the database is away or has no tables.
     app.link = Link(lambda: services)
-    # A broadcast holds one connection while it waits for another, so a small pool would deadlock.
-    app.pool = app.connection_for_write().Pool(2 * (INSPECTIONS + 1))
+    # A broadcast fails if no producer is free. The pools open only as many as are used at once.
+    app.pool = app.connection_for_write().Pool(2 * BROADCASTS)
+    app.amqp.producer_pool = ProducerPool(app.pool, limit=BROADCASTS)
     monitor = Monitor(services)
     try:
         port = monitor.start_http_server()
