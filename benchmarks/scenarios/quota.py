@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks.harness.bench import SYSTEMS, Bench, Figures
 from benchmarks.harness.peer import PLAIN
 from benchmarks.harness.scoring import OURS, Row, Target
-from benchmarks.harness.system import MAX_TOKENS, prompts
+from benchmarks.harness.system import MAX_TOKENS, System, prompts
 from sluiceway.testing.simulator import Record
 
 RPM = 1200
@@ -60,8 +60,9 @@ def _backlog(
     jobs, skip_s, window_s = bench.size((2000, skip_s, 20), (100, 1, 2))
     with bench.system(name, provider, **known) as system:
         system.start_workers(bench.size(2, 1), 50)
+        warm_up = _warm_up(system) if known else 0  # One that must learn gets no head start.
         system.send_all(prompts(jobs), priority="low")
-        system.wait_for(system.answered)
+        system.wait_for(lambda: system.sim.totals.calls)
         start = system.sim.requests[0].arrived_at + skip_s
         time.sleep(max(0, start + window_s + 0.2 - time.time()))
         runs, answered, records = system.task_runs(), system.answered(), system.sim.requests
@@ -73,5 +74,15 @@ def _backlog(
         "tokens": share_used(sum(charges), TPM, window_s),
         "429s": share_of_429s(records),
         "429s in window": share_of_429s(window),
-        "runs": runs / answered,
+        "runs": (runs - warm_up) / (answered - warm_up),
     }
+
+
+def _warm_up(system: System) -> int:
+    """A few jobs, too far apart to wait for quota, so that each is one task run."""
+    texts = prompts(4)
+    for text in texts:
+        system.work_off([text])
+    time.sleep(1)  # The buckets fill again.
+    system.sim.reset()
+    return len(texts)
