@@ -1,4 +1,5 @@
 import argparse
+import logging
 import sys
 import time
 from collections import Counter
@@ -22,6 +23,7 @@ def main() -> int:
     if not 1 <= given.faults <= given.jobs:
         parser.error("--faults must be from 1 to the number of jobs")
 
+    logging.getLogger("sluiceway").setLevel(logging.ERROR)  # It would warn of every outage.
     began, sabotage = time.monotonic(), SABOTAGES.get(given.without, nothing)
     seen = run_trial(given.seed, given.jobs, given.faults, given.kinds, sabotage)
     print(f"\nSeed {given.seed}, {len(seen.faults)} faults, {time.monotonic() - began:.0f} s")

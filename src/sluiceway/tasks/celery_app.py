@@ -8,7 +8,7 @@ from celery.app.amqp import AMQP
 from celery.app.control import Control
 from celery.schedules import crontab
 from celery.utils.functional import maybe_list
-from kombu import Connection, Queue
+from kombu import Connection, Exchange, Queue
 from kombu.pools import ProducerPool
 from redis.connection import parse_url
 
@@ -27,7 +27,7 @@ TRANSPORT_OPTIONS = {
 }
 
 CONFIG = {
-    "task_queues": [Queue(name, routing_key=name) for name in QUEUES],
+    "task_queues": [Queue(name, Exchange("sluiceway"), name) for name in QUEUES],
     "task_routes": {"sluiceway.*": {"queue": QUEUES[0]}},  # Beat's. A job names its own queue.
     "task_acks_late": True,  # With a multiplier of 1, a worker takes only what it can start.
     "worker_prefetch_multiplier": 1,
@@ -51,6 +51,11 @@ CONFIG = {
 
 
 class Cancelling(Control):  # type: ignore[misc]
+    def __init__(self, app: Celery) -> None:
+        super().__init__(app)
+        # The mailbox would fail rather than wait for one of our few producers. It makes its own.
+        self.mailbox._producer_pool = None
+
     def revoke(self, task_id: str | list[str], *args: Any, **options: Any) -> None:
         """Celery's own revoke would never reach a job that waits in the line."""
         for job_id in maybe_list(task_id):

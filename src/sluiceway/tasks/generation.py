@@ -34,10 +34,12 @@ class Runner(Protocol):
 
     def told(self, job_id: str, lease: str) -> None: ...
 
+    def drain(self, grace: float | None = None) -> None: ...
+
 
 class Generate(Task):  # type: ignore[misc]
     name = TASK_NAME
-    Request = "sluiceway.tasks.checked_request:CheckedRequest"
+    Request = "sluiceway.tasks.request:Request"
     runner: Runner | None = None
     max_retries = None  # The pipeline counts attempts.
     throws = (JobFailed,)

@@ -1,0 +1,133 @@
+"""Redis stops, freezes, or comes back empty."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from kombu.transport import redis as stock
+
+from sluiceway.gates.queues import QUEUES
+from sluiceway.tasks import generate, transport
+from sluiceway.testing.simulator import Answer
+from tests.support.faults import HANG, altered_worker, frozen, stopped
+from tests.support.waiting import wait_until
+
+
+def use_the_stock_transport():
+    transport.Transport = stock.Transport
+
+
+def restart_redis_during_a_call(stack, redis_server):
+    stack.sim.script(Answer(delay=4))
+    job = stack.client.submit("Hello")
+    wait_until(lambda: stack.sim.requests)
+    redis_server.restart()
+    return job
+
+
+def test_a_worker_and_its_call_outlive_a_restart(stack, redis_server):
+    client = stack.start()
+
+    job = restart_redis_during_a_call(stack, redis_server)
+
+    assert job.result(30).attempts == 1
+    assert client.submit("And now?").result(30).attempts == 1
+    assert stack.processes[0].stop() == 0
+
+
+def test_on_kombus_own_transport_the_worker_would_die(stack, redis_server):
+    """When this fails, kombu has been mended and that part of our transport can go."""
+    worker = altered_worker(stack, use_the_stock_transport)
+
+    restart_redis_during_a_call(stack, redis_server)
+
+    wait_until(lambda: "Unrecoverable error: AttributeError" in worker.log, 30, "the crash")
+
+
+@pytest.mark.parametrize("outage", [stopped, frozen])
+def test_without_redis_jobs_are_accepted_and_no_call_starts(stack, redis_server, outage):
+    stack.sim.on("early", Answer(delay=1))
+    client = stack.start()
+    early = generate.delay("early")
+    wait_until(lambda: stack.sim.requests)
+
+    with outage(redis_server):
+        late = generate.delay("late")
+        assert early.get(timeout=40)["attempts"] == 1
+        assert (stack.sim.totals.calls, client.job(late.id).status()) == (1, "waiting")
+
+    assert late.get(timeout=40)["attempts"] == 1
+    assert stack.sim.totals.calls == 2
+
+
+def test_messages_lost_with_redis_are_published_again_and_readers_hear(stack, redis_server):
+    results = [generate.delay(f"{p} {n}", priority=p) for n in range(5) for p in ("high", "low")]
+
+    with ThreadPoolExecutor(len(results)) as readers:
+        replies = [readers.submit(result.get, timeout=60) for result in results]
+        wait_until(lambda: len(stack.redis.pubsub_channels("celery-task-meta-*")) == len(results))
+        redis_server.restart()
+        stack.worker()
+
+    assert [reply.result()["job_id"] for reply in replies] == [result.id for result in results]
+    assert stack.sim.totals.calls == len(results)
+
+
+def test_a_job_stored_but_never_published_runs(stack):
+    client = stack.start()
+    stack.redis.execute_command("ACL", "SETUSER", "default", "-lpush")
+    try:
+        job = client.submit("Hello")
+        assert (job.status(), stack.redis.exists(*QUEUES)) == ("queued", 0)
+    finally:
+        stack.redis.execute_command("ACL", "SETUSER", "default", "+lpush")
+
+    assert job.result(30).attempts == 1
+
+
+def test_a_message_that_merely_waits_in_its_queue_is_not_published_again(stack):
+    stack.worker("--queues", "high")
+    stack.client.submit("Nobody serves this queue", priority="low")
+    lost = stack.client.submit("This one is lost", priority="medium")
+    stack.redis.delete("sluiceway.medium")
+
+    wait_until(lambda: stack.redis.llen("sluiceway.medium"))
+
+    assert lost.id in stack.redis.lindex("sluiceway.medium", 0).decode()
+    assert stack.redis.llen("sluiceway.low") == 1
+
+
+def test_an_emptied_redis_allows_at_most_one_extra_burst(stack, redis_server):
+    per_second, burst = 5, 10
+    client = stack.start({"rpm": 60 * per_second, "burst": burst / per_second})
+    began = time.time()
+    jobs = [client.submit(f"Job {n}") for n in range(35)]
+    wait_until(lambda: stack.sim.totals.calls > burst)
+
+    redis_server.flush()
+
+    assert {job.result(60).attempts for job in jobs} == {1}
+    for count, request in enumerate(stack.sim.requests, start=1):
+        assert count <= 2 * burst + per_second * (request.arrived_at - began) + 1
+
+
+def test_a_worker_started_before_redis_waits_for_it(stack, redis_server):
+    with stopped(redis_server):
+        worker = stack.spawn("worker")
+        job = stack.client.submit("Hello")
+        wait_until(lambda: "Cannot connect" in worker.log, 40)
+
+    assert job.result(40).attempts == 1
+
+
+def test_sigterm_ends_a_worker_that_has_no_redis(stack, redis_server):
+    stack.sim.script(HANG)
+    job = stack.start().submit("Hello")
+    worker = stack.processes[0]
+    wait_until(lambda: stack.sim.requests)
+
+    with stopped(redis_server):
+        wait_until(lambda: "Cannot connect" in worker.log)
+        assert worker.stop() == 0
+
+    assert job.status() == "queued"
