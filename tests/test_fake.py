@@ -131,3 +131,9 @@ def test_each_block_starts_empty():
         with fake({"": answer}):
             assert client.jobs() == []
             assert client.submit("Hello", key="k").result(10).text == answer
+
+
+def test_a_result_is_heard_without_asking_the_database(monkeypatch):
+    monkeypatch.setattr("sluiceway.jobs.watcher.TICK_S", 3600)
+    with fake({"": "timeout"}) as model:
+        assert list(model.client.submit("Hello", fallback="later").stream(30)) == ["later"]

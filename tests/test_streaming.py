@@ -105,7 +105,7 @@ def test_the_text_is_whole_though_redis_comes_back_empty_in_mid_stream(stack, re
     stream = job.stream(60)
     beginning = next(stream)
 
-    getattr(redis_server)()
+    redis_server.restart()
 
     assert beginning + "".join(stream) == STORY
     assert stack.sim.totals.calls == 1

@@ -17,6 +17,7 @@ from sluiceway.gates.gateway import Gateway
 Callback = Callable[[bytes | None], object]
 
 RECONNECT_S = 0.5
+POLL_S = 0.005
 
 
 class Listener:
@@ -80,17 +81,19 @@ class Listener:
 
     def _listen(self, pubsub: Any) -> None:
         connected = pubsub.connection._sock
-        # The in-process Redis of `testing.fake` has no real socket to wait on, so it is polled.
-        patience = 1 if isinstance(connected, socket.socket) else 0.005
+        # The in-process Redis of `testing.fake` is polled: its socket has a made-up number.
+        is_real = isinstance(connected, socket.socket)
         with selectors.DefaultSelector() as selector:
             selector.register(self._bell, selectors.EVENT_READ)
-            selector.register(connected, selectors.EVENT_READ)
+            if is_real:
+                selector.register(connected, selectors.EVENT_READ)
             # redis-py may reconnect by itself, and then this socket is no longer the one to watch.
             while not self._closed.is_set() and pubsub.connection._sock is connected:
                 self._apply_changes(pubsub)
                 while response := pubsub.parse_response(block=False, timeout=0):
                     self._dispatch(pubsub.handle_message(response))
-                if any(key.fileobj is self._bell for key, _ in selector.select(patience)):
+                ready = selector.select(timeout=1 if is_real else POLL_S)
+                if any(key.fileobj is self._bell for key, _ in ready):
                     self._bell.recv(4096)
 
     def _apply_changes(self, pubsub: Any) -> None:

@@ -57,6 +57,7 @@ def export_run(run: str) -> None:
     tally = Tally(run)
     with closing(open_services()) as services:
         sys.stdout.buffer.writelines(write_recording(run, tally.counting(_read(services.db, run))))
+    sys.stdout.buffer.flush()  # A full disk must show before we say that it is done.
     click.echo(f"Exported {tally}", err=True)
 
 
