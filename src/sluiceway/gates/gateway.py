@@ -8,7 +8,7 @@ from functools import cached_property
 from importlib.resources import files
 from typing import Any
 
-from redis import BlockingConnectionPool, Redis, RedisError
+from redis import BlockingConnectionPool, Redis, RedisError, ResponseError
 from redis.exceptions import NoScriptError
 
 from sluiceway.batching import Batcher
@@ -100,10 +100,17 @@ class Gateway:
     def _pipelined(self, commands: list[Command]) -> list[Any]:
         if not commands:
             return []
-        with self.client.pipeline(transaction=False) as pipeline:
-            for command in commands:
-                pipeline.pipeline_execute_command(*command)
-            return pipeline.execute(raise_on_error=False)
+        # Straight on a connection: the client's own pipeline costs more than the commands do.
+        pool = self.client.connection_pool
+        connection: Any = pool.get_connection()
+        try:
+            connection.send_packed_command(connection.pack_commands(commands))
+            return [_read(connection) for _ in commands]
+        except BaseException:
+            connection.disconnect()  # Its next user would read our replies.
+            raise
+        finally:
+            pool.release(connection)
 
     def _spelt_out(self, command: Command) -> Command:
         """A script goes in full the first time, since sending it again would break the order."""
@@ -114,3 +121,10 @@ class Gateway:
             return ("EVALSHA", script.sha, *arguments)
         self._sent.add(script)
         return ("EVAL", script.source, *arguments)
+
+
+def _read(connection: Any) -> Any:
+    try:
+        return connection.read_response()
+    except ResponseError as error:
+        return error

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from functools import cache
 
-from sqlalchemy import Connection, Executable, select, update
+from sqlalchemy import Connection, select, update
+from sqlalchemy.sql.expression import ReturnsRows
 
 from sluiceway.config.sections import BudgetSettings
 from sluiceway.models import budgets
@@ -14,6 +14,7 @@ from sluiceway.policy.budgets import Alert, BudgetKey, BudgetState, blocker, cap
 from sluiceway.store import overrides
 from sluiceway.store.batch import batch, insert_batch, rows
 from sluiceway.store.database import Database
+from sluiceway.store.prepared import Prepared
 
 _STATE = budgets.c["scope", "period", "cap", "spent", "uncertain", "held"]
 _SUMS = ("spent", "uncertain", "held")
@@ -47,10 +48,7 @@ def set_aside(
         key._asdict() | {"cap": cap_of(key, settings, stored), "held": asked[key]}
         for key in sorted(asked)
     ]
-    after = {
-        BudgetKey(*row[:2]): BudgetState(*row)
-        for row in connection.execute(_holding(connection.dialect.name), rows(added))
-    }
+    after = {BudgetKey(*row[:2]): BudgetState(*row) for row in _hold(connection, rows(added))}
     if all(budget.fits(0) for budget in after.values()):
         return [None] * len(wanted), []
 
@@ -77,8 +75,7 @@ def apply(
         for key, move in sorted(moves.items())
     ]
     alerts = []
-    moving = _moving(connection.dialect.name)
-    for *state, warned, exhausted in connection.execute(moving, rows(given)).all():
+    for *state, warned, exhausted in _move(connection, rows(given)):
         budget = BudgetState(*state)
         if warn_at and budget.cap:
             if not warned and budget.used >= warn_at * budget.cap:
@@ -111,16 +108,16 @@ def _is_first(connection: Connection, alert: Alert) -> bool:
     return connection.execute(update(budgets).where(*same, ~flag).values({flag: True})).rowcount > 0
 
 
-@cache
-def _holding(dialect: str) -> Executable:
+@Prepared
+def _hold(dialect: str) -> ReturnsRows:
     insertion = insert_batch(dialect, budgets, ("scope", "period", "cap", "held"))
     changes = {"cap": insertion.excluded.cap, "held": budgets.c.held + insertion.excluded.held}
     upsert = insertion.on_conflict_do_update(index_elements=budgets.primary_key, set_=changes)
     return upsert.returning(*_STATE)
 
 
-@cache
-def _moving(dialect: str) -> Executable:
+@Prepared
+def _move(dialect: str) -> ReturnsRows:
     # An upsert locks rows in the order given, which an UPDATE does not promise.
     insertion = insert_batch(dialect, budgets, ("scope", "period", *_SUMS))
     changes = {name: budgets.c[name] + insertion.excluded[name] for name in _SUMS}

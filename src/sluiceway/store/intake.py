@@ -3,9 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
 
-from sqlalchemy import Connection, Executable, func, select, text, update
+from sqlalchemy import Connection, func, select, text, update
 
 from sluiceway.config.sections import QueuesSettings
 from sluiceway.errors import InvalidRequest, QueueFull
@@ -16,6 +15,7 @@ from sluiceway.schemas import PRIORITIES, STAND_INS, Json
 from sluiceway.store import endings, lines
 from sluiceway.store.batch import batch, insert_batch, rows
 from sluiceway.store.database import Database
+from sluiceway.store.prepared import Prepared
 from sluiceway.store.recordings import identical
 
 _NEW = (
@@ -23,6 +23,9 @@ _NEW = (
     *("canvas", "fingerprint", "live_key", "conversation", "occurrence", "retry_of", "created_at"),
     *("deadline_at", "line", "turn", "due_at", "waiting_for", "input_estimate", "max_tokens"),
     *("published_at", "prompt_version"),
+)
+_INSERT = Prepared(
+    lambda dialect: insert_batch(dialect, jobs, _NEW).on_conflict_do_nothing().returning(jobs.c.id)
 )
 _keys = batch(jobs.c.live_key)
 _KEY_HOLDERS = select(
@@ -167,7 +170,7 @@ def _insert(
         else:
             row.update(state="queued", published_at=now)
             queue_space[spot.priority] -= 1
-    stored = set(connection.scalars(_insertion(connection.dialect.name), rows(fresh)))
+    stored = {row.id for row in _INSERT(connection, rows(fresh))}
     for row in fresh:
         # A clash on the id is no fault: a callback can be sent twice.
         clashed = row["live_key"] and row["id"] not in stored
@@ -178,8 +181,3 @@ def _insert(
         for row in fresh
         if row["state"] == "queued" and row["id"] in stored
     ]
-
-
-@cache
-def _insertion(dialect: str) -> Executable:
-    return insert_batch(dialect, jobs, _NEW).on_conflict_do_nothing().returning(jobs.c.id)

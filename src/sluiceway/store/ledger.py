@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from enum import Enum, auto
-from functools import cache
 
-from sqlalchemy import Connection, Executable, case, delete, func, tuple_, update
+from sqlalchemy import Connection, case, delete, func, tuple_, update
 
 from sluiceway.config.sections import BudgetSettings
 from sluiceway.models import attempts, jobs
@@ -17,6 +16,7 @@ from sluiceway.schemas import Json, Request
 from sluiceway.store import budgets
 from sluiceway.store.batch import batch, insert_batch, json_text, rows
 from sluiceway.store.database import Database
+from sluiceway.store.prepared import Prepared
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +49,7 @@ class Booking:
 
 
 _leases = batch(jobs.c.id, jobs.c.lease)
-_FENCE = (
+_FENCE = Prepared(
     update(jobs)
     .where(jobs.c.id == _leases.c.id, jobs.c.lease == _leases.c.lease, jobs.c.finished_at.is_(None))
     .values(released_at=None)
@@ -59,6 +59,13 @@ _OPENED = (
     *("job_id", "number", "started_at", "day", "account", "run", "entity", "prompt_version"),
     *("provider", "model", "billing", "hold", "request"),
 )
+_OPEN = Prepared(
+    lambda dialect: (
+        insert_batch(dialect, attempts, _OPENED)
+        .on_conflict_do_nothing()
+        .returning(attempts.c.job_id)
+    )
+)
 _CLOSED = (
     *("billing", "cost", "price", "latency_ms", "error", "input_tokens", "cached_tokens"),
     *("cache_write_tokens", "output_tokens", "reasoning_tokens"),
@@ -66,7 +73,7 @@ _CLOSED = (
 _TEXTS = ("response", "error_message")
 _closing = batch(*(attempts.c[name] for name in ("job_id", "number", "model", *_CLOSED, *_TEXTS)))
 _is_kept = attempts.c.request.is_not(None)  # The job may have been erased during the call.
-_CLOSE = (
+_CLOSE = Prepared(
     update(attempts)
     .where(
         attempts.c.job_id == _closing.c.job_id,
@@ -88,12 +95,12 @@ def hold(
         now = db.now()
         day = day_of(now, settings.timezone)
         leases = sorted((each.job_id, each.lease) for each in holds)
-        fenced = connection.execute(_FENCE, rows({"id": i, "lease": lease} for i, lease in leases))
+        fenced = _FENCE(connection, rows({"id": i, "lease": lease} for i, lease in leases))
         ours = {(row.id, row.lease) for row in fenced}
         valid = [each for each in holds if (each.job_id, each.lease) in ours]
         # One that is there already was granted by a commit whose answer was lost.
         opening = rows(_opened(each, now, day) for each in valid)
-        written = set(connection.scalars(_opening(connection.dialect.name), opening))
+        written = {row.job_id for row in _OPEN(connection, opening)}
         paid = [each for each in valid if each.job_id in written and each.amount]
         wanted = [(_budgets(each.request, day), each.amount) for each in paid]
         blockers, alerts = budgets.set_aside(connection, wanted, settings)
@@ -116,19 +123,13 @@ def book(connection: Connection, bookings: Sequence[Booking], warn_at: Decimal) 
     if not bookings:
         return []
     moves: defaultdict[BudgetKey, budgets.Move] = defaultdict(budgets.Move)
-    for closed in connection.execute(_CLOSE, rows(map(_closed, bookings))).all():
+    for closed in _CLOSE(connection, rows(map(_closed, bookings))):
         if closed.hold or closed.cost:
             for key in budgets_of(closed.account, closed.run, closed.day):
                 moves[key].held -= closed.hold
                 moves[key].spent += closed.cost
                 moves[key].uncertain += closed.hold if closed.billing == "uncertain" else 0
     return budgets.apply(connection, moves, warn_at)
-
-
-@cache
-def _opening(dialect: str) -> Executable:
-    insertion = insert_batch(dialect, attempts, _OPENED)
-    return insertion.on_conflict_do_nothing().returning(attempts.c.job_id)
 
 
 def _budgets(request: Request, day: str) -> list[BudgetKey]:

@@ -2,18 +2,31 @@
 
 from collections.abc import Iterable, Sequence
 
-from sqlalchemy import Connection, Double, Text, bindparam, func, select, tuple_, update
+from sqlalchemy import (
+    Connection,
+    Double,
+    Integer,
+    Text,
+    bindparam,
+    func,
+    literal_column,
+    select,
+    tuple_,
+    update,
+)
 
 from sluiceway.models import jobs
 from sluiceway.policy.line import Notice, Spot, Turns, Waiter
 from sluiceway.store.batch import batch, ids, rows
 from sluiceway.store.database import Database
+from sluiceway.store.prepared import Prepared
 
 # A Celery retry is already on its way to a job that backs off. Only a lost one is made up for.
 BACKOFF_GRACE_S = 2.0
 # A released job that has run this long without taking quota is with a dead worker.
 ON_ITS_WAY_S = 2.0
 
+_ONE = literal_column("1", Integer)  # As a parameter, a prepared plan would not know it is small.
 _now = bindparam("now", type_=Double)
 _ours = jobs.c.scope == bindparam("in_scope", type_=Text)
 _in_line = (jobs.c.turn.is_not(None), _ours)
@@ -25,36 +38,43 @@ _beside = select(jobs.c.turn).where(
     *_in_line, jobs.c.line == _spots.c.line, jobs.c.priority == _spots.c.priority
 )
 _own = _beside.where(jobs.c.account == _spots.c.account)
-_TURNS = select(
-    _spots,
-    _beside.order_by(jobs.c.turn, jobs.c.created_at).limit(1).scalar_subquery(),
-    _own.order_by(jobs.c.turn.desc()).limit(1).scalar_subquery(),
+_TURNS = Prepared(
+    select(
+        _spots,
+        _beside.order_by(jobs.c.turn, jobs.c.created_at)
+        .limit(_ONE)
+        .scalar_subquery()
+        .label("head"),
+        _own.order_by(jobs.c.turn.desc()).limit(_ONE).scalar_subquery().label("last"),
+    )
 )
 
 # DISTINCT would read every waiting job. This hops from each name to the next in the index.
-_first = select(jobs.c.line).where(*_in_line).order_by(jobs.c.line).limit(1)
+_first = select(jobs.c.line).where(*_in_line).order_by(jobs.c.line).limit(_ONE)
 _hops = select(_first.scalar_subquery().label("line")).cte("hops", recursive=True)
 _hops = _hops.union_all(
     select(_first.where(jobs.c.line > _hops.c.line).correlate(_hops).scalar_subquery()).where(
         _hops.c.line.is_not(None)
     )
 )
-_NAMES = select(_hops.c.line).where(_hops.c.line.is_not(None))
+_NAMES = Prepared(select(_hops.c.line).where(_hops.c.line.is_not(None)))
 
-_HEAD = (
+_HEAD = Prepared(
     select(*_waiter)
     .where(*_in_line, jobs.c.line == bindparam("name"))
     .order_by(*_order)
     .limit(bindparam("most"))
 )
-_ON_THEIR_WAY = select(*_waiter).where(
-    jobs.c.released_at.is_not(None),
-    _ours,
-    (jobs.c.state == "queued") | (jobs.c.released_at > _now - ON_ITS_WAY_S),
+_ON_THEIR_WAY = Prepared(
+    select(*_waiter).where(
+        jobs.c.released_at.is_not(None),
+        _ours,
+        (jobs.c.state == "queued") | (jobs.c.released_at > _now - ON_ITS_WAY_S),
+    )
 )
 
 _ids = batch(jobs.c.id)
-_RELEASE = (
+_RELEASE = Prepared(
     update(jobs)
     .where(jobs.c.id == _ids.c.id, func.coalesce(jobs.c.turn, -1) >= 0)  # Found by id alone.
     .values(state="queued", turn=None, due_at=None, released_at=_now, published_at=_now)
@@ -81,31 +101,31 @@ _ENTER = (
 
 def turns(connection: Connection, scope: str, spots: Iterable[Spot]) -> Turns:
     given = [spot._asdict() for spot in set(spots)]
-    found = connection.execute(_TURNS, rows(given, in_scope=scope)) if given else ()
+    found = _TURNS(connection, rows(given, in_scope=scope)) if given else ()
     return Turns({Spot(*row[:3]): (row[3], row[4]) for row in found})
 
 
-def names(db: Database, scope: str) -> Sequence[str]:
+def names(db: Database, scope: str) -> list[str]:
     with db.connect() as connection:
-        return connection.scalars(_NAMES, {"in_scope": scope}).all()
+        return [row.line for row in _NAMES(connection, {"in_scope": scope})]
 
 
 def head(db: Database, scope: str, line: str, most: int) -> list[Waiter]:
     with db.connect() as connection:
-        found = connection.execute(_HEAD, {"in_scope": scope, "name": line, "most": most})
+        found = _HEAD(connection, {"in_scope": scope, "name": line, "most": most})
         return [Waiter(*row) for row in found]
 
 
 def on_their_way(db: Database, scope: str) -> list[Waiter]:
     with db.connect() as connection:
-        found = connection.execute(_ON_THEIR_WAY, {"in_scope": scope, "now": db.now()})
+        found = _ON_THEIR_WAY(connection, {"in_scope": scope, "now": db.now()})
         return [Waiter(*row) for row in found]
 
 
 def release(db: Database, chosen: Sequence[Waiter]) -> list[Notice]:
     with db.statement() as connection:
         now = db.now()
-        released = set(connection.scalars(_RELEASE, ids((each.id for each in chosen), now=now)))
+        released = {row.id for row in _RELEASE(connection, ids((w.id for w in chosen), now=now))}
     return [Notice(each.id, each.priority, now) for each in chosen if each.id in released]
 
 

@@ -15,6 +15,7 @@ from sluiceway.store import ledger, lines
 from sluiceway.store.batch import batch, json_text, rows
 from sluiceway.store.database import Database
 from sluiceway.store.leases import Job
+from sluiceway.store.prepared import Prepared
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +40,7 @@ _CHANGED = (
 )
 _given = batch(*(jobs.c[name] for name in ("id", "lease", *_CHANGED)))
 _held = update(jobs).where(jobs.c.id == _given.c.id, jobs.c.lease == _given.c.lease)
-_STORE = (
+_STORE = Prepared(
     _held.where(jobs.c.finished_at.is_(None))
     .values({name: _given.c[name] for name in _CHANGED})
     .values(lease=case((_given.c.lease_until.is_not(None), jobs.c.lease)), released_at=None)
@@ -64,7 +65,7 @@ def settle(
         changes = [_row(each, turns, now, lease_s) for each in settlements]
         by_id = sorted(changes, key=lambda row: row["id"])
         # One worker can hold a job twice: under a lease that it lost, and under a new one.
-        passes = {(row.id, row.passes) for row in connection.execute(_STORE, rows(by_id))}
+        passes = {(row.id, row.passes) for row in _STORE(connection, rows(by_id))}
         settled = Settled([(each.job.id, each.job.passes) in passes for each in settlements])
 
         refused = []
