@@ -77,7 +77,12 @@ def test_the_simulator_is_served_with_its_faults(analyst):
 
 @pytest.mark.parametrize(
     ("fault", "words"),
-    [("sever=0.1", "server"), ("server=2", "add up"), ("server=0.1", "in use")],
+    [
+        ("sever=0.1", "server"),
+        ("server", "server=0.1"),
+        ("server=2", "add up"),
+        ("server=0.1", "in use"),
+    ],
 )
 def test_the_simulator_says_why_it_cannot_start(fault, words):
     with socket.create_server(("127.0.0.1", 0)) as taken:

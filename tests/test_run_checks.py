@@ -89,3 +89,10 @@ def test_a_dry_run_in_words(analyst):
         "Time  about 1 h 30 min at the limits that are set",
     ]
     assert "unknown" in sluiceway("run", "in.jsonl", "--dry-run", SLUICEWAY_CONFIG=None).stdout
+
+
+def test_a_dry_run_names_the_budget_that_may_not_last(analyst):
+    analyst.configure(PENNY, budget={"daily_usd": "0.01"})
+    result = sluiceway("run", save("in.jsonl", "a", "b"), "--dry-run", "--max-usd", "0.02")
+    assert "The daily budget is $0.01" in result.stderr
+    assert "--max-usd" not in result.stderr

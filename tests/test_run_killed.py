@@ -11,7 +11,7 @@ from tests.support.analyst import Analyst, parsed, save, sluiceway
 from tests.support.stack import PENNY
 
 ROWS = int(os.environ.get("KILLED_RUN_ROWS", 150))
-SLOTS = 20
+SLOTS = max(20, ROWS // 50)
 
 
 @pytest.fixture
@@ -29,9 +29,12 @@ def test_killed_twice_it_writes_every_row_once_and_repeats_only_calls_in_flight(
     command = ["run", "in.jsonl", "-o", "out.jsonl", "--run", "big", "--concurrency", SLOTS]
     sim.configure(latency=0.05)
 
-    for stuck in (prompts[ROWS // 3], prompts[2 * ROWS // 3]):
+    for place in (ROWS // 3, 2 * ROWS // 3):
+        stuck = prompts[place]
         sim.on(stuck, "timeout", "ok")  # So that the run cannot end before it is killed.
         run = analyst.start(*command)
+        for calls in range(0, place, 100):  # In steps, so that patience does not depend on size.
+            run.wait_for(lambda calls=calls: sim.totals.calls >= calls)
         run.wait_for(lambda stuck=stuck: any(each.prompt == stuck for each in sim.requests))
         assert len(run.kill_and_await_the_rest()) == 3  # The worker, Redis and its keeper.
         assert not Path("out.jsonl").exists()

@@ -75,7 +75,10 @@ def _shares(
     for name, _, share in (each.partition("=") for each in given):
         if name not in PRESETS:
             raise click.BadParameter(f"{name!r} is not one of {', '.join(PRESETS)}")
-        shares[name] = click.FLOAT.convert(share or "1", option, context)
+        try:
+            shares[name] = float(share)
+        except ValueError:
+            raise click.BadParameter(f"give a share, such as {name}=0.1") from None
     if not (min(shares.values(), default=0) >= 0 and sum(shares.values()) <= 1 + 1e-9):
         raise click.BadParameter("the shares must be 0 or more, and add up to 1 at most")
     return shares

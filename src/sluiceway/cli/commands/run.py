@@ -2,8 +2,9 @@
 
 import json
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from decimal import Decimal
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, get_args
@@ -20,12 +21,13 @@ from sluiceway.cli.running.estimate import estimate, unanswered
 from sluiceway.cli.running.plan import Plan, new_name, replaying_name
 from sluiceway.cli.running.progress import Progress
 from sluiceway.cli.running.runner import Runner
-from sluiceway.cli.running.screen import Screen, duration
+from sluiceway.cli.running.screen import Screen, dollars, duration
 from sluiceway.cli.running.sites import OwnStack, SharedWorkers, Site
 from sluiceway.config import Settings
 from sluiceway.config.sections import Allowance
 from sluiceway.errors import ConfigError
 from sluiceway.schemas import PRIORITIES
+from sluiceway.store import queries
 from sluiceway.store.database import Database
 from sluiceway.tasks.celery_app import DEFAULT_SLOTS
 from sluiceway.worker.routes import require_providers
@@ -82,14 +84,23 @@ def run(name: str | None, dry_run: bool, simulate: bool, as_json: bool, **option
 def _dry_run(plan: Plan, settings: Settings, as_json: bool, may_resume: bool) -> None:
     screen = Screen()
     with _read(plan, settings, screen) as batch, closing(Database(settings.database_url)) as db:
-        earlier = None
-        with suppress(ConfigError):  # There is no database yet, and so no earlier answer.
-            earlier = db if may_resume and db.now() else None
+        earlier = db if may_resume and _has_run(db, plan.run) else None
         with Progress(screen) as progress:
             progress.busy("Adding up")
             found = estimate(settings, len(batch), unanswered(batch, earlier))
     click.echo(json.dumps(found.as_json()) if as_json else "\n".join(found.lines()))
+    caps = {"--max-usd": plan.max_usd or "unlimited", "The daily budget": settings.budget.daily_usd}
+    for budget, cap in caps.items():
+        if cap != "unlimited" and (found.most_usd or 0) > Decimal(cap):
+            screen.warn(f"{budget} is {dollars(Decimal(cap))}, and may stop the run early.")
     screen.say("The file is good. This was a dry run: nothing was submitted.")
+
+
+def _has_run(db: Database, name: str) -> bool:
+    try:
+        return queries.run_exists(db, name)
+    except ConfigError:  # There is no database yet, and a dry run makes none.
+        return False
 
 
 def _run(plan: Plan, settings: Settings, output: Output, simulate: bool, as_json: bool) -> bool:
