@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 LOOPBACK = ("127.0.0.1", "localhost", "::1", "[::1]")
 COLUMNS = "uuid,state,result,routing_key,received,runtime"
 MOST_TASKS = 10_000
-INSPECTIONS = 2  # At once. Each takes two connections, and hosted plans allow few.
+INSPECTIONS = 1  # At once. Each takes several connections, and hosted plans allow few.
 BROADCASTS = 16
 
 
