@@ -101,11 +101,18 @@ def test_quota_that_was_not_used_comes_back(provider):
 
 
 def test_a_high_job_takes_quota_ahead_of_sleepers(provider):
-    p = provider(rpm=600)
-    p.admitted(10)
-    assert p.admit().wait == pytest.approx(0.1)
-    assert p.admit(priority=0, reserve=0.5).wait == pytest.approx(0.1)
-    assert p.admit().wait == pytest.approx(0.2)
+    p = provider(rpm=240)
+    p.admitted(4)
+    assert p.admit() == Full("rpm", 0.25)
+    assert p.admit(priority=0, reserve=0.5).wait == 0.25
+    assert p.admit() == Full("rpm", 0.5)
+
+
+def test_a_burst_of_small_requests_leaves_headroom_but_keeps_the_rate(provider):
+    p = provider(rpm=1200)
+    assert p.admitted(20) == 16
+    p.wait(0.5)
+    assert p.admitted(20) == 10
 
 
 def test_a_newcomer_joins_a_backlog_unless_it_is_higher(provider):
@@ -127,7 +134,7 @@ def test_places_come_back_when_calls_end_or_their_lease_does(provider):
 
 
 def test_stated_limits_are_used_unless_some_are_set(provider):
-    for configured, expected in (({}, 2), ({"rpm": 300}, 5)):
+    for configured, expected in (({}, 2), ({"rpm": 240}, 4)):
         p = provider(**configured)
         p.call(Response("billed", rpm=120))
         p.admit()

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pydantic_core import to_json
@@ -53,6 +53,7 @@ class Ticket:
 class Full:
     reason: Reason
     wait: float | None = None
+    pace: float = field(default=0, compare=False)  # The seconds' worth of quota that it takes.
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +82,8 @@ class Standing:
     token_rate: float | None = None
     requests: float | None = None
     tokens: float | None = None
+    requests_needed: float = 0  # The least level at which a request may go.
+    tokens_needed: float = 0
     in_flight: int | None = None
 
 
@@ -116,7 +119,7 @@ class Quota:
         if "closed" in answer:
             return Closed(provider, answer["closed"], answer["answered"])
         if "full" in answer:
-            return Full(answer["full"], answer.get("wait"))
+            return Full(answer.pop("full"), **answer)
         return Ticket(provider, demand, **answer)
 
     async def report(self, ticket: Ticket, response: Response) -> Health:

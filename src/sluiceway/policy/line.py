@@ -119,11 +119,13 @@ class CountedRoom:
 @dataclass
 class QuotaRoom(CountedRoom):
     tokens: float = math.inf
+    token_floor: float = 0
     token_capacity: float = math.inf
     default_max_tokens: int = 0
 
     def fits(self, waiter: Waiter) -> bool:
-        return self.places >= 1 and self.tokens >= min(self._weight(waiter), self.token_capacity)
+        needed = min(max(self._weight(waiter), self.token_floor), self.token_capacity)
+        return self.places >= 1 and self.tokens >= needed
 
     def take(self, waiter: Waiter) -> None:
         self.places -= 1

@@ -5,7 +5,8 @@ import math
 import random
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 
 from sluiceway.gates.quota import Closed, Demand, Full, Quota, Ticket
 from sluiceway.store.leases import Job
@@ -16,22 +17,39 @@ MAX_SLEEP_S = 0.5
 Admitted = Ticket | Full | list[Closed]
 
 
+class Sleepers:
+    """Only the first keeps asking. None has reserved anything, so a high job can go before them."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._first = asyncio.Lock()
+
+    @asynccontextmanager
+    async def first_place(self) -> AsyncIterator[None]:
+        self.count += 1
+        try:
+            async with self._first:
+                yield
+        finally:
+            self.count -= 1
+
+
 class Admission:
     def __init__(self, quota: Quota) -> None:
         self._quota = quota
-        self._sleepers: defaultdict[object, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._sleepers: defaultdict[object, Sleepers] = defaultdict(Sleepers)
         self.paused: frozenset[str] = frozenset()
 
     async def admit(self, job: Job, pool: Sequence[Model]) -> Admitted:
         give_up_at = time.monotonic() + MAX_SLEEP_S
         answer, ready_at = await self._ask(job, pool)
-        if ready_at <= give_up_at:
-            # Only the first sleeper keeps asking. None has reserved anything, so that a high job
-            # can take the quota ahead of them.
-            async with self._sleepers[job.priority, *(model.name for model in pool)]:
-                while ready_at <= give_up_at:
-                    await asyncio.sleep(ready_at - time.monotonic())
-                    answer, ready_at = await self._ask(job, pool)
+        if isinstance(answer, Full):
+            sleepers = self._sleepers[job.priority, *(model.name for model in pool)]
+            if ready_at + sleepers.count * answer.pace / len(pool) <= give_up_at:
+                async with sleepers.first_place():
+                    while ready_at <= give_up_at:
+                        await asyncio.sleep(ready_at - time.monotonic())
+                        answer, ready_at = await self._ask(job, pool)
         if isinstance(answer, Ticket) and answer.wait:
             await asyncio.sleep(answer.wait)
         return answer

@@ -31,7 +31,7 @@ class Releaser:
     def release(self, paused: frozenset[str]) -> bool:
         """Return whether any job is waiting in a line."""
         db, scope = self._db, self._services.scope
-        if not (names := list(lines.names(db, scope))):
+        if not (names := lines.names(db, scope)):
             return False
         random.shuffle(names)  # So that no line always gets the last space in a queue.
         space = queues.space(self._services.redis)
@@ -77,12 +77,11 @@ class Releaser:
         settings = self._settings.providers[name]
         room = QuotaRoom(default_max_tokens=settings.max_output_tokens)
         if rate := standing.request_rate:
-            # A bucket that holds less than one request lets one go when it is full.
-            shortfall = max(0, 1 - rate * settings.burst)
-            room.places = (standing.requests or 0) + rate * LOOK_AHEAD_S + shortfall
+            level = (standing.requests or 0) + rate * LOOK_AHEAD_S
+            room.places = 1 + level - standing.requests_needed
         if rate := standing.token_rate:
             room.tokens = (standing.tokens or 0) + rate * LOOK_AHEAD_S
-            room.token_capacity = rate * settings.burst
+            room.token_floor, room.token_capacity = standing.tokens_needed, rate * settings.burst
         if settings.max_concurrency:
             room.places = min(room.places, settings.max_concurrency - (standing.in_flight or 0))
         if standing.probe_in is not None:

@@ -18,12 +18,13 @@ if given.max_concurrency and in_flight() >= given.max_concurrency then
 end
 
 local amounts = { rpm = 1, tpm = given.tokens }
-local wait, binding = pause, 'rate_limit'
+local wait, binding, pace = pause, 'rate_limit', 0
 for limit, rate in pairs(rates) do
   local until_enough = (needed(limit, amounts[limit]) - state[limit]) / rate
   if until_enough > wait + 1e-6 then wait, binding = until_enough, limit end
+  pace = math.max(pace, amounts[limit] / rate)
 end
-if wait > given.reserve then return answer({ full = binding, wait = wait }) end
+if wait > given.reserve then return answer({ full = binding, wait = wait, pace = pace }) end
 
 for limit in pairs(rates) do state[limit] = state[limit] - amounts[limit] end
 count('sent', 1, now)

@@ -8,5 +8,7 @@ return cjson.encode({
   token_rate = rates.tpm,
   requests = rates.rpm and state.rpm,
   tokens = rates.tpm and state.tpm,
+  requests_needed = rates.rpm and needed('rpm', 1),
+  tokens_needed = rates.tpm and needed('tpm', 1),
   in_flight = given.max_concurrency and in_flight(),
 })

@@ -56,9 +56,15 @@ local function closed_by()
   return nil
 end
 
--- A request that is larger than a bucket needs it full, and leaves a debt.
+-- Calls take uneven times from here to the provider, and so arrive closer together than they were
+-- admitted. Small ones therefore leave a little in the bucket, which costs none of the rate.
+local function headroom(limit)
+  return rates[limit] * math.min(given.burst, 1) / 4
+end
+
+-- The level at which a request may go. One that is larger than the bucket leaves a debt.
 local function needed(limit, amount)
-  return math.min(amount, rates[limit] * given.burst)
+  return math.min(math.max(amount, headroom(limit)), rates[limit] * given.burst)
 end
 
 -- Add to `sent` or `refused` in the tallies of learn.lua, for a call that was admitted `at`.

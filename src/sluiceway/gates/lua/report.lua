@@ -26,10 +26,10 @@ local function throttle()
   if given.at > (state.episode_at or 0) then state.episode_at, state.in_episode = now, true end
   pause = math.max(pause, given.retry_after or math.min(30, 2 ^ (state.fruitless or 0)))
   state.paused_until = now + pause
-  -- The provider's bucket is empty, whatever ours says. Ours has one such call when the pause ends.
+  -- The provider's bucket is empty, whatever ours says. It has one such call when the pause ends.
   for limit, amount in pairs({ rpm = 1, tpm = given.tokens }) do
     if rates[limit] then
-      local level = math.max(0, needed(limit, amount) - rates[limit] * pause)
+      local level = math.max(0, math.min(amount, needed(limit, amount)) - rates[limit] * pause)
       state[limit] = math.min(state[limit] + amount, level)
     end
   end
