@@ -68,6 +68,7 @@ def main() -> int:
         print(f"{name:18}{before:8.1f}{after:8.1f}")
         if after - before > allowed:
             problems.append(f"{name} grew by more than {allowed}")
+    print("Memory, sample by sample:", *(round(each.memory_mb) for each in samples))
     print("Keys that never expire:", ", ".join(sorted(for_ever)) or "none")
     print("\n".join(f"FAIL  {problem}" for problem in problems) or "ok")
     return 1 if problems else 0

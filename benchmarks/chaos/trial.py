@@ -4,7 +4,7 @@ import random
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from decimal import Decimal
 
@@ -50,6 +50,7 @@ def run_trial(
         for number, kind in enumerate(schedule(dice, faults, kinds)):
             share = submitter.submit(_submit, system.client, _share(prompts, number, faults))
             time.sleep(dice.uniform(0.4, 0.7) * ROUND_S)
+            _wait_for_calls(system, share)
             struck.append(vandal.strike(kind))
             accepted |= share.result()
             say(f"{number + 1:3}  {kind:17} {len(accepted):6} jobs accepted")
@@ -76,6 +77,11 @@ def _prepare(system: System, seed: int, cap_usd: Decimal) -> None:
         budget={"daily_usd": "unlimited", "accounts": {CAPPED: {"monthly_usd": cap_usd}}},
         worker={"lease": LEASE_S},
     )
+
+
+def _wait_for_calls(system: System, share: Future) -> None:
+    """On a slow machine, a fault that came by the clock alone might find nothing to cut off."""
+    wait_until(lambda: system.sim.totals.in_flight >= 9 or share.done(), PATIENCE_S, "calls")
 
 
 def _submit(client: Client, prompts: list[str]) -> dict[str, str]:
