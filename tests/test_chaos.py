@@ -18,13 +18,13 @@ def test_nothing_is_lost_under_one_fault_of_each_kind():
 
 
 @pytest.mark.parametrize(
-    ("without", "fault", "check"),
+    ("without", "fault", "check", "finding"),
     [
-        ("fencing", "freeze", "one_outcome_each"),
-        ("write-before-call", "kill", "every_request_in_the_ledger"),
+        ("fencing", "freeze", "one_outcome_each", "has 2 outcomes"),
+        ("write-before-call", "kill", "every_request_in_the_ledger", "2 requests, and 1 are"),
     ],
 )
-def test_the_checks_fail_without_a_safeguard(without, fault, check):
+def test_the_checks_fail_without_a_safeguard(without, fault, check, finding):
     seen = run_trial(seed=1, jobs=100, faults=1, kinds=[fault], sabotage=SABOTAGES[without])
 
-    assert check in problems(seen)
+    assert any(finding in problem for problem in problems(seen)[check])

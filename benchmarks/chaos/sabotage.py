@@ -16,13 +16,14 @@ def no_fencing() -> None:
     """A worker stores its outcome whether or not the job is still its own."""
     given = settling._given
     leases.renew = _believing(leases.renew)
-    settling._STORE = (
+    unfenced = (
         update(jobs)
         .where(jobs.c.id == given.c.id)
         .values({name: given.c[name] for name in settling._CHANGED})
         .values(lease=None, released_at=None)
         .returning(jobs.c.id, jobs.c.passes)
     )
+    settling._STORE = lambda connection, changes: connection.execute(unfenced, changes)
 
 
 def _believing(renew):

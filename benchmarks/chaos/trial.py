@@ -19,7 +19,7 @@ from tests.support.waiting import wait_until
 
 ACCOUNTS = (CAPPED, "acme", "globex", "initech")
 ROUND_S = 2.5  # Each round submits its share of the jobs in about this time, and has one fault.
-PATIENCE_S = 180
+PATIENCE_S = 120
 
 # A row shows only its last outcome, so the database is made to note each one.
 COUNT_ENDINGS = """
