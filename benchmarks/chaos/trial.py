@@ -13,7 +13,7 @@ from benchmarks.chaos.faults import KINDS, LEASE_S, Vandal, schedule
 from benchmarks.chaos.sabotage import nothing
 from benchmarks.chaos.system import System, private_system
 from sluiceway import Client, JobFailed, Unavailable
-from sluiceway.schemas import PRIORITIES
+from sluiceway.schemas import FINAL_STATES, PRIORITIES
 from tests.support.stack import PENNY
 from tests.support.waiting import wait_until
 
@@ -107,8 +107,11 @@ def _insist(client: Client, prompt: str, priority: str) -> str:
 def _hear(client: Client, job_ids: list[str]) -> dict[str, str]:
     heard, give_up_at = {}, time.monotonic() + PATIENCE_S
     for job_id in job_ids:
+        job = client.job(job_id)
+        # A wait gives Redis a tenth of a second before it asks SQL, which adds up over thousands.
+        patience = 0 if job.status() in FINAL_STATES else max(0, give_up_at - time.monotonic())
         try:
-            client.job(job_id).result(max(0, give_up_at - time.monotonic()))
+            job.result(patience)
             heard[job_id] = "succeeded"
         except JobFailed:
             heard[job_id] = "failed"
