@@ -18,6 +18,7 @@ from sluiceway.store import ledger
 from sluiceway.store.batch import batch, ids, rows
 from sluiceway.store.database import Database
 from sluiceway.store.endings import ENDING, Ending, ending_of
+from sluiceway.store.prepared import Prepared
 
 EARLY_S = 0.1  # Celery times a retry by the worker's clock, which may be a little ahead.
 CUT_OFF = Response("uncertain", Fault("worker_lost", "the worker went silent during the call"))
@@ -93,10 +94,9 @@ _is_expected = or_(
     and_(jobs.c.waiting_for == "backoff", jobs.c.due_at <= _now + EARLY_S),
 )
 # Its own token counts too, so a claim whose answer was lost can be sent again.
-_CLAIM = _take.where(
-    jobs.c.id == _ids.c.id, or_(and_(jobs.c.lease.is_(None), _is_expected), jobs.c.lease == _token)
-)
-_OVERDUE = (
+_is_free = or_(and_(jobs.c.lease.is_(None), _is_expected), jobs.c.lease == _token)
+_CLAIM = Prepared(_take.where(jobs.c.id == _ids.c.id, _is_free))
+_OVERDUE = Prepared(
     select(jobs.c.id).where(jobs.c.deadline_at <= _now, _ours, jobs.c.lease.is_(None)).limit(200)
 )
 _CLAIM_OVERDUE = _take.where(jobs.c.id == _ids.c.id, jobs.c.lease.is_(None), _unfinished)
@@ -116,7 +116,7 @@ def claim(
     with db.statement() as connection:
         now = db.now()
         given = ids(set(job_ids), token=token, now=now, until=now + seconds)
-        found = {row.id: row for row in connection.execute(_CLAIM, given)}
+        found = {row.id: row for row in _CLAIM(connection, given)}
     return [_claimed(row) if (row := found.pop(job_id, None)) else None for job_id in job_ids]
 
 
@@ -124,7 +124,7 @@ def claim_overdue(db: Database, scope: str, token: str, seconds: float) -> list[
     """Jobs whose deadline passed while they waited."""
     now = db.now()
     with db.connect() as connection:
-        overdue = connection.scalars(_OVERDUE, {"in_scope": scope, "now": now}).all()
+        overdue = [job.id for job in _OVERDUE(connection, {"in_scope": scope, "now": now})]
     if not overdue:
         return []
     with db.statement() as connection:

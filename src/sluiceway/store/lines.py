@@ -81,7 +81,7 @@ _RELEASE = Prepared(
     .returning(jobs.c.id)
 )
 
-_DUE = (
+_DUE = Prepared(
     select(jobs.c.id, jobs.c.line, jobs.c.priority, jobs.c.account)
     .where(
         jobs.c.due_at <= _now,
@@ -133,7 +133,7 @@ def wake_due(db: Database, scope: str) -> int:
     """Put jobs whose time has come in their provider's line, and return how many."""
     now = db.now()
     with db.connect() as connection:
-        due = connection.execute(_DUE, {"in_scope": scope, "now": now}).all()
+        due = _DUE(connection, {"in_scope": scope, "now": now})
     if not due:
         return 0
     spots = [Spot(job.line.replace("outage:", "quota:", 1), *job[2:]) for job in due]

@@ -1,6 +1,8 @@
 """PostgreSQL connections that notice, within seconds, a server that has gone or frozen."""
 
 import select
+import sys
+import time
 from typing import Any
 
 import psycopg
@@ -8,6 +10,7 @@ from sqlalchemy import URL, Engine, create_engine, event
 from sqlalchemy.exc import DisconnectionError
 
 PATIENCE_S = 4.0
+PLAN_LIFE_S = 5.0  # A plan made while a table was empty must not outlive that by long.
 DEFAULTS = {"application_name": "sluiceway", "connect_timeout": "2"}
 SESSION = (
     # A worker that freezes in a transaction would keep the budget rows locked for everyone.
@@ -22,6 +25,12 @@ class Connection(psycopg.Connection[Any]):
     """A frozen server still acknowledges packets, so only the client can time it out."""
 
     patience: float | None = PATIENCE_S
+    planned_at = 0.0
+
+    def refresh_plans(self) -> None:
+        if time.monotonic() - self.planned_at > PLAN_LIFE_S:
+            self.execute("DISCARD PLANS")
+            self.planned_at = time.monotonic()
 
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
         try:
@@ -36,8 +45,8 @@ def open_postgres(url: URL, **pool: Any) -> Engine:
 
     @event.listens_for(engine, "do_connect")
     def connect(dialect: Any, record: Any, args: Any, options: Any) -> Connection:
-        # A prepared statement would keep the plan that it got while the table was empty.
-        connection = Connection.connect(*args, autocommit=True, prepare_threshold=None, **options)
+        options["prepare_threshold"] = sys.maxsize  # Only the statements that ask are prepared.
+        connection = Connection.connect(*args, autocommit=True, **options)
         connection.execute(SESSION)
         return connection
 

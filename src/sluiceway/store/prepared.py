@@ -35,6 +35,7 @@ class Prepared:
         driver: Any = connection.connection.driver_connection
         try:
             if positions is None:
+                driver.refresh_plans()
                 cursor = driver.execute(sql, values, prepare=True)
             else:
                 cursor = driver.execute(sql, [values[name] for name in positions])
