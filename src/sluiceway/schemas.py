@@ -78,6 +78,9 @@ class Request(Shape):
     def stored(self) -> Json:
         return self.model_dump(by_alias=True, exclude_defaults=True)
 
+    def stored_json(self) -> str:
+        return self.model_dump_json(by_alias=True, exclude_defaults=True)
+
 
 class Reply(Shape):
     """An answer, and where it came from."""

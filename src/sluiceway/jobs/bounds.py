@@ -1,6 +1,7 @@
 """How large and how deep a request may be."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from sluiceway.errors import InvalidRequest
@@ -10,49 +11,60 @@ MAX_METADATA_BYTES = 16_384
 MAX_DEPTH = 64
 MAX_INTEGER_BITS = 4096  # Python refuses to write out a number that is much longer.
 WORTH_REMEMBERING = 256  # Bytes.
+CONTAINERS = (dict, list, tuple)
 
 
-def check_json(field: str, value: Any, max_bytes: int) -> int:
-    """Refuse what is not plain JSON within bounds, and return the bytes that are left.
+def check_bounds(fields: Mapping[str, Any]) -> None:
+    """Refuse what is not plain JSON within the limits."""
+    if "metadata" in fields:
+        _Walk(MAX_METADATA_BYTES, "16 KB").field("metadata", fields["metadata"])
+    walk = _Walk(MAX_REQUEST_BYTES, "20 MB for a request")
+    for name, value in fields.items():
+        walk.field(name, value)
 
-    This counts down as it walks, so a huge or circular value is refused without being copied.
-    """
-    left = max_bytes
-    # A small value can name one part millions of times over, so each is walked only once.
-    sizes: dict[tuple[int, int], int] = {}
 
-    def spend(size: int) -> None:
-        nonlocal left
-        if (left := left - size) < 0:
-            limit = "16 KB" if max_bytes == MAX_METADATA_BYTES else "20 MB for a request"
-            raise InvalidRequest(f"{field}: over the limit of {limit}")
+class _Walk:
+    """Counts down as it goes, so a huge or circular value is refused without being copied."""
 
-    def walk(node: Any, depth: int) -> None:
-        if not isinstance(node, dict | list | tuple):
-            spend(_scalar_size(field, node, left))
+    def __init__(self, max_bytes: int, limit: str) -> None:
+        self._left, self._limit = max_bytes, limit
+        # A small value can name one part millions of times over, so each is walked only once.
+        self._sizes: dict[tuple[int, int], int] = {}
+
+    def field(self, name: str, value: Any) -> None:
+        self._field = name
+        self._visit(value, 0)
+
+    def _visit(self, node: Any, depth: int) -> None:
+        if isinstance(node, str) and node.isascii():
+            self._left -= 2 + len(node)
+        elif not isinstance(node, CONTAINERS):
+            self._left -= _scalar_size(self._field, node, self._left)
         elif depth >= MAX_DEPTH:
-            raise InvalidRequest(f"{field}: nested more than {MAX_DEPTH} levels deep")
-        elif known := sizes.get((id(node), depth)):
-            spend(known)
+            raise InvalidRequest(f"{self._field}: nested more than {MAX_DEPTH} levels deep")
+        elif known := self._sizes.get((id(node), depth)):
+            self._left -= known
         else:
-            before = left
-            spend(2 + len(node))
-            for child in node:
-                if isinstance(node, dict):
-                    if not isinstance(child, str):
-                        raise InvalidRequest(f"{field}: keys must be text")
-                    walk(node[child], depth + 1)
-                walk(child, depth + 1)
-            if before - left >= WORTH_REMEMBERING:
-                sizes[id(node), depth] = before - left
+            self._enter(node, depth)
+        if self._left < 0:
+            raise InvalidRequest(f"{self._field}: over the limit of {self._limit}")
 
-    walk(value, 0)
-    return left
+    def _enter(self, node: Any, depth: int) -> None:
+        before = self._left
+        self._left -= 2 + len(node)
+        for child in node:
+            if isinstance(node, dict):
+                if not isinstance(child, str):
+                    raise InvalidRequest(f"{self._field}: keys must be text")
+                self._visit(node[child], depth + 1)
+            self._visit(child, depth + 1)
+        if before - self._left >= WORTH_REMEMBERING:
+            self._sizes[id(node), depth] = before - self._left
 
 
 def _scalar_size(field: str, value: Any, left: int) -> int:
     match value:
-        case str() if value.isascii() or len(value) > left:
+        case str() if len(value) > left:
             return 2 + len(value)
         case str():
             return 2 + _utf8_size(field, value)

@@ -9,7 +9,7 @@ from pydantic import BaseModel, PydanticUserError, ValidationError
 from sluiceway.config.problems import describe, unknown
 from sluiceway.config.sections import RESERVED_PARAMS
 from sluiceway.errors import InvalidRequest
-from sluiceway.jobs.bounds import MAX_METADATA_BYTES, MAX_REQUEST_BYTES, check_json
+from sluiceway.jobs.bounds import check_bounds
 from sluiceway.jobs.templates import Templates
 from sluiceway.policy.structured import check_data, check_schema
 from sluiceway.schemas import Json, Request
@@ -26,7 +26,7 @@ def build_request(fields: Mapping[str, Any], templates: Templates) -> Request:
     given["messages"] = _messages(given, templates)
     for field in (*TEXT_FIELDS, "variables"):
         given.pop(field, None)
-    _check_bounds(given)
+    check_bounds(given)
     try:
         request = Request.model_validate(given)
     except ValidationError as error:
@@ -73,9 +73,9 @@ def _as_instance(model: type[BaseModel], fallback: Any) -> BaseModel:
 
 def _messages(given: Json, templates: Templates) -> Any:
     for field in TEXT_FIELDS:
-        if not isinstance(given.get(field, ""), str):
+        if field in given and not isinstance(given[field], str):
             raise InvalidRequest(f"{field}: must be text, not {type(given[field]).__name__}")
-    if sum(field in given for field in ("prompt", "template", "messages")) != 1:
+    if len(given.keys() & {"prompt", "template", "messages"}) != 1:
         raise InvalidRequest("prompt: give exactly one of `prompt`, `template` and `messages`")
     if "system" in given and "system_template" in given:
         raise InvalidRequest("system: give `system` or `system_template`, not both")
@@ -99,13 +99,6 @@ def _messages(given: Json, templates: Templates) -> Any:
         raise InvalidRequest("messages: must be a list of at least one message")
     system = text("system", "system_template")
     return [{"role": "system", "content": system}, *messages] if system else list(messages)
-
-
-def _check_bounds(given: Json) -> None:
-    check_json("metadata", given.get("metadata"), MAX_METADATA_BYTES)
-    left = MAX_REQUEST_BYTES
-    for field, value in given.items():
-        left = check_json(field, value, left)
 
 
 def _check_request(request: Request) -> None:

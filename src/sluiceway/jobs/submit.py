@@ -3,7 +3,6 @@
 import logging
 import os
 import time
-import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -17,7 +16,6 @@ from sluiceway.policy.line import first_line
 from sluiceway.policy.tokens import estimate_input
 from sluiceway.schemas import PRIORITIES, Json, Request
 from sluiceway.store import intake, queries
-from sluiceway.store.batch import json_text
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +75,7 @@ def job_rows(services: Services, new: Iterable[NewJob]) -> Iterator[Json]:
             "entity": request.entity,
             "prompt_version": request.prompt_version,
             "route": request.route,
-            "request": json_text(request.stored()),
+            "request": request.stored_json(),
             "canvas": job.canvas,
             "fingerprint": fingerprint(request),
             "live_key": request.key and name_within(request.account, request.run, request.key),
@@ -96,8 +94,8 @@ def job_rows(services: Services, new: Iterable[NewJob]) -> Iterator[Json]:
 
 def new_id() -> str:
     """A version 7 UUID. It begins with the time, so new rows stay together in the indexes."""
-    bits = time.time_ns() // 1_000_000 << 80 | int.from_bytes(os.urandom(10))
-    return str(uuid.UUID(int=bits & ~(0xF << 76 | 0x3 << 62) | 0x7 << 76 | 0x2 << 62))
+    ms, rest = f"{time.time_ns() // 1_000_000:012x}", os.urandom(9).hex()
+    return f"{ms[:8]}-{ms[8:]}-7{rest[:3]}-8{rest[3:6]}-{rest[6:]}"
 
 
 def _chunks(rows: Iterable[Json]) -> Iterator[list[Json]]:

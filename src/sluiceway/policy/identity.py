@@ -6,6 +6,8 @@ from typing import Any
 
 from sluiceway.schemas import Json, Request
 
+_CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False)
+
 
 def essence(request: Request) -> Json:
     """The parts of a request that decide its answer."""
@@ -43,5 +45,4 @@ def may_share(request: Request) -> bool:
 
 
 def _digest(value: Any) -> str:
-    canonical = json.dumps(value, sort_keys=True, separators=(",", ":"), default=str)
-    return hashlib.blake2b(canonical.encode(), digest_size=16).hexdigest()
+    return hashlib.blake2b(_CANONICAL.encode(value).encode(), digest_size=16).hexdigest()

@@ -37,8 +37,8 @@ DEFINITIONS = ("tools", "functions", "response_format")
 def estimate_input(messages: list[Json], params: Json, schema: Json | None) -> int:
     """A fair guess, for the rate limit. Reported usage corrects it."""
     size, media = _contents(messages)
-    size += sum(_size(message.get("tool_calls")) for message in messages)
-    size += _size(schema) + sum(_size(params.get(name)) for name in DEFINITIONS)
+    beside = [schema, *map(params.get, DEFINITIONS), *[each.get("tool_calls") for each in messages]]
+    size += sum(map(_size, filter(None, beside)))
     return (size + 3) // 4 + sum(part.likely for part in media)
 
 
@@ -67,6 +67,8 @@ def _contents(messages: Iterable[Json]) -> tuple[int, list[Allowance]]:
         content = message.get("content")
         for part in content if isinstance(content, list) else [content]:
             match part:
+                case str():
+                    size += _size(part)
                 case {"type": str(kind)} if kind in MEDIA:
                     media.append(MEDIA[kind])
                 case {"text": text}:
