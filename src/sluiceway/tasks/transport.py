@@ -84,7 +84,7 @@ class Transport(redis.Transport):  # type: ignore[misc]
     def register_with_event_loop(self, connection: Any, loop: Any) -> None:
         super().register_with_event_loop(connection, loop)
         if self._tick is None:  # So that a full worker looks for high jobs.
-            self._tick = loop.call_repeatedly(2 * LOOK_EVERY_S, lambda: None)
+            self._tick = loop.call_repeatedly(3 * LOOK_EVERY_S, lambda: None)
 
     def _deliver(self, message: Any, queue: str) -> None:
         if queue not in QUEUES:

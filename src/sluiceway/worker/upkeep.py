@@ -2,22 +2,18 @@
 
 import asyncio
 import logging
-import threading
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import replace
 
-from redis import RedisError
-
-from sluiceway.errors import Unavailable
 from sluiceway.gates import queues, workers
 from sluiceway.jobs.services import Services
 from sluiceway.policy.calls import Fault
 from sluiceway.store import leases, lines, overrides
 from sluiceway.worker.admission import Admission
 from sluiceway.worker.alerts import Alerts
+from sluiceway.worker.chore import Chore
 from sluiceway.worker.passes import Passes
 from sluiceway.worker.pipeline import Pipeline
 from sluiceway.worker.releaser import Releaser
@@ -27,42 +23,9 @@ log = logging.getLogger(__name__)
 BUSY_TICK_S = 0.05
 IDLE_TICK_S = 0.25
 SWEEP_S = 0.5
+RECOVER_S = 1.0
 LOST_AFTER_S = 3.0  # Allows for a message on its way into a queue, or from there to its claim.
 TAKEN_AWAY = Fault("cancelled", "the job was cancelled, or given to another worker")
-
-
-class Chore:
-    """A step repeated on a thread of its own. It returns the seconds until the next time."""
-
-    def __init__(self, name: str, step: Callable[[], float]) -> None:
-        self._step = step
-        self._woken = threading.Event()
-        self._stopped = False
-        self._thread = threading.Thread(target=self._repeat, name=f"sluiceway-{name}", daemon=True)
-
-    def start(self) -> None:
-        self._thread.start()
-
-    def wake(self) -> None:
-        self._woken.set()
-
-    def stop(self) -> None:
-        self._stopped = True
-        self._woken.set()
-        self._thread.join(5)
-
-    def _repeat(self) -> None:
-        while not self._stopped:
-            self._woken.clear()
-            pause = IDLE_TICK_S
-            try:
-                pause = self._step()
-            except (Unavailable, RedisError) as error:
-                log.debug("%s waits: %s", self._thread.name, error)
-            except Exception:  # A bug in one round must not end recovery for good.
-                log.exception("%s failed", self._thread.name)
-                pause = 5
-            self._woken.wait(pause)
 
 
 class Upkeep:
@@ -83,7 +46,12 @@ class Upkeep:
         self._releaser = Releaser(services)
         self._reachable_since = self._reached_at = time.monotonic()
         self._heartbeat = Chore("heartbeat", self._beat)
-        self._chores = [self._heartbeat, Chore("line", self._release), Chore("sweep", self._sweep)]
+        self._chores = [
+            self._heartbeat,
+            Chore("line", self._release),
+            Chore("sweep", self._sweep),
+            Chore("recovery", self._recover),
+        ]
 
     def start(self) -> None:
         self._admission.paused = overrides.paused(self._db)
@@ -142,7 +110,12 @@ class Upkeep:
         runs = [self._pipeline.run(job, in_task=False) for job in overdue]
         for ending in [asyncio.run_coroutine_threadsafe(run, self._loop) for run in runs]:
             ending.result()
+        return 0 if woken or overdue else SWEEP_S
 
+    def _recover(self) -> float:
+        if not workers.is_leader(self._redis, self._presence.name, "recovery"):
+            return RECOVER_S
+        db, scope = self._db, self._services.scope
         before = [each - LOST_AFTER_S for each in queues.passed_until(self._redis, db.now())]
         queues.publish(self._redis, leases.restamp_lost(db, scope, before))
         # While SQL was away nobody could renew, so a lease says nothing until all have had time to.
@@ -154,4 +127,4 @@ class Upkeep:
                 log.warning("Took %d jobs back from a worker that went silent", len(notices))
             queues.publish(self._redis, notices)
             self._alerts.budgets(alerts)
-        return 0 if woken or overdue else SWEEP_S
+        return RECOVER_S
