@@ -202,6 +202,16 @@ def test_five_failures_in_a_row_open_the_breaker_and_one_call_probes(provider):
     assert p.admitted(10) == 10
 
 
+def test_a_worker_remembers_that_a_provider_answered_when_redis_does_not(provider, redis_server):
+    p = provider()
+    p.call(GOOD)
+    p.call(failure("bad_request"))
+    redis_server.flush()
+    for _ in range(5):
+        p.call(failure("server"))
+    assert p.admit() == Closed("p", "server", has_answered=True)
+
+
 @pytest.mark.parametrize(
     ("kind", "count", "stays_open"), [("server", 5, False), ("quota", 1, True)]
 )

@@ -98,6 +98,7 @@ class Quota:
         self._redis = redis
         self._lease = settings.worker.lease
         self._clock = clock
+        self._answered: set[str] = set()  # Redis knows too, until it comes back empty.
         limits = {"rpm", "tpm", "burst", "max_concurrency", "max_outage"}
         self._limits = {
             name: provider.model_dump(include=limits) | {"open_for": open_for}
@@ -117,7 +118,9 @@ class Quota:
         )
         answer = json.loads(await self._redis.call(command))
         if "closed" in answer:
-            return Closed(provider, answer["closed"], answer["answered"])
+            return Closed(
+                provider, answer["closed"], answer["answered"] or provider in self._answered
+            )
         if "full" in answer:
             return Full(answer.pop("full"), **answer)
         return Ticket(provider, demand, **answer)
@@ -136,6 +139,7 @@ class Quota:
             stated_tpm=response.tpm,
         )
         if not fault:
+            self._answered.add(ticket.provider)
             self._redis.send(command)
             return Health()
         try:
