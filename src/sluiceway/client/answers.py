@@ -28,6 +28,7 @@ class Expectation:
     job_id: str
     model: type[BaseModel] | None = None
     request: Request | None = None  # Kept only if it has a fallback.
+    has_ended: bool = False  # Then there is nothing to wait for, and SQL is asked at once.
 
     def reply(self, watch: Watch) -> Reply:
         if not watch.done():

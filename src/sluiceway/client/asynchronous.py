@@ -41,6 +41,7 @@ class AsyncJob:
         return await asyncio.to_thread(self._blocking.cancel)
 
     async def result(self, timeout: float | None = None) -> Reply:
+        timeout = 0 if self._expected.has_ended else timeout
         (watch,) = await _wait(self._link.open(), [self.id], timeout)
         return self._expected.reply(watch)
 

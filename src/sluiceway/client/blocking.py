@@ -49,6 +49,7 @@ class Job:
 
     def result(self, timeout: float | None = None) -> Reply:
         """Wait for the reply, or raise `JobFailed`. A timeout leaves the job running."""
+        timeout = 0 if self._expected.has_ended else timeout
         (watch,) = _wait(self._link.open(), [self.id], timeout)
         return self._expected.reply(watch)
 

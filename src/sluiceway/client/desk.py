@@ -47,16 +47,16 @@ class Desk:
         return self._store(built)
 
     def find(self, job_id: str, schema: Any) -> Expectation:
-        return Expectation(queries.one(self.link.open().db, str(job_id)).id, model_class(schema))
+        row = queries.one(self.link.open().db, str(job_id))
+        return Expectation(row.id, model_class(schema), has_ended=bool(row.finished_at))
 
     def newest(self, limit: int, before: str | None, among: dict[str, Any]) -> list[Expectation]:
         among |= {name: self._seconds(among.get(name)) for name in ("since", "until")}
         checked = _checked(JobFilter, among)
         if not isinstance(limit, int) or limit < 1:
             raise InvalidRequest("limit: must be a whole number, at least 1")
-        return [
-            Expectation(j.id) for j in queries.newest(self.link.open().db, checked, limit, before)
-        ]
+        found = queries.newest(self.link.open().db, checked, limit, before)
+        return [Expectation(job.id, has_ended=bool(job.finished_at)) for job in found]
 
     def usage(
         self,
