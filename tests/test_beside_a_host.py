@@ -104,6 +104,7 @@ def test_under_a_forking_server(stack):
 
 
 def test_from_many_threads_on_few_connections(stack):
+    first_id = stack.redis.client_id()
     stack.start()
 
     def ask(n):
@@ -115,7 +116,8 @@ def test_from_many_threads_on_few_connections(stack):
         texts = list(threads.map(ask, range(200)))
 
     assert all(f"Thread {n}." in text for n, text in enumerate(texts))
-    assert len(stack.redis.client_list()) < 35  # Of the worker and this process together.
+    # Of the worker and this process together. Earlier tests' host apps have left some open.
+    assert sum(int(each["id"]) > first_id for each in stack.redis.client_list()) < 20
 
 
 @pytest.mark.parametrize("door", [OURS, "from sluiceway import AsyncClient, Client; Client()"])

@@ -16,7 +16,7 @@ from sluiceway.policy.identity import fingerprint
 from sluiceway.policy.recorded import Recorded
 from sluiceway.schemas import Reply, Request
 from sluiceway.store.queries import JobFilter
-from sluiceway.tasks import generate
+from sluiceway.tasks import app, generate
 from sluiceway.testing import fake
 from sluiceway.testing.simulator import Answer
 
@@ -233,6 +233,12 @@ def test_a_recording_survives_being_saved_by_windows(stack):
         )
         assert replay_command("import", file, "--run", encoding).exit_code == 0
         assert replay_command("diff", "story", encoding).exit_code == 0
+
+
+def test_the_failures_of_an_imported_recording_are_not_retried(stack):
+    replay_command("import", FORMAT_1)
+    assert stack.client.jobs(state="failed")
+    assert control.retry(app.link.open(), JobFilter(state="failed")) == {}
 
 
 def test_a_recording_is_imported_in_flat_memory(stack):

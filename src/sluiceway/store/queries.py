@@ -112,6 +112,7 @@ def retriable(db: Database, among: JobFilter, degraded: bool) -> Iterator[list[J
         *among.conditions(),
         went_wrong,
         jobs.c.request.is_not(None),
+        jobs.c.line != "",  # An imported recording's jobs stood in none.
         jobs.c.key.is_(None) | jobs.c.live_key.is_not(None),
         ~exists().where(later.c.retry_of == jobs.c.id),
         texts=("request",),
