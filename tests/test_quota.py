@@ -156,7 +156,7 @@ def test_429s_with_no_delay_pause_ever_longer_and_then_end_the_wait(provider):
         pauses.append(p.admit().wait)
         p.wait(pauses[-1])
 
-    assert pauses == [1, 2, 4, 8, 16]
+    assert pauses == [0.25, 0.25, 0.5, 1, 2, 4, 8, 16]
     assert p.admit() == Closed("p", "rate_limit", has_answered=False)
 
 

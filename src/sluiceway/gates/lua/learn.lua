@@ -30,7 +30,7 @@ state.asked_at = now
 
 if state.in_episode and pause == 0 then
   local spell, window = state.spell, state.window
-  local was_fruitless = not spell or spell.sent <= spell.refused
+  local was_fruitless = spell and spell.sent <= spell.refused
   state.fruitless = was_fruitless and (state.fruitless or 0) + 1 or 0
   state.in_episode, state.spell = nil, tally()
 

@@ -23,8 +23,12 @@ end
 local function throttle()
   count('refused', 1, given.at)
   if not state.throttled_since or now - state.paused_until > 60 then state.throttled_since = now end
-  if given.at > (state.episode_at or 0) then state.episode_at, state.in_episode = now, true end
-  pause = math.max(pause, given.retry_after or math.min(30, 2 ^ (state.fruitless or 0)))
+  local is_news = given.at > (state.episode_at or 0)
+  if is_news then state.episode_at, state.in_episode = now, true end
+  -- A pause of our own choosing starts short. In a long one the provider's bucket would overflow,
+  -- and the rate that learn.lua measures would come out too low.
+  local own_pause = is_news and math.min(30, 0.25 * 2 ^ (state.fruitless or 0)) or 0
+  pause = math.max(pause, given.retry_after or own_pause)
   state.paused_until = now + pause
   -- The provider's bucket is empty, whatever ours says. It has one such call when the pause ends.
   for limit, amount in pairs({ rpm = 1, tpm = given.tokens }) do
