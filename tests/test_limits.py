@@ -129,6 +129,14 @@ def test_a_provider_at_its_limit_holds_up_no_other(stack):
     assert stack.sim.totals.calls < 5
 
 
+def test_a_bulk_submit_publishes_no_more_than_the_quota_takes_at_once(stack):
+    for limits, published in (({"rpm": 600}, 10), ({"tpm": 180_000}, 3), ({}, 200)):
+        stack.redis.flushall()
+        stack.configure(PENNY | limits)
+        stack.client.map(dict.fromkeys(range(300), "Hi"), account=str(published), timeout=0)
+        assert stack.redis.llen("sluiceway.medium") == published
+
+
 def test_a_submitter_with_no_providers_gets_the_same_line(stack):
     stack.start({"rpm": 600})
     stack.configure(providers={})

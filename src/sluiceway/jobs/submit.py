@@ -12,7 +12,7 @@ from sluiceway.gates import queues
 from sluiceway.jobs.bounds import MAX_REQUEST_BYTES
 from sluiceway.jobs.services import Services
 from sluiceway.policy.identity import fingerprint, name_within
-from sluiceway.policy.line import first_line
+from sluiceway.policy.line import burst_size, first_line
 from sluiceway.policy.tokens import estimate_input
 from sluiceway.schemas import PRIORITIES, Json, Request
 from sluiceway.store import intake, queries
@@ -39,12 +39,7 @@ def submit(
     redis, limits = services.redis, services.settings.queues if bounded else None
     job_ids = []
     for chunk in _chunks(job_rows(services, new)):
-        try:
-            space = queues.space(redis)
-        except RedisError as error:
-            log.warning("Redis is unavailable (%s). Stored jobs will run when it is back.", error)
-            space = [0] * len(PRIORITIES)
-        added = intake.add(services.db, chunk, space, limits, replace)
+        added = intake.add(services.db, chunk, _space_for(services, chunk), limits, replace)
         queues.publish(redis, added.notices)
         job_ids += added.job_ids
     return job_ids
@@ -96,6 +91,22 @@ def new_id() -> str:
     """A version 7 UUID. It begins with the time, so new rows stay together in the indexes."""
     ms, rest = f"{time.time_ns() // 1_000_000:012x}", os.urandom(9).hex()
     return f"{ms[:8]}-{ms[8:]}-7{rest[:3]}-8{rest[3:6]}-{rest[6:]}"
+
+
+def _space_for(services: Services, chunk: list[Json]) -> list[int]:
+    """How many jobs of each priority to publish. The others start in the line."""
+    try:
+        space = queues.space(services.redis)
+    except RedisError as error:
+        log.warning("Redis is unavailable (%s). Stored jobs will run when it is back.", error)
+        return [0] * len(PRIORITIES)
+    # More than the quota takes at once would only pass through a worker on their way to the line.
+    samples = {(row["line"], row["priority"]): row for row in chunk}.values()
+    burst = sum(
+        burst_size(row["line"], row["input_estimate"], row["max_tokens"], services.settings)
+        for row in samples
+    )
+    return [min(each, burst) for each in space]
 
 
 def _chunks(rows: Iterable[Json]) -> Iterator[list[Json]]:

@@ -50,6 +50,16 @@ def providers_of(line: str, settings: Settings) -> tuple[str, ...]:
     return tuple(name for name in names if name in settings.providers)
 
 
+def burst_size(line: str, input_estimate: int, max_tokens: int | None, settings: Settings) -> int:
+    """How many such jobs the line's providers take at once, as far as the settings tell."""
+    total = 0.0
+    for provider in (settings.providers[name] for name in providers_of(line, settings)):
+        tokens = input_estimate + (max_tokens or provider.max_output_tokens)
+        per_minute = min(provider.rpm or math.inf, (provider.tpm or math.inf) / tokens)
+        total += per_minute / 60 * provider.burst
+    return math.ceil(min(total or math.inf, QUEUE_DEPTH))
+
+
 class Notice(NamedTuple):
     """A job whose row says that a message is on its way, and the stamp for that message."""
 
