@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, Self, overload
 
 from pydantic import BaseModel
@@ -12,10 +12,13 @@ from sluiceway.client.blocking import Dollars, Job
 from sluiceway.client.desk import Desk, Item, Moment
 from sluiceway.client.progress import progress_bar
 from sluiceway.client.streaming import following
+from sluiceway.client.turnstile import AT_ONCE, Turnstile
 from sluiceway.config import Settings
 from sluiceway.jobs.services import Link, Services
 from sluiceway.jobs.watcher import Watch
 from sluiceway.schemas import Attempt, Grouping, JobInfo, Reply, State, Usage
+
+_TURNSTILE = Turnstile()  # One for all clients, as the time that it shares out is the process's.
 
 
 class AsyncJob:
@@ -146,11 +149,19 @@ async def _wait(
     timeout: float | None,
     advance: Callable[[], object] = lambda: None,
 ) -> list[Watch]:
+    await _TURNSTILE.admit(1)
     ended = asyncio.Semaphore(0)
     count_one = _from_any_thread(ended.release)
-    with services.watcher.watching(job_ids) as watches:
-        for watch in watches:
-            watch.add_done_callback(lambda done: count_one())
+    watches: list[Watch] = []
+    with ExitStack() as stack:
+        for start in range(0, len(job_ids), AT_ONCE):
+            if start:
+                await _TURNSTILE.admit(AT_ONCE)
+            watches += stack.enter_context(
+                services.watcher.watching(job_ids[start : start + AT_ONCE])
+            )
+            for watch in watches[start:]:
+                watch.add_done_callback(lambda done: count_one())
         try:
             async with asyncio.timeout(timeout):
                 for _ in watches:

@@ -25,6 +25,7 @@ class Listener:
         self._redis = redis
         self._callbacks: defaultdict[str, list[Callback]] = defaultdict(list)
         self._changed: set[str] = set()
+        self._has_rung = False  # Since the changes were last applied.
         self._lock = threading.Lock()
         self._closed = threading.Event()
         # A connection is not safe to share, so other threads leave a note and ring this bell.
@@ -37,7 +38,9 @@ class Listener:
         with self._lock:
             self._callbacks[channel].append(callback)
             self._changed.add(channel)
-        self._ring()
+            has_rung, self._has_rung = self._has_rung, True
+        if not has_rung:
+            self._ring()
 
     def remove(self, channel: str, callback: Callback) -> None:
         """The unsubscribing goes with the next change, or within a second."""
@@ -98,7 +101,7 @@ class Listener:
 
     def _apply_changes(self, pubsub: Any) -> None:
         with self._lock:
-            changed, self._changed = self._changed, set()
+            changed, self._changed, self._has_rung = self._changed, set(), False
             wanted = changed & self._callbacks.keys()
         if wanted:
             pubsub.subscribe(*wanted)

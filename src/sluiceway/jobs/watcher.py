@@ -55,8 +55,9 @@ class Watcher:
     def watching(self, job_ids: Collection[str]) -> Iterator[list[Watch]]:
         watches = [Watch(job_id, self) for job_id in job_ids]
         with self._changed:
+            if not self._next_ask:  # Else the thread is ticking already.
+                self._changed.notify()
             self._next_ask.update(dict.fromkeys(watches, time.monotonic() + TICK_S))
-            self._changed.notify()
         for watch in watches:
             self._listener.add(results.result_key(watch.job_id), watch.hear)
         try:
