@@ -95,6 +95,11 @@ def test_five_thousand_calls_fit_with_one_warning_at_the_four_thousandth(store):
     assert usage.add_up(store.db, JobFilter(), None, "UTC")[None].calls == 5000
 
 
+def test_one_call_larger_than_the_whole_budget_raises_no_alert(store):
+    (refused,) = store.hold(store.running(), 11 * 10**9)
+    assert (refused.scope, store.alerts) == ("overall", [])
+
+
 def test_a_batch_gets_just_the_holds_that_fit(store):
     store.budget = BudgetSettings(daily_usd="0.05", accounts={"poor": {"daily_usd": "0.015"}})
     jobs = store.running(3, account="poor") + store.running(6)
