@@ -64,6 +64,15 @@ def stack(tmp_path, redis_server, database_url):
         yield stack
 
 
+def pytest_sessionfinish(session):
+    """In CI, the only tests that may be skipped are those that need a real model."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if os.environ.get("CI") and reporter:
+        skipped = [report.nodeid for report in reporter.stats.get("skipped", [])]
+        if any("test_real_server" not in name for name in skipped):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "on_both_databases: run on SQLite and on PostgreSQL")
 

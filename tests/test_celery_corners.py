@@ -81,8 +81,8 @@ def test_a_failed_step_fails_what_depends_on_it(stack):
     invalid = chain(generate.s("Good"), generate.s(max_tokens=-1))()
 
     assert kind_of(steps) == kind_of(invalid) == "bad_request"
-    with pytest.raises(ChordError):
-        joined.get(timeout=30)
+    with pytest.raises(ChordError):  # Following its parents, Celery might meet theirs first.
+        joined.get(timeout=30, follow_parents=False)
     bad, good = both.get(timeout=30, propagate=False)
     assert (bad.kind, good["degraded"]) == ("bad_request", False)
     assert {request.prompt for request in stack.sim.requests} == {"Bad", "Good"}

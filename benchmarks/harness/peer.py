@@ -1,6 +1,5 @@
 """The peers as systems under test."""
 
-import gc
 import json
 import shutil
 import subprocess
@@ -34,7 +33,8 @@ class Peer(System):
         }
         self.environment |= {f"PEER_{name.upper()}": str(each) for name, each in settings.items()}
         self.app = self.enter_context(build_app(self.redis_server.url))
-        self.callback(gc.collect)  # A result unsubscribes when it is collected, which needs Redis.
+        # A result unsubscribes when it is collected, which may be after its Redis has gone.
+        self.callback(setattr, self.app.backend, "remove_pending_result", lambda result: result)
 
         @self.app.task(name=TASK, shared=False, lazy=False)
         def generate(prompt: str, **fields: Any) -> None:
