@@ -99,3 +99,25 @@ def test_two_thousand_waits_share_a_few_connections_and_threads(stack):
             await asyncio.to_thread(wait_until, lambda: subscriptions() == 0)
 
     asyncio.run(main())
+
+
+def test_closing_a_client_ends_the_waits_that_have_no_timeout(stack):
+    def subscribed(count):
+        wait_until(lambda: len(stack.redis.pubsub_channels("celery-task-meta-*")) == count)
+
+    async def main():
+        client = AsyncClient()
+        jobs = [await client.submit("Hello", stream=True) for _ in range(2)]
+        blocking = stack.client.submit("Hello")
+        waits = asyncio.gather(
+            jobs[0].result(),
+            anext(jobs[1].stream()),
+            asyncio.to_thread(blocking.result),
+            return_exceptions=True,
+        )
+        await asyncio.to_thread(subscribed, 3)
+        await client.close()
+        stack.client.close()
+        return await waits
+
+    assert [isinstance(ending, TimeoutError) for ending in asyncio.run(main())] == [True] * 3

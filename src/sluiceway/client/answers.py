@@ -31,8 +31,6 @@ class Expectation:
     has_ended: bool = False  # Then there is nothing to wait for, and SQL is asked at once.
 
     def reply(self, watch: Watch) -> Reply:
-        if not watch.done():
-            raise WaitTimeout(self.job_id)
         ending = results.decode(watch.result())
         if isinstance(ending, JobFailed):
             raise ending

@@ -1,8 +1,9 @@
 """The client for asyncio. Short statements go to a thread; waiting takes none."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any, Self, overload
 
 from pydantic import BaseModel
@@ -12,13 +13,10 @@ from sluiceway.client.blocking import Dollars, Job
 from sluiceway.client.desk import Desk, Item, Moment
 from sluiceway.client.progress import progress_bar
 from sluiceway.client.streaming import following
-from sluiceway.client.turnstile import AT_ONCE, Turnstile
+from sluiceway.client.waiting import call_on, wait_on_loop
 from sluiceway.config import Settings
-from sluiceway.jobs.services import Link, Services
-from sluiceway.jobs.watcher import Watch
+from sluiceway.jobs.services import Link
 from sluiceway.schemas import Attempt, Grouping, JobInfo, Reply, State, Usage
-
-_TURNSTILE = Turnstile()  # One for all clients, as the time that it shares out is the process's.
 
 
 class AsyncJob:
@@ -45,12 +43,13 @@ class AsyncJob:
 
     async def result(self, timeout: float | None = None) -> Reply:
         timeout = 0 if self._expected.has_ended else timeout
-        (watch,) = await _wait(self._link.open(), [self.id], timeout)
+        (watch,) = await wait_on_loop(self._link.open().watcher, [self.id], timeout)
         return self._expected.reply(watch)
 
     async def stream(self, timeout: float | None = None) -> AsyncIterator[str]:
         woken = asyncio.Event()
-        with following(self._link.open(), self.id, timeout, _from_any_thread(woken.set)) as cursor:
+        wake = partial(call_on, asyncio.get_running_loop(), woken.set)
+        with following(self._link.open(), self.id, timeout, wake) as cursor:
             while not cursor.is_done:
                 left = cursor.time_left()
                 with suppress(TimeoutError):
@@ -89,7 +88,7 @@ class AsyncClient:
         expected = await asyncio.to_thread(self._desk.submit_named, items, fields)
         with progress_bar(len(items), progress) as advance:
             job_ids = [each.job_id for each in expected]
-            watches = await _wait(self._desk.link.open(), job_ids, timeout, advance)
+            watches = await wait_on_loop(self._desk.link.open().watcher, job_ids, timeout, advance)
         return await asyncio.to_thread(entries, items, expected, watches)
 
     async def job(self, job_id: str, schema: type[BaseModel] | None = None) -> AsyncJob:
@@ -141,42 +140,3 @@ class AsyncClient:
 
     async def close(self) -> None:
         await asyncio.to_thread(self._desk.link.close)
-
-
-async def _wait(
-    services: Services,
-    job_ids: list[str],
-    timeout: float | None,
-    advance: Callable[[], object] = lambda: None,
-) -> list[Watch]:
-    await _TURNSTILE.admit(1)
-    ended = asyncio.Semaphore(0)
-    count_one = _from_any_thread(ended.release)
-    watches: list[Watch] = []
-    with ExitStack() as stack:
-        for start in range(0, len(job_ids), AT_ONCE):
-            if start:
-                await _TURNSTILE.admit(AT_ONCE)
-            watches += stack.enter_context(
-                services.watcher.watching(job_ids[start : start + AT_ONCE])
-            )
-            for watch in watches[start:]:
-                watch.add_done_callback(lambda done: count_one())
-        try:
-            async with asyncio.timeout(timeout):
-                for _ in watches:
-                    await ended.acquire()
-                    advance()
-        except TimeoutError:  # However short the wait, a job that has ended is found.
-            await asyncio.to_thread(services.watcher.ask_sql, watches)
-    return watches
-
-
-def _from_any_thread(callback: Callable[[], object]) -> Callable[[], None]:
-    loop = asyncio.get_running_loop()
-
-    def call() -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(callback)
-
-    return call

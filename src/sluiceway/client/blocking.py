@@ -1,9 +1,7 @@
 """The client for code that may block."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import as_completed
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any, Self, overload
 
@@ -13,10 +11,10 @@ from sluiceway.client.answers import Entry, Expectation, Key, entries
 from sluiceway.client.desk import Desk, Item, Moment
 from sluiceway.client.progress import progress_bar
 from sluiceway.client.streaming import following
+from sluiceway.client.waiting import wait
 from sluiceway.config import Settings
 from sluiceway.jobs import control, explain
-from sluiceway.jobs.services import Link, Services
-from sluiceway.jobs.watcher import Watch
+from sluiceway.jobs.services import Link
 from sluiceway.schemas import Attempt, Grouping, JobInfo, Reply, State, Usage
 from sluiceway.store import queries, usage
 from sluiceway.store.queries import JobFilter
@@ -50,7 +48,7 @@ class Job:
     def result(self, timeout: float | None = None) -> Reply:
         """Wait for the reply, or raise `JobFailed`. A timeout leaves the job running."""
         timeout = 0 if self._expected.has_ended else timeout
-        (watch,) = _wait(self._link.open(), [self.id], timeout)
+        (watch,) = wait(self._link.open().watcher, [self.id], timeout)
         return self._expected.reply(watch)
 
     def stream(self, timeout: float | None = None) -> Iterator[str]:
@@ -92,7 +90,8 @@ class Client:
             return {}
         expected = self._desk.submit_named(items, fields)
         with progress_bar(len(items), progress) as advance:
-            watches = _wait(self._desk.link.open(), [e.job_id for e in expected], timeout, advance)
+            job_ids = [each.job_id for each in expected]
+            watches = wait(self._desk.link.open().watcher, job_ids, timeout, advance)
         return entries(items, expected, watches)
 
     def job(self, job_id: str, schema: type[BaseModel] | None = None) -> Job:
@@ -145,17 +144,5 @@ class Client:
         self._desk.set_budget(account, {"daily_usd": daily_usd, "monthly_usd": monthly_usd})
 
     def close(self) -> None:
+        """Waits that are still open end as if they had timed out."""
         self._desk.link.close()
-
-
-def _wait(
-    services: Services,
-    job_ids: list[str],
-    timeout: float | None,
-    advance: Callable[[], object] = lambda: None,
-) -> list[Watch]:
-    with services.watcher.watching(job_ids) as watches, suppress(TimeoutError):
-        for _ in as_completed(watches, timeout):
-            advance()
-    services.watcher.ask_sql(watches)  # However short the wait, a job that has ended is found.
-    return watches

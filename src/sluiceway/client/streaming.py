@@ -22,7 +22,7 @@ class Cursor:
 
     def advance(self) -> str:
         """The text that has come since the last time."""
-        new = self._rest_of_reply() if self._watch.done() else self._from_redis()
+        new = self._rest_of_reply() if self._watch.is_over else self._from_redis()
         self._seen += new
         return new.decode()
 
@@ -30,7 +30,7 @@ class Cursor:
         if self._give_up_at is None:
             return None
         # A reader that was slow itself still gets the rest of a job that has ended.
-        if (left := self._give_up_at - time.monotonic()) <= 0 and not self._watch.done():
+        if (left := self._give_up_at - time.monotonic()) <= 0 and not self._watch.is_over:
             raise WaitTimeout(self._watch.job_id)
         return max(left, 0)
 
@@ -67,8 +67,7 @@ def following(
 ) -> Iterator[Cursor]:
     """`wake` is called, from another thread, whenever there may be more to read."""
     with (
-        services.watcher.watching([job_id]) as (watch,),
+        services.watcher.watching([job_id], lambda watch: wake()) as (watch,),
         services.listener.listening(streams.stream_key(job_id), lambda message: wake()),
     ):
-        watch.add_done_callback(lambda done: wake())
         yield Cursor(services, watch, timeout)

@@ -2,9 +2,9 @@
 
 import threading
 import time
-from collections.abc import Collection, Iterator
-from concurrent.futures import Future, InvalidStateError
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 from celery.exceptions import TimeoutError as CeleryTimeoutError
 from redis import RedisError
@@ -19,26 +19,35 @@ from sluiceway.store.database import Database
 TICK_S = 0.1
 ASK_EVERY_S = 2.0
 
+OnOver = Callable[["Watch"], object]
+
 
 class WaitTimeout(TimeoutError, CeleryTimeoutError, SluicewayError):  # type: ignore[misc]
     def __init__(self, job_id: str) -> None:
         super().__init__(f"Job {job_id} has not ended yet. It goes on; wait again or cancel it.")
 
 
-class Watch(Future[bytes]):
-    """Resolves to a job's result, encoded as Celery stores it."""
+@dataclass(slots=True, eq=False)
+class Watch:
+    """Not a `Future`: thousands of those set off a full garbage collection, which stalls a loop."""
 
-    def __init__(self, job_id: str, watcher: "Watcher") -> None:
-        super().__init__()
-        self.job_id = job_id
-        self._watcher = watcher
+    job_id: str
+    watcher: "Watcher"
+    on_over: OnOver  # Called once, from any thread.
+    is_over: bool = False  # The job has ended, or the watcher was closed.
+    heard: bytes | None = None
+
+    def result(self) -> bytes:
+        """Encoded as Celery stores it."""
+        if self.heard is None:
+            raise WaitTimeout(self.job_id)
+        return self.heard
 
     def hear(self, result: bytes | None) -> None:
         if result is None:
-            self._watcher.catch_up(self)
+            self.watcher.catch_up(self)
         elif results.is_final(result):
-            with suppress(InvalidStateError):
-                self.set_result(result)
+            self.watcher.finish(self, result)
 
 
 class Watcher:
@@ -51,23 +60,33 @@ class Watcher:
         self._closed = False
         threading.Thread(target=self._work, name="sluiceway-watcher", daemon=True).start()
 
-    @contextmanager
-    def watching(self, job_ids: Collection[str]) -> Iterator[list[Watch]]:
-        watches = [Watch(job_id, self) for job_id in job_ids]
+    def watch(self, job_ids: Collection[str], on_over: OnOver) -> list[Watch]:
+        """The caller must `forget` them."""
+        watches = [Watch(job_id, self, on_over) for job_id in job_ids]
         with self._changed:
             if not self._next_ask:  # Else the thread is ticking already.
                 self._changed.notify()
             self._next_ask.update(dict.fromkeys(watches, time.monotonic() + TICK_S))
         for watch in watches:
             self._listener.add(results.result_key(watch.job_id), watch.hear)
+            if self._closed:
+                self.finish(watch, None)
+        return watches
+
+    def forget(self, watches: Collection[Watch]) -> None:
+        with self._changed:
+            for watch in watches:
+                del self._next_ask[watch]
+        for watch in watches:
+            self._listener.remove(results.result_key(watch.job_id), watch.hear)
+
+    @contextmanager
+    def watching(self, job_ids: Collection[str], on_over: OnOver) -> Iterator[list[Watch]]:
+        watches = self.watch(job_ids, on_over)
         try:
             yield watches
         finally:
-            with self._changed:
-                for watch in watches:
-                    del self._next_ask[watch]
-            for watch in watches:
-                self._listener.remove(results.result_key(watch.job_id), watch.hear)
+            self.forget(watches)
 
     def catch_up(self, watch: Watch) -> None:
         """A result from before its subscription began was not heard."""
@@ -75,18 +94,28 @@ class Watcher:
             self._subscribed.add(watch)
             self._changed.notify()
 
+    def finish(self, watch: Watch, result: bytes | None) -> None:
+        with self._changed:
+            if watch.is_over:
+                return
+            watch.heard, watch.is_over = result, True
+        watch.on_over(watch)
+
     def ask_sql(self, watches: Collection[Watch]) -> None:
-        if pending := [watch for watch in watches if not watch.done()]:
+        if pending := [watch for watch in watches if not watch.is_over]:
             with suppress(Unavailable):
                 ended = endings.read(self._db, {watch.job_id for watch in pending})
                 for watch in pending:
                     if ending := ended.get(watch.job_id):
-                        watch.hear(results.encode(watch.job_id, ending))
+                        self.finish(watch, results.encode(watch.job_id, ending))
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
             self._changed.notify()
+            abandoned = list(self._next_ask)
+        for watch in abandoned:
+            self.finish(watch, None)
 
     def _work(self) -> None:
         while not self._closed:
@@ -109,7 +138,7 @@ class Watcher:
         return due
 
     def _ask_redis(self, watches: Collection[Watch]) -> None:
-        if pending := [watch for watch in watches if not watch.done()]:
+        if pending := [watch for watch in watches if not watch.is_over]:
             with suppress(RedisError):
                 keys = [results.result_key(watch.job_id) for watch in pending]
                 for watch, result in zip(pending, self._redis.run(("MGET", *keys))[0], strict=True):

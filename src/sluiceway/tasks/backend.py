@@ -110,10 +110,8 @@ class Backend(RedisBackend):  # type: ignore[misc]
         give_up_at = time.monotonic() + (float("inf") if timeout is None else timeout)
         ended: SimpleQueue[Watch] = SimpleQueue()
         watcher = self.services.watcher
-        with watcher.watching([node.id for node in pending]) as watches:
+        with watcher.watching([node.id for node in pending], ended.put) as watches:
             waiting = dict(zip(watches, pending, strict=True))
-            for watch in watches:
-                watch.add_done_callback(ended.put)  # type: ignore[arg-type]
             while waiting:
                 left = give_up_at - time.monotonic()
                 try:
