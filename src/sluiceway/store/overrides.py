@@ -8,16 +8,17 @@ from sqlalchemy import Connection, delete, select
 from sluiceway.models import overrides
 from sluiceway.store.batch import batch, insert_batch, rows
 from sluiceway.store.database import Database
+from sluiceway.store.prepared import Prepared
 
 _PAUSED = "paused"  # A subject beside the budgets' scopes, with a row for each paused provider.
 
 _subjects = batch(overrides.c.subject)
-_READ = select(overrides).where(overrides.c.subject == _subjects.c.subject)
+_READ = Prepared(select(overrides).where(overrides.c.subject == _subjects.c.subject))
 
 
 def read(connection: Connection, subjects: Collection[str]) -> dict[str, dict[str, str]]:
     found: defaultdict[str, dict[str, str]] = defaultdict(dict)
-    for row in connection.execute(_READ, rows({"subject": each} for each in subjects)):
+    for row in _READ(connection, rows({"subject": each} for each in subjects)):
         found[row.subject][row.name] = row.value
     return found
 
