@@ -1,29 +1,34 @@
 """What an app feels: a batch, a stream, and many waits on one event loop."""
 
-import asyncio
+import json
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
+from operator import itemgetter
 
 from benchmarks.harness.bench import Bench, Figures
 from benchmarks.harness.ours import Sluiceway
 from benchmarks.harness.scoring import OURS, Row, Target
-from benchmarks.harness.system import prompts
-from sluiceway import AsyncClient, Reply
-
-TICK_S = 0.002
+from benchmarks.harness.system import ROOT, prompts
+from sluiceway import Reply
 
 
 def apps(bench: Bench) -> Iterator[Row]:
-    """2 workers of 100 slots. They start only once 2,000 `AsyncClient` waits are pending, beside a
-    task that ticks every 2 ms until all are answered. Then `map` meets a 1 s provider, and 20
-    streams are read, each timed from when the provider wrote its first text."""
+    """An app in a process of its own begins 2,000 `AsyncClient` waits, beside a task that ticks
+    every 2 ms. Once all are pending, 2 workers of 100 slots answer them; the worst round counts.
+    Then `map` meets a 1 s provider, and 20 streams are read, each timed from when the provider
+    wrote its first text."""
     waits, entities, streams = bench.size((2000, 200, 20), (30, 10, 2))
-    with bench.system(OURS, {"latency": 0.2, "chunk_delay": 0.01}) as system:
-        stall = {OURS: 1000 * asyncio.run(_longest_stall(system, waits, bench.size(2, 1)))}
-        yield Row(f"Longest stall of the loop, {waits:,} waits", stall, "ms", Target("under", 100))
+    worst = max((_stalls(bench, waits) for _ in range(bench.repeats)), key=itemgetter("stall"))
+    stall = {OURS: worst["stall"]}
+    yield Row(f"Longest stall of the loop, {waits:,} waits", stall, "ms", Target("under", 100))
+    yield Row("Longest garbage collection meanwhile", {OURS: worst["collection"]}, "ms")
 
-        system.sim.configure(latency=1)
+    with bench.system(OURS, {"latency": 1, "chunk_delay": 0.01}) as system:
+        system.start_workers(bench.size(2, 1), 100)
+        _map(system, entities)  # The workers' first calls open their connections.
         seconds = bench.medians(lambda: _map(system, entities))
         yield Row(f"`map` over {entities} entities", seconds, "s", Target("at most", 2.5))
 
@@ -33,26 +38,15 @@ def apps(bench: Bench) -> Iterator[Row]:
         yield Row("First streamed text, worst", {OURS: max(lags)}, "ms", Target("at most", 50))
 
 
-async def _longest_stall(system: Sluiceway, count: int, workers: int) -> float:
-    longest = 0.0
-
-    async def tick() -> None:
-        nonlocal longest
-        while True:
-            before = time.perf_counter()
-            await asyncio.sleep(TICK_S)
-            longest = max(longest, time.perf_counter() - before - TICK_S)
-
-    async with AsyncClient(system.settings) as client:
-        jobs = [await client.submit(text) for text in prompts(count)]
-        ticker = asyncio.create_task(tick())
-        await asyncio.sleep(TICK_S)
-        replies = asyncio.gather(*(job.result(timeout=300) for job in jobs))
-        await asyncio.to_thread(system.start_workers, workers, 100)
-        await replies
-        await asyncio.sleep(2 * TICK_S)
-        ticker.cancel()
-    return longest
+def _stalls(bench: Bench, waits: int) -> Figures:
+    command = [sys.executable, "-m", "benchmarks.harness.waiting_app", str(waits)]
+    with bench.system(OURS, {"latency": 0.2}) as system:
+        app = subprocess.Popen(command, cwd=ROOT, env=system.environment, stdout=subprocess.PIPE)
+        system.enter_context(app)
+        system.callback(app.kill)
+        system.wait_for(lambda: len(system.redis.pubsub_channels("celery-task-meta-*")) == waits)
+        system.start_workers(bench.size(2, 1), 100)
+        return json.loads(app.communicate(timeout=300)[0])
 
 
 def _map(system: Sluiceway, count: int) -> Figures:
