@@ -1,23 +1,15 @@
 """The operator's commands with a server away, and with no server at all."""
 
 import os
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from sluiceway import Client, Settings
 from sluiceway.store.database import Database
+from tests.support.faults import stopped
 from tests.support.operator import report, sluiceway
-
-
-@contextmanager
-def stopped(server):
-    server.stop()
-    try:
-        yield
-    finally:
-        server.start()
 
 
 def test_with_redis_away(stack, redis_server):

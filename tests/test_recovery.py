@@ -141,7 +141,16 @@ def test_offline_rules_answer_when_the_models_are_down(stack, second):
     assert outcome(client.submit("invoice", schema={"type": "object"})).kind == "server"
     assert client.submit("refund", route="offline").result(20).source == "offline"
     assert outcome(client.submit("No rule has this", route="offline")).provider == "offline"
-    assert "no route 'nowhere'" in outcome(client.submit("Hello", route="nowhere")).message
+
+
+def test_a_process_that_knows_no_providers_leaves_the_route_to_the_worker(stack):
+    stack.start()
+    stack.configure(providers={})
+
+    failure = outcome(stack.client.submit("Hello", route="nowhere"))
+
+    assert failure.kind == "bad_request"
+    assert "no route 'nowhere'" in failure.message
 
 
 def test_a_stale_entry_stands_in_before_rules_and_fallback(stack):

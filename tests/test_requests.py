@@ -32,7 +32,7 @@ BAD_VALUES = {
     "prompt": ["", " \n", 5, b"bytes", ["text"], None],
     "system": [5, ["text"]],
     "priority": ["urgent", "HIGH", 0],
-    "route": ["", "http://127.0.0.1:1/v1", 5],
+    "route": ["", "nowhere", "http://127.0.0.1:1/v1", 5],
     "max_tokens": [0, -1, 1.5, "5", True, 10**30],
     "temperature": [-0.1, "hot", float("nan"), float("inf"), 10**400],
     "params": [[], "x", {"model": "m"}, {"n": 2}, {"stream": True}, {"max_tokens": 1}, {1: 2}],

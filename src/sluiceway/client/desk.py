@@ -12,7 +12,7 @@ from sluiceway.config import Settings
 from sluiceway.config.problems import describe
 from sluiceway.errors import InvalidRequest
 from sluiceway.jobs import control
-from sluiceway.jobs.requests import build_request, model_class
+from sluiceway.jobs.requests import build_request, check_route, model_class
 from sluiceway.jobs.services import Link, Services
 from sluiceway.jobs.submit import NewJob, submit
 from sluiceway.policy.budgets import OVERALL, Span, account_scope
@@ -83,7 +83,10 @@ class Desk:
         control.set_budget(self.link.open(), scope, given)
 
     def _build(self, fields: Mapping[str, Any]) -> Built:
-        return build_request(fields, self.link.open().templates), model_class(fields.get("schema"))
+        services = self.link.open()
+        request = build_request(fields, services.templates)
+        check_route(request, services.settings)
+        return request, model_class(fields.get("schema"))
 
     def _store(self, built: list[Built]) -> list[Expectation]:
         job_ids = submit(self.link.open(), (NewJob(request) for request, _ in built))

@@ -22,8 +22,6 @@ def read_file() -> Json:
     path = Path(named or DEFAULT_FILE)
     try:
         text = decode(path.read_bytes())
-        if text is None:
-            raise ValueError("it is not text that we can read; save it as UTF-8")
         values = parse_json(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
     except OSError as error:
         raise ConfigError(f"Cannot read the settings file {path}: {error.strerror}") from None

@@ -15,8 +15,8 @@ def encoding_of(data: bytes) -> str | None:
     return None if match is None else match.encoding
 
 
-def decode(data: bytes) -> str | None:
+def decode(data: bytes) -> str:
     """The text, with plain line ends and no byte order mark."""
     if (encoding := encoding_of(data)) is None:
-        return None
+        raise ValueError("it is not text that we can read; save it as UTF-8")
     return io.TextIOWrapper(io.BytesIO(data), encoding).read().removeprefix("\ufeff")

@@ -25,7 +25,15 @@ WORKERS_FINISH_S = 5
 def cancel(services: Services, among: JobFilter) -> int:
     """Return how many jobs this ended."""
     pages = queries.unfinished(services.db, among)
-    return sum(_cancel(services, [job.id for job in page]) for page in pages)
+    return sum(cancel_by_id(services, [job.id for job in page]) for page in pages)
+
+
+def cancel_by_id(services: Services, job_ids: list[str]) -> int:
+    ended = endings.cancel(services.db, job_ids)
+    if services.has_redis:
+        workers.tell(services.redis, workers.CANCEL_CHANNEL, ended.running)
+        queues.publish(services.redis, ended.notices)
+    return ended.count
 
 
 def retry(services: Services, among: JobFilter, degraded: bool = False) -> dict[str, str]:
@@ -47,7 +55,7 @@ def erase(services: Services, among: JobFilter) -> int:
     count = 0
     for page in queries.erasable(services.db, among):
         job_ids = [job.id for job in page]
-        _cancel(services, job_ids)
+        cancel_by_id(services, job_ids)
         _let_workers_finish(services, job_ids)
         endings.erase_from_histories(services.db, job_ids)
         count += _erase_ended(services, queries.by_ids(services.db, job_ids))
@@ -79,14 +87,6 @@ def set_paused(services: Services, provider: str, paused: bool) -> None:
     (overrides.pause if paused else overrides.resume)(services.db, provider)
     if services.has_redis:
         workers.tell(services.redis, workers.PAUSE_CHANNEL, [provider])
-
-
-def _cancel(services: Services, job_ids: list[str]) -> int:
-    ended = endings.cancel(services.db, job_ids)
-    if services.has_redis:
-        workers.tell(services.redis, workers.CANCEL_CHANNEL, ended.running)
-        queues.publish(services.redis, ended.notices)
-    return ended.count
 
 
 def _submit(services: Services, new: list[NewJob]) -> list[str]:

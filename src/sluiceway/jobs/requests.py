@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, PydanticUserError, ValidationError
 
+from sluiceway.config import Settings
 from sluiceway.config.problems import describe, unknown
 from sluiceway.config.sections import RESERVED_PARAMS
 from sluiceway.errors import InvalidRequest
@@ -33,6 +34,14 @@ def build_request(fields: Mapping[str, Any], templates: Templates) -> Request:
         raise InvalidRequest(describe(error, FIELDS, "field")) from None
     _check_request(request)
     return request
+
+
+def check_route(request: Request, settings: Settings) -> None:
+    """A process that only submits may know no providers. Then the workers judge the route."""
+    route, is_replay = request.route, request.replay or settings.replay
+    if settings.providers and not is_replay and settings.route(route) is None:
+        known = [*settings.routes, *settings.providers]
+        raise InvalidRequest(f"route: {unknown(route, known, f'route {route!r}')}")
 
 
 def as_json(fields: Mapping[str, Any]) -> Json:

@@ -47,9 +47,8 @@ def submit(
 
 def store_delivered(services: Services, job: NewJob) -> str:
     """Store a job whose message a worker holds already."""
-    return intake.add(services.db, list(job_rows(services, [job])), [1] * len(PRIORITIES)).job_ids[
-        0
-    ]
+    added = intake.add(services.db, list(job_rows(services, [job])), [1] * len(PRIORITIES))
+    return added.job_ids[0]
 
 
 def job_rows(services: Services, new: Iterable[NewJob]) -> Iterator[Json]:

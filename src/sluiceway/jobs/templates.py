@@ -48,8 +48,7 @@ class Templates:
     def _load(self, name: str) -> tuple[str, str, Any]:
         path = self._find(name)
         changed_at = path.stat().st_mtime_ns
-        if (source := decode(path.read_bytes())) is None:
-            raise ValueError("it is not text that we can read; save it as UTF-8")
+        source = decode(path.read_bytes())
 
         def is_current() -> bool:  # An override may have been added since.
             return self._find(name) == path and path.stat().st_mtime_ns == changed_at

@@ -28,9 +28,8 @@ class Prepared:
 
     def __call__(self, connection: Connection, parameters: Mapping[str, Any]) -> list[Any]:
         dialect = connection.dialect
-        sql, constants, positions, row = self._by_dialect.get(dialect.name) or self._compile(
-            dialect
-        )
+        compiled = self._by_dialect.get(dialect.name) or self._compile(dialect)
+        sql, constants, positions, row = compiled
         values = {**constants, **parameters}
         driver: Any = connection.connection.driver_connection
         try:

@@ -9,9 +9,9 @@ from kombu.utils import json
 
 from sluiceway.errors import InvalidRequest
 from sluiceway.gates.queues import QUEUES, TASK_NAME
-from sluiceway.jobs.requests import build_request
+from sluiceway.jobs.requests import build_request, check_route
+from sluiceway.jobs.services import Services
 from sluiceway.jobs.submit import NewJob
-from sluiceway.jobs.templates import Templates
 from sluiceway.schemas import PRIORITIES, Json
 
 # Each of `apply_async`'s options that must outlive the message, and its name in a running task.
@@ -20,7 +20,7 @@ LINEAGE = {"group_id": "group", "group_index": "group_index", "root_id": "root_i
 
 
 def new_job(
-    args: Sequence[Any], fields: Mapping[str, Any], options: Json, templates: Templates
+    args: Sequence[Any], fields: Mapping[str, Any], options: Json, services: Services
 ) -> NewJob:
     fields = _with_argument(args, dict(fields))
     if options.get("queue") in QUEUES:
@@ -28,8 +28,10 @@ def new_job(
     is_step = any(options.get(name) for name in ("chain", "chord", "group_id"))
     if (is_step and fields.get("key")) or any(step.get("key") for step in _later_steps(options)):
         raise InvalidRequest("key: a step of a group, chain or chord cannot have one")
+    request = build_request(fields, services.templates)
+    check_route(request, services.settings)
     return NewJob(
-        build_request(fields, templates),
+        request,
         id=options.get("task_id"),
         canvas=_pack(options),
         starts_in=_seconds("countdown", options) or _seconds("eta", options),

@@ -64,7 +64,7 @@ class Generate(Task):  # type: ignore[misc]
         services, is_later_step = app.link.open(), bool(self.runner and app.current_worker_task)
         try:
             options["task_id"] = task_id
-            job = canvas.new_job(args or (), kwargs or {}, options, services.templates)
+            job = canvas.new_job(args or (), kwargs or {}, options, services)
         except InvalidRequest:
             if not is_later_step:
                 raise
@@ -120,7 +120,7 @@ class Generate(Task):  # type: ignore[misc]
         options = context.as_execution_options()
         options |= {"eta": context.eta, "queue": context.delivery_info.get("routing_key")}
         try:
-            return runner.store(canvas.new_job(args, fields, options, app.link.open().templates))
+            return runner.store(canvas.new_job(args, fields, options, app.link.open()))
         except InvalidRequest as error:
             log.warning("Job %s came as a message with an invalid request", context.id)
             raise JobFailed(str(error), "bad_request", context.id) from None

@@ -113,9 +113,8 @@ def _validated(response: Response, schema: Json | None) -> tuple[Response, Any]:
     try:
         return response, read_data(response.text, schema)
     except ValueError as error:
-        return replace(
-            response, fault=Fault("invalid_response", str(error).replace("\0", ""))
-        ), None
+        fault = Fault("invalid_response", str(error).replace("\0", ""))
+        return replace(response, fault=fault), None
 
 
 def _priced(hold: Hold, model: Model, response: Response, latency_ms: int) -> Booking:

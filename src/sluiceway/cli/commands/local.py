@@ -6,14 +6,13 @@ from functools import partial
 
 import click
 
-from sluiceway.cli.commands.processes import log_options
+from sluiceway.cli.commands.processes import concurrency_option, log_options
 from sluiceway.cli.embedded import stack
 from sluiceway.cli.embedded.folder import sole_owner, write_secret
 from sluiceway.cli.embedded.worker import EmbeddedWorker, Orders
 from sluiceway.config import Settings
 from sluiceway.errors import ConfigError, Unavailable
 from sluiceway.jobs.services import DEV_ADDRESS_FILE
-from sluiceway.tasks.celery_app import DEFAULT_SLOTS
 
 # The address file says that `dev` is up. This copy outlasts it, for apps that hold the address.
 LAST_ADDRESS_FILE = DEV_ADDRESS_FILE.with_name("last-redis-url")
@@ -23,13 +22,7 @@ say = partial(click.echo, err=True)
 
 
 @click.command()
-@click.option(
-    "--concurrency",
-    type=click.IntRange(1, 10_000),
-    default=DEFAULT_SLOTS,
-    show_default=True,
-    help="Calls at once.",
-)
+@concurrency_option
 @log_options
 def dev(concurrency: int, log_level: str, log_format: str) -> None:
     """Run a private Redis and a worker. Apps started in this folder find them."""

@@ -18,6 +18,14 @@ from sluiceway.tasks.celery_app import DEFAULT_SLOTS, app
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
+concurrency_option = click.option(
+    "--concurrency",
+    type=click.IntRange(1, 10_000),
+    default=DEFAULT_SLOTS,
+    show_default=True,
+    help="Calls at once. A few more slots are kept for high jobs.",
+)
+
 
 def log_options(command: Command) -> Command:
     levels = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)
@@ -34,13 +42,7 @@ def _priorities(context: click.Context, option: click.Parameter, value: str) -> 
 
 
 @click.command()
-@click.option(
-    "--concurrency",
-    type=click.IntRange(1, 10_000),
-    default=DEFAULT_SLOTS,
-    show_default=True,
-    help="Calls at once. A few more slots are kept for high jobs.",
-)
+@concurrency_option
 @click.option("--queues", default=",".join(PRIORITIES), show_default=True, callback=_priorities)
 @click.option("--metrics-port", type=click.IntRange(1, 65_535), help="Serve Prometheus metrics.")
 @click.option("--metrics-host", help="The interface for the metrics.  [default: 127.0.0.1]")

@@ -7,11 +7,10 @@ from sluiceway.cli.files.batch import Batch
 from sluiceway.cli.files.lines import UnreadableLine
 from sluiceway.cli.files.rows import BadLine, Entry, ReadOptions
 from sluiceway.config import Settings
-from sluiceway.config.problems import unknown
 from sluiceway.config.strict_json import parse_json
 from sluiceway.config.text import decode
 from sluiceway.errors import InvalidRequest
-from sluiceway.jobs.requests import build_request
+from sluiceway.jobs.requests import build_request, check_route
 from sluiceway.jobs.templates import Templates
 from sluiceway.schemas import Json, Request
 
@@ -67,11 +66,7 @@ class Checker:
         request = build_request(fields, self._templates)
         if request.run != self._defaults.get("run"):
             raise InvalidRequest("run: a file is one run, named with --run")
-        settings, route = self._settings, request.route
-        # A process that only submits may know no providers; then the workers judge the route.
-        if settings.providers and not request.replay and settings.route(route) is None:
-            known = [*settings.routes, *settings.providers]
-            raise InvalidRequest(f"route: {unknown(route, known, f'route {route!r}')}")
+        check_route(request, self._settings)
         return request
 
     def _variables(self, template: Path) -> set[str]:
@@ -88,10 +83,7 @@ def _given(fields: Json) -> Json:
 
 def _read_schema(path: Path) -> Json:
     try:
-        text = decode(path.read_bytes())
-        if text is None:
-            raise ValueError("it is not text that we can read; save it as UTF-8")
-        schema = parse_json(text)
+        schema = parse_json(decode(path.read_bytes()))
     except OSError as error:
         raise InvalidRequest(f"Cannot read the schema {path}: {error.strerror}") from None
     except ValueError as error:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from sluiceway.cli.files import Batch, Row
 from sluiceway.errors import QueueFull, Unavailable
-from sluiceway.gates import queues, workers
+from sluiceway.jobs import control
 from sluiceway.jobs.services import Services
 from sluiceway.jobs.submit import NewJob, submit
-from sluiceway.store import endings, runs
+from sluiceway.store import runs
 
 
 def withdraw_outdated(services: Services, batch: Batch, run: str) -> int:
@@ -16,10 +16,7 @@ def withdraw_outdated(services: Services, batch: Batch, run: str) -> int:
     for page in runs.unfinished(services.db, run):
         outdated = [j.id for j in page if not batch.asks_for(j.account, j.key, j.fingerprint)]
         if outdated:
-            ended = endings.cancel(services.db, outdated)
-            workers.tell(services.redis, workers.CANCEL_CHANNEL, ended.running)
-            queues.publish(services.redis, ended.notices)
-            count += ended.count
+            count += control.cancel_by_id(services, outdated)
     return count
 
 
