@@ -3,7 +3,7 @@
 import statistics
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -38,6 +38,15 @@ class Bench:
             system.configure(**settings)
             yield system
 
+    @contextmanager
+    def side_by_side(
+        self, names: Sequence[str], provider: dict[str, Any], **settings: Any
+    ) -> Iterator[list[Any]]:
+        """For systems that take turns, so that a slow spell of the machine falls on them alike."""
+        with ExitStack() as stack:
+            wanted = (name for name in names if name in self.only)
+            yield [stack.enter_context(self.system(name, provider, **settings)) for name in wanted]
+
     def compare(
         self, measure: Callable[[str], Figures], *names: str
     ) -> Mapping[str, dict[str, float]]:
@@ -53,8 +62,11 @@ class Bench:
         return by_figure
 
     def medians(self, measure: Callable[[], Figures]) -> dict[str, float]:
-        rounds = [measure() for _ in range(self.repeats)]
-        return {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
+        return medians([measure() for _ in range(self.repeats)])
+
+
+def medians(rounds: Sequence[Figures]) -> dict[str, float]:
+    return {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
 
 
 class _ByFigure(dict[str, dict[str, float]]):

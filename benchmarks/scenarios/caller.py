@@ -1,44 +1,43 @@
 """What a web app pays to import Sluiceway and to submit jobs."""
 
-import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
 
-from benchmarks.harness.bench import Bench, Figures
+from benchmarks.harness.bench import Bench, Figures, medians
 from benchmarks.harness.meters import seconds_of
+from benchmarks.harness.ours import Sluiceway
 from benchmarks.harness.peer import PLAIN
 from benchmarks.harness.scoring import OURS, Row, Target
-from benchmarks.harness.system import ROOT, prompts
+from benchmarks.harness.system import ROOT, System, prompts
+from benchmarks.harness.turns import in_turns, median_ms
 from sluiceway.client.desk import Desk
 
 
 def submit(bench: Bench) -> Iterator[Row]:
-    """No worker runs, and each round starts on empty servers. It times 150 `.delay()` calls, which
-    are published at once, then 1,000 that mostly join the line, then `map` over 10,000 items, up
-    to the moment when it has stored them all and would begin to wait."""
-    first, more, bulk = bench.size((150, 1000, 10_000), (10, 10, 100))
+    """No worker runs, and each round starts on empty servers. The systems take turns by fifties. It
+    times 150 `.delay()` calls, which are published at once, then 1,000 that mostly join the line,
+    then `map` over 10,000 items, until it has stored them all and would begin to wait."""
+    first, more, bulk, each = bench.size((150, 1000, 10_000, 50), (10, 10, 100, 10))
 
-    def one_round(name: str) -> Figures:
-        with bench.system(name, {}) as system:
-            for text in prompts(20):
-                system.delay(text)
-            short = [seconds_of(system.delay, text) for text in prompts(first)]
-            long = [seconds_of(system.delay, text) for text in prompts(more)]
-            figures = {
-                "short": 1000 * statistics.median(short),
-                "long": 1000 * statistics.median(long),
-                "loop": more / sum(long),
-            }
-            if name != OURS:
-                return figures | {"bulk": figures["loop"]}
-            desk = Desk(system.settings)
-            system.callback(desk.link.close)
-            desk.submit_named(dict(enumerate(prompts(10))), {})
-            seconds = seconds_of(desk.submit_named, dict(enumerate(prompts(bulk))), {})
-            return figures | {"bulk": bulk / seconds}
+    def delay(system: System, text: str) -> float:
+        return seconds_of(system.delay, text)
 
-    got = bench.compare(lambda name: bench.medians(lambda: one_round(name)), OURS, PLAIN)
+    def one_round() -> dict[str, Figures]:
+        with bench.side_by_side((OURS, PLAIN), {}) as systems:
+            in_turns(systems, delay, 20, 20)
+            short, long = (in_turns(systems, delay, count, each) for count in (first, more))
+            loops = {name: more / sum(seconds) for name, seconds in long.items()}
+            maps = {OURS: _map_rate(system, bulk) for system in systems if system.name == OURS}
+        return {
+            "short": median_ms(short),
+            "long": median_ms(long),
+            "loop": loops,
+            "bulk": loops | maps,
+        }
+
+    rounds = [one_round() for _ in range(bench.repeats)]
+    got = {figure: medians([one[figure] for one in rounds]) for figure in rounds[0]}
     thrice = Target("at most", 3, PLAIN)
     yield Row("`.delay()` itself, median", got["short"], "ms", thrice)
     yield Row("The same behind a backlog", got["long"], "ms", thrice)
@@ -57,6 +56,13 @@ def imports(bench: Bench) -> Iterator[Row]:
     one_round()
     target = Target("at most", 1.3, "bare module")
     yield Row("Importing `sluiceway.tasks`", bench.medians(one_round), "ms", target)
+
+
+def _map_rate(system: Sluiceway, count: int) -> float:
+    desk = Desk(system.settings)
+    system.callback(desk.link.close)
+    desk.submit_named(dict(enumerate(prompts(10))), {})
+    return count / seconds_of(desk.submit_named, dict(enumerate(prompts(count))), {})
 
 
 def _import_ms(module: str) -> float:

@@ -1,6 +1,5 @@
 """What one worker costs, and how soon it answers."""
 
-import statistics
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,6 +9,7 @@ from benchmarks.harness.meters import cpu_seconds, memory_mb, seconds_of
 from benchmarks.harness.peer import LITELLM, PLAIN
 from benchmarks.harness.scoring import OURS, Row, Target
 from benchmarks.harness.system import AMPLE_RPM, System, prompts
+from benchmarks.harness.turns import in_turns, median_ms
 
 
 def cpu(bench: Bench) -> Iterator[Row]:
@@ -47,29 +47,27 @@ def cpu(bench: Bench) -> Iterator[Row]:
 
 def latency(bench: Bench) -> Iterator[Row]:
     """One worker of 100 slots and an instant provider. Each round times 100 jobs, one at a time and
-    10 ms apart, and then reads the worker's CPU over 3 s with nothing to do."""
-    jobs, idle_s = bench.size((100, 3), (5, 0.3))
+    10 ms apart, with the systems taking turns by tens. Then it reads each worker's CPU over 3 s
+    with nothing to do."""
+    jobs, idle_s = bench.size((100, 3), (10, 0.3))
 
-    def one_round(system: System) -> Figures:
-        trips = []
-        for text in prompts(jobs):
-            time.sleep(0.01)
-            trips.append(seconds_of(lambda text: system.delay(text).get(timeout=30), text))
+    def trip(system: System, text: str) -> float:
+        time.sleep(0.01)
+        return seconds_of(lambda: system.delay(text).get(timeout=60))
+
+    def idle(system: System) -> float:
         before = cpu_seconds(*system.worker_pids)
         waited = seconds_of(time.sleep, idle_s)
-        idle = (cpu_seconds(*system.worker_pids) - before) / waited
-        return {"trip": 1000 * statistics.median(trips), "idle": 100 * idle}
+        return 100 * (cpu_seconds(*system.worker_pids) - before) / waited
 
-    def measure(name: str) -> Figures:
-        with bench.system(name, {}, rpm=AMPLE_RPM) as system:
+    with bench.side_by_side((OURS, PLAIN), {}, rpm=AMPLE_RPM) as systems:
+        for system in systems:
             system.start_workers(1, 100)
-            for text in prompts(bench.size(20, 2)):
-                system.delay(text).get(timeout=60)
-            return bench.medians(lambda: one_round(system))
-
-    got = bench.compare(measure, OURS, PLAIN)
-    yield Row("`.delay()` to `.get()`, median", got["trip"], "ms", Target("at most", 1.5, PLAIN))
-    yield Row("An idle worker, of one core", got["idle"], "%", Target("under", 2))
+        in_turns(systems, trip, bench.size(20, 10), each=10)
+        trips = bench.medians(lambda: median_ms(in_turns(systems, trip, jobs, each=10)))
+        idles = bench.medians(lambda: {system.name: idle(system) for system in systems})
+    yield Row("`.delay()` to `.get()`, median", trips, "ms", Target("at most", 1.5, PLAIN))
+    yield Row("An idle worker, of one core", idles, "%", Target("under", 2))
 
 
 def _cpu_round(system: System, jobs: int) -> Figures:
