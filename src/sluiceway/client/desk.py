@@ -1,6 +1,6 @@
 """What `Client` and `AsyncClient` have in common: everything but waiting."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import date, datetime, time
 from typing import Any, get_args
 from zoneinfo import ZoneInfo
@@ -38,13 +38,7 @@ class Desk:
     ) -> list[Expectation]:
         if not isinstance(items, Mapping):
             raise InvalidRequest("map takes a dict from names to prompts or request fields")
-        built = []
-        for name, item in items.items():
-            try:
-                built.append(self._build(_item_fields(name, item, shared)))
-            except InvalidRequest as error:
-                raise InvalidRequest(f"item {name!r:.100}: {error}") from None
-        return self._store(built)
+        return self._store(self._build_item(name, item, shared) for name, item in items.items())
 
     def find(self, job_id: str, schema: Any) -> Expectation:
         row = queries.one(self.link.open().db, str(job_id))
@@ -88,12 +82,22 @@ class Desk:
         check_route(request, services.settings)
         return request, model_class(fields.get("schema"))
 
-    def _store(self, built: list[Built]) -> list[Expectation]:
-        job_ids = submit(self.link.open(), (NewJob(request) for request, _ in built))
-        return [
-            Expectation(job_id, model, None if request.fallback is None else request)
-            for job_id, (request, model) in zip(job_ids, built, strict=True)
-        ]
+    def _build_item(self, name: object, item: Item, shared: Mapping[str, Any]) -> Built:
+        try:
+            return self._build(_item_fields(name, item, shared))
+        except InvalidRequest as error:
+            raise InvalidRequest(f"item {name!r:.100}: {error}") from None
+
+    def _store(self, built: Iterable[Built]) -> list[Expectation]:
+        wishes = []
+
+        def new_jobs() -> Iterator[NewJob]:  # Kept, the requests would busy the garbage collector.
+            for request, model in built:
+                wishes.append((model, None if request.fallback is None else request))
+                yield NewJob(request)
+
+        job_ids = submit(self.link.open(), new_jobs())
+        return [Expectation(job_id, *wish) for job_id, wish in zip(job_ids, wishes, strict=True)]
 
     def _seconds(self, moment: Moment | None) -> float | None:
         """A date, or a time with no zone, is read in the budget's time zone."""

@@ -35,10 +35,13 @@ class NewJob:
 def submit(
     services: Services, new: Iterable[NewJob], *, replace: bool = False, bounded: bool = True
 ) -> list[str]:
-    """Return the jobs' ids. A step of a canvas that is under way is not `bounded` by the queues."""
+    """Return the jobs' ids. If `new` raises, none is stored.
+
+    A step of a canvas that is under way is not `bounded` by the queues.
+    """
     redis, limits = services.redis, services.settings.queues if bounded else None
     job_ids = []
-    for chunk in _chunks(job_rows(services, new)):
+    for chunk in list(_chunks(job_rows(services, new))):
         added = intake.add(services.db, chunk, _space_for(services, chunk), limits, replace)
         queues.publish(redis, added.notices)
         job_ids += added.job_ids
