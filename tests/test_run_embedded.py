@@ -2,7 +2,9 @@
 
 import csv
 import json
+import os
 import shlex
+import shutil
 import signal
 import socket
 from decimal import Decimal
@@ -10,10 +12,12 @@ from pathlib import Path
 
 import psutil
 import pytest
+from redis import Redis
 
 from sluiceway.testing.simulator import Answer
 from tests.support.analyst import PATIENCE, Analyst, parsed, save, sluiceway
 from tests.support.stack import KEY
+from tests.support.waiting import wait_until
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "requests.jsonl"
 TERMINAL = {"TTY_COMPATIBLE": "1", "TTY_INTERACTIVE": "1", "TERM": "xterm", "COLUMNS": "100"}
@@ -66,6 +70,23 @@ def test_fakeredis_serves_where_there_is_no_redis_server(analyst):
     texts = [row["text"] for row in parsed(Path("out.jsonl").read_text())]
     assert texts == [f"Simulated answer to: Row {number}" for number in range(250)]
     assert analyst.sim.totals.calls == 250
+
+
+@pytest.mark.usefixtures("redis_server")  # Skips without the program.
+def test_its_redis_keeps_nothing_for_a_finished_row_that_is_not_cached(analyst):
+    spy, given = analyst.folder / "redis-server", analyst.folder / "redis.conf"
+    spy.write_text(f"#!/bin/sh\ncat > {given}\nexec {shutil.which('redis-server')} {given}\n")
+    spy.chmod(0o755)
+    analyst.configure(cache={"enabled": False})
+    analyst.sim.on("Last", "timeout")
+    save("in.jsonl", *(f"Row {number}" for number in range(50)), "Last")
+    path = f"{analyst.folder}:{os.environ['PATH']}"
+
+    analyst.start("run", "in.jsonl", PATH=path, **TERMINAL).wait_for("50 of 51 done")
+
+    told = dict(line.split(" ", 1) for line in given.read_text().splitlines())
+    with Redis("127.0.0.1", int(told["port"]), password=told["requirepass"]) as redis:
+        wait_until(lambda: redis.dbsize() < 25, 10, "the rows' keys to go")
 
 
 def test_a_simulation_touches_nothing_that_is_configured(analyst):

@@ -42,7 +42,8 @@ class Backend(RedisBackend):  # type: ignore[misc]
     ) -> Any:
         if not _is_a_job(request):
             return super().store_result(task_id, result, state, *args, request=request, **more)
-        if state in states.READY_STATES:
+        # An embedded run reads SQL alone, and its Redis would grow with the file.
+        if state in states.READY_STATES and not self.services.scope:
             results.store(self.services.redis, task_id, result)
         return result
 
