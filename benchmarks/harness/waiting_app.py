@@ -15,7 +15,7 @@ from sluiceway import AsyncClient
 TICK_S = 0.002
 
 
-async def main(count: int) -> None:
+async def main(count: int, freeze: bool) -> None:
     stalls, collections = [0.0], []
 
     async def tick() -> None:
@@ -25,6 +25,8 @@ async def main(count: int) -> None:
             stalls.append(time.perf_counter() - before - TICK_S)
 
     async with AsyncClient() as client:
+        if freeze:
+            gc.freeze()
         jobs = [await client.submit(f"Question {number}") for number in range(count)]
         gc.callbacks.append(lambda phase, info: collections.append(time.perf_counter()))
         ticker = asyncio.create_task(tick())
@@ -38,4 +40,4 @@ async def main(count: int) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(main(int(sys.argv[1])))
+    asyncio.run(main(int(sys.argv[1]), "--freeze" in sys.argv))

@@ -25,6 +25,8 @@ def apps(bench: Bench) -> Iterator[Row]:
     stall = {OURS: worst["stall"]}
     yield Row(f"Longest stall of the loop, {waits:,} waits", stall, "ms", Target("under", 100))
     yield Row("Longest garbage collection meanwhile", {OURS: worst["collection"]}, "ms")
+    frozen = max(_stalls(bench, waits, "--freeze")["stall"] for _ in range(bench.repeats))
+    yield Row("Longest stall if the app starts with `gc.freeze()`", {OURS: frozen}, "ms")
 
     with bench.system(OURS, {"latency": 1, "chunk_delay": 0.01}) as system:
         system.start_workers(bench.size(2, 1), 100)
@@ -38,8 +40,8 @@ def apps(bench: Bench) -> Iterator[Row]:
         yield Row("First streamed text, worst", {OURS: max(lags)}, "ms", Target("at most", 50))
 
 
-def _stalls(bench: Bench, waits: int) -> Figures:
-    command = [sys.executable, "-m", "benchmarks.harness.waiting_app", str(waits)]
+def _stalls(bench: Bench, waits: int, *options: str) -> Figures:
+    command = [sys.executable, "-m", "benchmarks.harness.waiting_app", str(waits), *options]
     with bench.system(OURS, {"latency": 0.2}) as system:
         app = subprocess.Popen(command, cwd=ROOT, env=system.environment, stdout=subprocess.PIPE)
         system.enter_context(app)
