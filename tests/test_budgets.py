@@ -140,3 +140,10 @@ def test_the_budget_reset_job_mends_the_counters_also_when_doubled(stack):
 
     wait_until(lambda: stack.logs.count("Mended the budget") == 4)
     assert stack.sql("SELECT * FROM sluiceway_budgets ORDER BY scope, period") == right
+
+
+def test_a_call_that_no_period_could_pay_for_does_not_wait(stack):
+    client = stack.start(PENNY, budget={"daily_usd": 0.005, "when_spent": "wait"})
+
+    with pytest.raises(JobFailed, match=r"budget: .* could cost \$0.01"):
+        client.submit("Hello").result(20)

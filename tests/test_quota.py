@@ -221,3 +221,28 @@ def test_a_late_answer_closes_the_breaker_unless_the_key_is_dead(provider, kind,
     assert [p.call(failure(kind)).opened for _ in range(count)][-1]
     p.report(slow, GOOD)
     assert isinstance(p.admit(), Closed) == stays_open
+
+
+def test_a_closed_provider_says_how_long_this_outage_has_lasted(provider):
+    p = provider()
+    for _ in range(2):
+        for _ in range(5):
+            p.call(failure("server"))
+        p.wait(30)
+        probe = p.admit()
+        assert (p.admit().down_for, p.admit().probing) == (30, True)
+        p.report(probe, failure("server"))
+        p.wait(10)
+        assert (p.admit().down_for, p.admit().probing) == (40, False)
+        p.wait(20)
+        p.call(GOOD)
+
+
+def test_a_dead_key_is_news_once_also_during_an_outage(provider):
+    p, news = provider(), []
+    for _ in range(5):
+        p.call(failure("server"))
+    for _ in range(2):
+        p.wait(30)
+        news.append(p.call(failure("auth")).opened)
+    assert (news, p.admit().cause) == ([True, False], "auth")

@@ -195,6 +195,16 @@ def open_the_breaker(stack, **limits):
     return client
 
 
+def end_the_breakers_wait(stack):
+    """As 30 s would."""
+    script = """
+        local state = cjson.decode(redis.call('GET', KEYS[1]))
+        state.open_until = 0
+        redis.call('SET', KEYS[1], cjson.encode(state))
+    """
+    stack.redis.eval(script, 1, "sluiceway:provider:main")
+
+
 def test_jobs_sit_out_an_outage_unless_they_are_urgent_and_have_a_stand_in(stack):
     client = open_the_breaker(stack)
     patient = [client.submit(f"job {n}", priority="low", fallback="later") for n in range(20)]
@@ -206,6 +216,7 @@ def test_jobs_sit_out_an_outage_unless_they_are_urgent_and_have_a_stand_in(stack
     assert stack.sim.totals.calls == 6
 
     stack.sim.configure(outage=False)
+    end_the_breakers_wait(stack)
     assert not any(job.result(60).degraded for job in patient)
     assert stack.sim.totals.calls == 6 + len(patient)
 
@@ -223,3 +234,34 @@ def test_nothing_but_429s_for_max_outage_ends_the_wait(stack, second):
 
     assert (reply.provider, reply.cause) == ("b", "rate_limit")
     assert stack.sim.totals.calls > 1
+
+
+def test_an_earlier_outage_does_not_shorten_the_wait_in_this_one(stack):
+    client = open_the_breaker(stack)
+    job = client.submit("It met an outage long ago")
+    wait_until(lambda: job.status() == "waiting")
+
+    stack.sql(
+        "UPDATE sluiceway_jobs SET progress = :progress, due_at = 1 WHERE id = :id",
+        progress='{"outage_since": 1}',
+        id=job.id,
+    )
+
+    passes = "SELECT 1 FROM sluiceway_jobs WHERE id = :id AND passes = 2 AND lease IS NULL"
+    wait_until(lambda: stack.sql(passes, id=job.id))
+    assert job.info().waiting.reason == "outage"
+
+
+@pytest.mark.parametrize("is_mended", [True, False])
+def test_jobs_wait_for_the_probe_of_a_dead_key(stack, is_mended):
+    client = stack.start()
+    stack.sim.script("quota")
+    assert outcome(client.submit("No credit")).kind == "quota"
+    stack.sim.configure(latency=1, **{} if is_mended else {"default": "quota"})
+    end_the_breakers_wait(stack)
+
+    got = client.map({n: f"job {n}" for n in range(20)}, timeout=25).values()
+
+    told = {each.kind if isinstance(each, JobFailed) else each.source for each in got}
+    assert told == {"provider" if is_mended else "quota"}
+    assert stack.sim.totals.calls == (21 if is_mended else 2)

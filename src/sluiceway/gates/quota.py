@@ -63,11 +63,13 @@ class Closed:
     provider: str
     cause: Kind
     has_answered: bool
+    down_for: float = 0  # Seconds since the breaker opened.
+    probing: bool = False  # A call is finding out whether it is back.
 
 
 @dataclass(frozen=True, slots=True)
 class Health:
-    opened: bool = False  # This very report opened the breaker.
+    opened: bool = False  # This very report opened the breaker, or found its key to be dead.
     throttled_too_long: bool = False  # There have been nothing but 429s for `max_outage`.
 
 
@@ -118,9 +120,8 @@ class Quota:
         )
         answer = json.loads(await self._redis.call(command))
         if "closed" in answer:
-            return Closed(
-                provider, answer["closed"], answer["answered"] or provider in self._answered
-            )
+            has_answered = answer.pop("answered") or provider in self._answered
+            return Closed(provider, answer.pop("closed"), has_answered, **answer)
         if "full" in answer:
             return Full(answer.pop("full"), **answer)
         return Ticket(provider, demand, **answer)

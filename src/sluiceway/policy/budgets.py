@@ -43,6 +43,10 @@ class BudgetState:
         """Whether it would fit if the calls under way turned out to cost nothing."""
         return self.cap is None or self.used + hold <= self.cap
 
+    def is_too_small(self, hold: int) -> bool:
+        """Whether this one call is larger than the whole budget. A cap of 0 is a spent one."""
+        return 0 < (self.cap or 0) < hold
+
     def __str__(self) -> str:
         cap = "no limit" if self.cap is None else f"${to_usd(self.cap):f}"
         return f"the budget {self.scope} ({self.period}) has used ${to_usd(self.used):f} of {cap}"

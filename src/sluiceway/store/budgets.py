@@ -58,8 +58,7 @@ def set_aside(
         blockers.append(full := blocker([replace(after[k], held=held[k]) for k in keys], amount))
         if full is None:
             held.update({key: held[key] + amount for key in keys})
-        elif not full.could_fit(amount) and not 0 < (full.cap or 0) < amount:
-            # One call that is larger than the whole budget does not show it to be spent.
+        elif not full.could_fit(amount) and not full.is_too_small(amount):
             spent[full.scope, full.period] = full
     apply(connection, {key: Move(held=held[key] - after[key].held) for key in after}, None)
     alerts = [Alert("budget_spent", budget) for budget in spent.values()]

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from sluiceway.gates.quota import Closed
 from sluiceway.jobs.services import Services
 from sluiceway.policy.budgets import period_end
 from sluiceway.policy.calls import Fault
@@ -13,6 +14,8 @@ from sluiceway.policy.structured import read_data
 from sluiceway.schemas import Reply
 from sluiceway.worker.passes import Pass
 from sluiceway.worker.routes import Model, Route
+
+AWAIT_PROBE_S = 2  # A person may have mended the provider. The job looks again after this long.
 
 
 class LastResort:
@@ -40,17 +43,26 @@ class LastResort:
 
     def _wait_for_provider(self, current: Pass) -> Wait | None:
         job, now = current.job, self._db.now()
-        hopeful = [c.provider for c in current.closed if outage_may_pass(c.cause, c.has_answered)]
-        if not hopeful:
-            return None
         since = job.progress.outage_since or now
-        until = since + max(self._settings.providers[name].max_outage for name in hopeful)
+        untils = {each.provider: self._patience(each, since, now) for each in current.closed}
+        if not (hopeful := [provider for provider, until in untils.items() if until > now]):
+            return None
         job.progress = replace(job.progress, outage_since=since)
-        return Wait("outage", line_name("outage", *hopeful), until) if now < until else None
+        return Wait("outage", line_name("outage", *hopeful), max(untils.values()))
+
+    def _patience(self, closed: Closed, waiting_since: float, now: float) -> float:
+        """Until when to wait for this provider. Each new outage gets the whole of `max_outage`."""
+        began = max(waiting_since, now - closed.down_for)
+        until = began + self._settings.providers[closed.provider].max_outage
+        if outage_may_pass(closed.cause, closed.has_answered):
+            return until
+        return min(until, now + AWAIT_PROBE_S) if closed.probing else now
 
     def _wait_for_budget(self, current: Pass) -> Wait | None:
         settings, spent = self._settings.budget, current.over_budget
         if not spent or current.gave_up or settings.when_spent != "wait":
+            return None
+        if spent.is_too_small(current.hold_needed):  # So it would be in every period to come.
             return None
         current.job.line = first_line(current.job.request, self._settings)
         until = period_end(spent.period, settings.timezone)
@@ -61,10 +73,10 @@ async def _by_rules(current: Pass, model: Model) -> Reply | None:
     request = current.job.request
     body = model.provider.prepare(model.call(request, request.messages))
     response = await model.provider.send(body, lambda text: None)
-    fault = response.fault
+    fault, schema = response.fault, request.json_schema
     if not fault:
         try:
-            data = request.json_schema and read_data(response.text, request.json_schema)
+            data = None if schema is None else read_data(response.text, schema)
             return Reply(
                 job_id="", text=response.text, data=data, provider=model.name, source="offline"
             )

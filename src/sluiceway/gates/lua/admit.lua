@@ -7,7 +7,14 @@
 -- given.open_for  how long one probe keeps others from probing
 
 local cause = closed_by()
-if cause then return answer({ closed = cause, answered = state.has_answered == true }) end
+if cause then
+  return answer({
+    closed = cause,
+    answered = state.has_answered == true,
+    down_for = now - (state.down_since or now),
+    probing = state.open_until ~= nil and state.probing == true,
+  })
+end
 
 local backlog = tonumber(redis.call('GET', KEYS[3]) or 99)
 if backlog < given.priority or (backlog == given.priority and not given.released) then
@@ -33,5 +40,5 @@ if given.max_concurrency then
   redis.call('EXPIRE', KEYS[2], math.ceil(2 * given.lease))
 end
 local probe = state.open_until ~= nil
-if probe then state.open_until = now + given.open_for end
+if probe then state.open_until, state.probing = now + given.open_for, true end
 return answer({ at = now, wait = wait, probe = probe })

@@ -40,11 +40,15 @@ local function throttle()
 end
 
 local function open()
-  opened = state.open_until == nil
-  if opened or given.probe then state.open_until, state.cause = now + given.open_for, given.cause end
-  state.dead_key = result == 'dead_key'
+  local dead_key = result == 'dead_key'
+  if not state.open_until then state.down_since, state.probing = now, nil end
+  opened = not state.open_until or (dead_key and not state.dead_key)
+  if opened or given.probe then
+    state.open_until, state.cause, state.dead_key = now + given.open_for, given.cause, dead_key
+  end
 end
 
+if given.probe then state.probing = nil end
 if result == 'throttled' then
   throttle()
 elseif result == 'dead_key' then
