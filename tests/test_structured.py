@@ -14,6 +14,8 @@ from pydantic import BaseModel
 from sluiceway.policy.structured import check_data, check_schema, read_data, strict_form
 from sluiceway.testing.simulator import Simulator
 
+DRAFT_4 = "http://json-schema.org/draft-04/schema#"
+
 KM = {"type": "object", "properties": {"km": {"type": "integer"}}, "required": ["km"]}
 seeded = settings(derandomize=True, database=None, deadline=None)
 
@@ -118,6 +120,7 @@ def test_data_comes_back_unchanged(value, escaped):
         ({"type": "text"}, "not a JSON Schema"),
         ({"properties": {"a": {"pattern": "("}}}, r"at \$.properties.a.pattern"),
         ({"$schema": "http://json-schema.org/draft-03/schema#"}, "too old"),
+        ({"$schema": DRAFT_4, "patternProperties": {"(": {}}}, "not a 'regex'"),
         ({"$schema": 7}, "not a JSON Schema"),
         ({"const": {1, 2}}, "not a JSON Schema"),
         ([], "not a JSON Schema"),
@@ -217,3 +220,18 @@ def test_a_recursive_model_gets_an_object_at_its_root():
 def test_what_has_no_strict_form(schema):
     check_schema(schema)
     assert strict_form(schema) is None
+
+
+@pytest.mark.parametrize(
+    ("pattern", "good", "bad"),
+    [
+        (r"^(\w+\s?)*$", "Revenue grew", "Revenue grew" * 20 + "!"),  # `re` would never end.
+        (r"\d", "a1b", "ab"),
+        (r"^(?!no)", "yes", "no"),
+    ],
+)
+def test_a_pattern_is_searched_for(pattern, good, bad):
+    schema = {"$schema": DRAFT_4, "pattern": pattern, "items": {"$ref": "#"}}
+    check_data([good, 7], schema)
+    with pytest.raises(ValueError, match="does not match"):
+        check_data([bad], schema)

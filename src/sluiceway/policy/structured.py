@@ -6,9 +6,13 @@ jsonschema is imported where it is used, so that a web app with no schemas never
 import json
 import math
 import re
+from collections.abc import Callable, Iterator
 from datetime import datetime, time
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
+
+import pydantic_core
+from pydantic_core import core_schema
 
 from sluiceway.policy.extraction import candidates
 from sluiceway.policy.strict import strict_form
@@ -98,7 +102,7 @@ def _validator(schema: Json) -> "Validator":
 @lru_cache(maxsize=256)
 def _compile(text: str) -> "Validator":
     from jsonschema import Draft3Validator, Draft202012Validator
-    from jsonschema.validators import validator_for
+    from jsonschema.validators import extend, validator_for
     from referencing import Registry
 
     schema = json.loads(text)
@@ -108,8 +112,10 @@ def _compile(text: str) -> "Validator":
     if draft is Draft3Validator:
         raise ValueError("draft 3 of JSON Schema is too old: use draft 4 or later")
     _check_with_references(schema, draft)
+    schema.pop("$schema", None)  # Or a $ref to the root would go back to the stock draft.
+    linear: type[Validator] = extend(draft, {"pattern": _check_pattern})  # type: ignore[no-untyped-call]
     # Given no registry, jsonschema would fetch a remote reference.
-    validator = draft(schema, registry=Registry(), format_checker=_formats())
+    validator = linear(schema, registry=Registry(), format_checker=_formats())
     validator.is_valid({})  # A schema that is its own definition overflows the stack here.
     return validator
 
@@ -128,6 +134,8 @@ def _check_with_references(schema: Json, draft: "type[Validator]") -> None:
         if not isinstance(node := resource.contents, dict) or id(node) in seen:
             continue
         seen.add(id(node))
+        for pattern in node.get("patternProperties", ()):  # Draft 4 does not check these.
+            _check_form({"pattern": pattern}, draft)
         inner = (each for each in resource.subresources() if isinstance(each.contents, dict))
         pending += [(each, resolver.in_subresource(each)) for each in inner]
         for reference in (node[key] for key in ("$ref", "$dynamicRef") if key in node):
@@ -150,6 +158,23 @@ def _check_form(schema: Any, draft: "type[Validator]") -> None:
         draft.check_schema(schema)
     except SchemaError as error:
         raise ValueError(f"not a JSON Schema: {_describe(error)}") from None
+
+
+def _check_pattern(_: Any, pattern: str, value: Any, schema: Json) -> Iterator["ValidationError"]:
+    from jsonschema.exceptions import ValidationError
+
+    if isinstance(value, str) and not _matcher(pattern)(value):
+        yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+@lru_cache(maxsize=256)
+def _matcher(pattern: str) -> Callable[[str], object]:
+    """Pydantic's engine takes linear time. On `(\\w+ ?)*$`, `re` could hold up a whole worker."""
+    form = core_schema.str_schema(pattern=pattern)
+    try:
+        return pydantic_core.SchemaValidator(form).isinstance_python
+    except pydantic_core.SchemaError:  # It has no look-around and no back-reference.
+        return re.compile(pattern).search
 
 
 @cache
