@@ -169,3 +169,14 @@ def test_send_task_with_a_known_key_shares_a_failure_too(stack, send):
     first.cancel()
 
     assert kind_of(second) == "cancelled"
+
+
+def test_what_is_no_id_harms_no_other_job_and_no_later_wait(stack):
+    revoked, kept = generate.delay("One"), generate.delay("Two")
+    app.control.revoke([revoked.id, None, "a\x00b"])
+    assert (revoked.state, kept.state) == ("REVOKED", "PENDING")
+
+    with pytest.raises(TimeoutError):
+        generate.AsyncResult("a\x00b").get(timeout=0.3)
+    with pytest.raises(JobFailed, match="cancelled"):
+        revoked.get()  # With no worker, only the watcher's look at SQL can end this.

@@ -1,5 +1,6 @@
 """Waiting for jobs to end: Redis says so at once, and SQL is asked too in case it cannot."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -15,6 +16,8 @@ from sluiceway.gates.gateway import Gateway
 from sluiceway.gates.listener import Listener
 from sluiceway.store import endings
 from sluiceway.store.database import Database
+
+log = logging.getLogger(__name__)
 
 TICK_S = 0.1
 ASK_EVERY_S = 2.0
@@ -124,8 +127,11 @@ class Watcher:
                     self._changed.wait(TICK_S if self._next_ask else None)
                 subscribed, self._subscribed = self._subscribed, set()
                 due = self._take_due()
-            self._ask_redis(subscribed)
-            self.ask_sql(due)
+            try:
+                self._ask_redis(subscribed)
+                self.ask_sql(due)
+            except Exception:  # Every later wait in this process needs the thread.
+                log.exception("Could not read the results of jobs")
 
     def _take_due(self) -> list[Watch]:
         """SQL is asked at most once a tick, for all the watches that are due."""

@@ -60,7 +60,8 @@ def end(
 
 def cancel(db: Database, job_ids: list[str]) -> Ended:
     with db.statement() as connection:
-        return end(connection, jobs.c.id.in_(job_ids), db.now(), "cancelled", "it was cancelled")
+        among = jobs.c.id.in_(_possible(job_ids))
+        return end(connection, among, db.now(), "cancelled", "it was cancelled")
 
 
 @contextmanager
@@ -84,7 +85,13 @@ def _set_keys(db: Database, given: list[Json]) -> None:
 def read(db: Database, job_ids: Iterable[str]) -> dict[str, Ending]:
     """The endings of those of these jobs that have ended."""
     with db.connect() as connection:
-        return {row.id: ending_of(row) for row in connection.execute(_ENDINGS, ids(job_ids))}
+        found = connection.execute(_ENDINGS, ids(_possible(job_ids)))
+        return {row.id: ending_of(row) for row in found}
+
+
+def _possible(job_ids: Iterable[str]) -> list[str]:
+    """Ids come from callers, and one with a NUL would fail the statement for all."""
+    return [each for each in map(str, job_ids) if "\x00" not in each]
 
 
 def ending_of(row: Row[*tuple[Any, ...]]) -> Ending:

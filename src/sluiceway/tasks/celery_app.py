@@ -16,7 +16,6 @@ from sluiceway.config import Settings
 from sluiceway.gates.queues import QUEUES
 from sluiceway.jobs import control
 from sluiceway.jobs.services import Link, Services
-from sluiceway.store.queries import JobFilter
 
 DEFAULT_SLOTS = 100
 PRODUCERS = 2  # Only callbacks and retries go through them.
@@ -58,8 +57,7 @@ class Cancelling(Control):  # type: ignore[misc]
 
     def revoke(self, task_id: str | list[str], *args: Any, **options: Any) -> None:
         """Celery's own revoke would never reach a job that waits in the line."""
-        for job_id in maybe_list(task_id):
-            control.cancel(self.app.link.open(), JobFilter(id=job_id))
+        control.cancel_by_id(self.app.link.open(), list(maybe_list(task_id) or ()))
 
 
 class Messaging(AMQP):  # type: ignore[misc]
