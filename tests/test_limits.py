@@ -242,3 +242,14 @@ def test_cancel_stops_a_waiting_job_and_a_call_under_way(stack):
     wait_until(lambda: not stack.sim.totals.in_flight, what="the connection to close")
     wait_until(lambda: running.attempts()[0].billing == "uncertain")
     assert (running.status(), waiting.attempts(), client.usage().held_usd) == ("cancelled", [], 0)
+
+
+def test_history_is_charged_to_the_token_bucket_before_the_call(stack):
+    stack.sim.configure(usage=None)
+    client = stack.start({"max_output_tokens": 20, "tpm": 600_000})
+    client.map(dict.fromkeys(range(12), "word " * 1600), timeout=60)
+    stack.sim.configure(tpm=720_000, latency=0.5)
+
+    got = client.map(dict.fromkeys(range(12), "And?"), timeout=60, history=1)
+
+    assert all(reply.input_tokens > 1500 and reply.attempts == 1 for reply in got.values())

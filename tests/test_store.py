@@ -13,9 +13,19 @@ from sluiceway.jobs.submit import NewJob, job_rows
 from sluiceway.policy.budgets import BudgetKey, BudgetState
 from sluiceway.policy.calls import Response
 from sluiceway.policy.money import to_nano
-from sluiceway.policy.outcomes import Done, Wait
+from sluiceway.policy.outcomes import Done, HandBack, Wait
 from sluiceway.schemas import Reply, Request
-from sluiceway.store import budgets, intake, leases, ledger, lines, periods, settling, usage
+from sluiceway.store import (
+    budgets,
+    endings,
+    intake,
+    leases,
+    ledger,
+    lines,
+    periods,
+    settling,
+    usage,
+)
 from sluiceway.store.database import Database
 from sluiceway.store.ledger import Booking, Hold, Verdict
 from sluiceway.store.queries import JobFilter
@@ -40,11 +50,15 @@ class Store:
         self.clock.now += 0.01
         return intake.add(self.db, rows, [space] * 3).job_ids
 
+    def claim(self, job_ids, token):
+        wanted = [leases.Lease(job_id, f"{token} {n}") for n, job_id in enumerate(job_ids)]
+        return leases.claim(self.db, wanted, 15)
+
     def running(self, count=1, **fields):
-        return leases.claim(self.db, self.add(count, **fields), "first", 15)
+        return self.claim(self.add(count, **fields), "first")
 
     def hold(self, jobs, amount=PENNY):
-        holds = [Hold(job.id, job.lease, 1, job.request, "p", "m", {}, amount) for job in jobs]
+        holds = [Hold(job.id, job.lease, 1, job.request, "p", "m", "{}", amount) for job in jobs]
         verdicts, alerts = ledger.hold(self.db, holds, self.budget)
         self.alerts += alerts
         return verdicts
@@ -131,8 +145,8 @@ def test_a_call_across_midnight_counts_once_in_the_day_of_its_hold(store):
 
 def test_every_write_can_be_repeated(store):
     (job,) = store.running()
-    assert leases.claim(store.db, [job.id], "first", 15)[0].id == job.id
-    (job,) = leases.claim(store.db, [job.id], "first", 15)
+    assert store.claim([job.id], "first")[0].id == job.id
+    (job,) = store.claim([job.id], "first")
     assert store.hold([job]) == store.hold([job]) == [Verdict.GRANTED]
     assert store.overall("2030-03-17").held == PENNY
 
@@ -142,9 +156,9 @@ def test_every_write_can_be_repeated(store):
 
 def test_a_duplicate_message_claims_nothing(store):
     (job_id,) = store.add()
-    first, *others = leases.claim(store.db, [job_id, job_id, "unknown"], "first", 15)
-    assert (first.id, others) == (job_id, [None, None])
-    assert leases.claim(store.db, [job_id], "second", 15) == [None]
+    claimed = store.claim([job_id, job_id, "unknown"], "first")
+    assert [job.id for job in claimed if job] == [job_id]
+    assert store.claim([job_id], "second") == [None]
 
 
 def test_a_lost_lease_changes_nothing(store):
@@ -152,7 +166,7 @@ def test_a_lost_lease_changes_nothing(store):
     store.hold([zombie])
     store.clock.now += 16
     leases.recover_expired(store.db, "", store.budget.warn_at)
-    (heir,) = leases.claim(store.db, [zombie.id], "second", 15)
+    (heir,) = store.claim([zombie.id], "second")
 
     assert store.hold([zombie]) == [Verdict.NOT_OURS]
     assert store.finish([zombie, heir]) == [False, True]
@@ -172,7 +186,7 @@ def test_the_line_goes_by_priority_then_share_then_arrival(store):
 
     assert [each.id for each in head] == [*high, a[0], b[0], a[1], b[1], a[2], *behind_its_own]
     assert lines.count_ahead(store.db, b[1]) == 4
-    assert leases.claim(store.db, [a[0], *published], "first", 15)[0] is None
+    assert store.claim([a[0], *published], "first")[0] is None
     assert (lines.names(store.db, ""), lines.names(store.db, "other")) == (["route:default"], [])
 
 
@@ -194,3 +208,14 @@ def test_the_schema_refuses_impossible_rows(store, change):
     store.add()
     with pytest.raises(IntegrityError), store.db.statement() as connection:
         connection.exec_driver_sql(f"UPDATE sluiceway_jobs SET {change}")
+
+
+def test_a_hold_whose_answer_was_lost_is_freed_if_the_job_is_cancelled(store):
+    (job,) = store.running()
+    store.hold([job])
+    endings.cancel(store.db, [job.id])
+    assert store.hold([job]) == [Verdict.NOT_OURS]
+
+    store.settle([Settlement(job, None, HandBack())])
+
+    assert store.overall("2030-03-17") == BudgetState("overall", "2030-03-17", 10**10)

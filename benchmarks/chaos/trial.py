@@ -13,7 +13,7 @@ from benchmarks.chaos.faults import KINDS, LEASE_S, Vandal, schedule
 from benchmarks.chaos.sabotage import nothing
 from benchmarks.chaos.system import System, private_system
 from sluiceway import Client, JobFailed, Unavailable
-from sluiceway.schemas import FINAL_STATES, PRIORITIES
+from sluiceway.schemas import PRIORITIES
 from tests.support.stack import PENNY
 from tests.support.waiting import wait_until
 
@@ -109,7 +109,7 @@ def _hear(client: Client, job_ids: list[str]) -> dict[str, str]:
     for job_id in job_ids:
         job = client.job(job_id)
         # A wait gives Redis a tenth of a second before it asks SQL, which adds up over thousands.
-        patience = 0 if job.status() in FINAL_STATES else max(0, give_up_at - time.monotonic())
+        patience = 0 if job.info().finished_at else max(0, give_up_at - time.monotonic())
         try:
             job.result(patience)
             heard[job_id] = "succeeded"

@@ -28,7 +28,7 @@ def submit(bench: Bench) -> Iterator[Row]:
             in_turns(systems, delay, 20, 20)
             short, long = (in_turns(systems, delay, count, each) for count in (first, more))
             loops = {name: more / sum(seconds) for name, seconds in long.items()}
-            maps = {OURS: _map_rate(system, bulk) for system in systems if system.name == OURS}
+            maps = {each.name: _map_rate(each, bulk) for each in systems if each.name == OURS}
         return {
             "short": median_ms(short),
             "long": median_ms(long),

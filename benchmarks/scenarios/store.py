@@ -1,5 +1,6 @@
 """The ceiling of one PostgreSQL: the store alone, with no Celery, Redis or provider."""
 
+import json
 import multiprocessing
 import time
 import uuid
@@ -82,7 +83,7 @@ def _one_batch(services: Services, size: int) -> dict[str, float]:
     added = intake.add(db, list(job_rows(services, map(NewJob, requests))), [size] * 3)
     marks.append(time.perf_counter())
 
-    jobs = leases.claim(db, added.job_ids, uuid.uuid4().hex, LEASE_S)
+    jobs = leases.claim(db, [leases.Lease(id, uuid.uuid4().hex) for id in added.job_ids], LEASE_S)
     marks.append(time.perf_counter())
 
     verdicts, _ = ledger.hold(db, [_hold(job) for job in jobs], budget)
@@ -97,7 +98,7 @@ def _one_batch(services: Services, size: int) -> dict[str, float]:
 
 
 def _hold(job: leases.Job) -> ledger.Hold:
-    body = {"model": "simulated", "messages": job.request.messages}
+    body = json.dumps({"model": "simulated", "messages": job.request.messages})
     return ledger.Hold(job.id, job.lease, 1, job.request, "main", "simulated", body, HOLD)
 
 

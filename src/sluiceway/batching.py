@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,12 +16,14 @@ Result = TypeVar("Result")
 Operation = Callable[[list[Item]], Sequence[Result | Exception]]
 
 MAX_BATCH = 200
+MAX_BYTES = 8_000_000  # A batch ends with the item that takes it past this.
 
 
 class _Entry(NamedTuple):
     operation: Operation[Any, Any]
     item: Any
     future: asyncio.Future[Any] | None
+    size: int = 0
 
 
 class Batcher:
@@ -32,9 +34,11 @@ class Batcher:
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
         self._thread.start()
 
-    def call(self, operation: Operation[Item, Result], item: Item) -> asyncio.Future[Result]:
+    def call(
+        self, operation: Operation[Item, Result], item: Item, size: int = 0
+    ) -> asyncio.Future[Result]:
         future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
-        self._entries.put(_Entry(operation, item, future))
+        self._entries.put(_Entry(operation, item, future, size))
         return future
 
     def send(self, operation: Operation[Item, Any], item: Item) -> None:
@@ -48,17 +52,22 @@ class Batcher:
     def _work(self) -> None:
         closed = False
         while not closed:
-            taken = [self._entries.get()]
-            while len(taken) < MAX_BATCH and not self._entries.empty():
-                taken.append(self._entries.get())
             batches: defaultdict[Operation[Any, Any], list[_Entry]] = defaultdict(list)
-            for entry in taken:
+            for entry in self._take():
                 if entry is None:
                     closed = True
                 else:
                     batches[entry.operation].append(entry)
             for operation, entries in batches.items():
                 _deliver(entries, _run(operation, [entry.item for entry in entries]))
+
+    def _take(self) -> Iterator[_Entry | None]:
+        size = 0
+        for _ in range(MAX_BATCH):
+            yield (entry := self._entries.get())
+            size += entry.size if entry else 0
+            if size >= MAX_BYTES or self._entries.empty():
+                return
 
 
 def _run(operation: Operation[Any, Any], items: list[Any]) -> Sequence[Any]:

@@ -39,7 +39,7 @@ class InvalidRequest(SluicewayError):
 
 
 class QueueFull(SluicewayError):
-    """Too many jobs are waiting. Nothing was stored."""
+    """Too many jobs are waiting. Nothing was stored, but for a large `map`'s earlier parts."""
 
 
 class Unavailable(SluicewayError):

@@ -36,7 +36,6 @@ Reason = Literal[  # Why a job waits.
 ]
 
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)  # A priority's index is its rank.
-FINAL_STATES: tuple[State, ...] = ("succeeded", "failed", "cancelled")
 STAND_INS: tuple[Source, ...] = ("stale", "offline", "fallback")
 
 # PostgreSQL's text cannot hold NUL, and names have columns of their own.

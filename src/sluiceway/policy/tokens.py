@@ -8,16 +8,16 @@ from sluiceway.policy.calls import Call
 from sluiceway.schemas import Json
 
 
-class Allowance(NamedTuple):
+class MediaTokens(NamedTuple):
     likely: int
     most: int
 
 
 # A picture or a document is billed by its pixels or pages, of which its bytes say nothing.
 MEDIA = {
-    "image_url": Allowance(likely=1_000, most=50_000),
-    "input_audio": Allowance(likely=1_000, most=100_000),
-    "file": Allowance(likely=2_000, most=250_000),
+    "image_url": MediaTokens(likely=1_000, most=50_000),
+    "input_audio": MediaTokens(likely=1_000, most=100_000),
+    "file": MediaTokens(likely=2_000, most=250_000),
 }
 MEDIA |= {
     "input_image": MEDIA["image_url"],
@@ -60,7 +60,7 @@ def most_output(call: Call) -> int:
     return call.max_tokens + _size(call.params.get("prediction"))
 
 
-def _contents(messages: Iterable[Json]) -> tuple[int, list[Allowance]]:
+def _contents(messages: Iterable[Json]) -> tuple[int, list[MediaTokens]]:
     """The bytes of the text, and the media beside it."""
     size, media = 0, []
     for message in messages:

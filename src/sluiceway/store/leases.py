@@ -37,7 +37,7 @@ class Job:
 
     id: str
     lease: str
-    request: Request
+    request: Request  # With no messages if the row could not be read.
     canvas: str | None
     fingerprint: str
     occurrence: int | None
@@ -67,7 +67,6 @@ class Untold:
 
 
 _now, _until = bindparam("now", type_=Double), bindparam("until", type_=Double)
-_token = bindparam("token", type_=Text)
 _ours = jobs.c.scope == bindparam("in_scope", type_=Text)
 _unfinished = jobs.c.finished_at.is_(None)
 _ids, _leases = batch(jobs.c.id), batch(jobs.c.id, jobs.c.lease)
@@ -82,7 +81,6 @@ _take = (
     update(jobs)
     .values(
         state=case((_unfinished, "running"), else_=jobs.c.state),
-        lease=_token,
         lease_until=_until,
         passes=jobs.c.passes + 1,
         **dict.fromkeys(("published_at", "turn", "due_at")),
@@ -93,13 +91,15 @@ _is_expected = or_(
     jobs.c.published_at.is_not(None),
     and_(jobs.c.waiting_for == "backoff", jobs.c.due_at <= _now + EARLY_S),
 )
-# Its own token counts too, so a claim whose answer was lost can be sent again.
-_is_free = or_(and_(jobs.c.lease.is_(None), _is_expected), jobs.c.lease == _token)
-_CLAIM = Prepared(_take.where(jobs.c.id == _ids.c.id, _is_free))
+# Its own lease counts too, so a claim whose answer was lost can be sent again.
+_is_free = or_(and_(jobs.c.lease.is_(None), _is_expected), jobs.c.lease == _leases.c.lease)
+_CLAIM = Prepared(_take.values(lease=_leases.c.lease).where(jobs.c.id == _leases.c.id, _is_free))
 _OVERDUE = Prepared(
     select(jobs.c.id).where(jobs.c.deadline_at <= _now, _ours, jobs.c.lease.is_(None)).limit(200)
 )
-_CLAIM_OVERDUE = _take.where(jobs.c.id == _ids.c.id, jobs.c.lease.is_(None), _unfinished)
+_CLAIM_OVERDUE = _take.values(lease=bindparam("token", type_=Text)).where(
+    jobs.c.id == _ids.c.id, jobs.c.lease.is_(None), _unfinished
+)
 _RENEW = (
     update(jobs)
     .where(*_held)
@@ -109,15 +109,13 @@ _RENEW = (
 _LET_GO = update(jobs).where(*_held).values(lease=None, lease_until=None, canvas=None)
 
 
-def claim(
-    db: Database, job_ids: Sequence[str], token: str, seconds: float
-) -> list[Job | Untold | None]:
+def claim(db: Database, wanted: Sequence[Lease], seconds: float) -> list[Job | Untold | None]:
     """None stands for a message that nobody expects: a duplicate, or a stranger's."""
     with db.statement() as connection:
         now = db.now()
-        given = ids(set(job_ids), token=token, now=now, until=now + seconds)
-        found = {row.id: row for row in _CLAIM(connection, given)}
-    return [_claimed(row) if (row := found.pop(job_id, None)) else None for job_id in job_ids]
+        given = _rows(wanted, now=now, until=now + seconds)
+        found = {Lease(row.id, row.lease): row for row in _CLAIM(connection, given)}
+    return [_claimed(row) if (row := found.get(lease)) else None for lease in wanted]
 
 
 def claim_overdue(db: Database, scope: str, token: str, seconds: float) -> list[Job]:
@@ -135,15 +133,14 @@ def claim_overdue(db: Database, scope: str, token: str, seconds: float) -> list[
 def renew(db: Database, leases: Iterable[Lease], seconds: float) -> set[Lease]:
     """Return those whose job is still ours to run."""
     with db.statement() as connection:
-        given = rows((each._asdict() for each in sorted(leases)), until=db.now() + seconds)
-        renewed = connection.execute(_RENEW, given)
+        renewed = connection.execute(_RENEW, _rows(leases, until=db.now() + seconds))
         return {Lease(row.id, row.lease) for row in renewed if not row.error}
 
 
 def let_go(db: Database, leases: Sequence[Lease]) -> None:
     """Once Celery has been told, and the callbacks have been sent."""
     with db.statement() as connection:
-        connection.execute(_LET_GO, rows(each._asdict() for each in sorted(leases)))
+        connection.execute(_LET_GO, _rows(leases))
 
 
 def recover_expired(db: Database, scope: str, warn_at: Decimal) -> tuple[list[Notice], list[Alert]]:
@@ -189,6 +186,10 @@ def restamp_lost(db: Database, scope: str, before: Sequence[float]) -> list[Noti
         return [Notice(job.id, job.priority, now) for job in found]
 
 
+def _rows(leases: Iterable[Lease], **parameters: Any) -> dict[str, Any]:
+    return rows((each._asdict() for each in sorted(leases)), **parameters)
+
+
 def _claimed(row: Row[*tuple[Any, ...]]) -> Job | Untold:
     if row.finished_at:
         return Untold(row.id, row.lease, row.canvas, ending_of(row), row.deaths)
@@ -196,10 +197,15 @@ def _claimed(row: Row[*tuple[Any, ...]]) -> Job | Untold:
 
 
 def _job(row: Row[*tuple[Any, ...]]) -> Job:
+    try:
+        request = Request.model_validate_json(row.request)
+        progress = Progress(**json.loads(row.progress or "{}"))
+    except (ValueError, TypeError):  # A newer release may have stored it.
+        request, progress = Request(messages=[]), Progress()
     return Job(
         id=row.id,
         lease=row.lease,
-        request=Request.model_validate_json(row.request),
+        request=request,
         canvas=row.canvas,
         fingerprint=row.fingerprint,
         occurrence=row.occurrence,
@@ -213,6 +219,6 @@ def _job(row: Row[*tuple[Any, ...]]) -> Job:
         deaths=row.deaths,
         attempts=row.attempts,
         cost=row.cost,
-        progress=Progress(**json.loads(row.progress or "{}")),
+        progress=progress,
         cache_key=row.cache_key,
     )

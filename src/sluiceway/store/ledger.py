@@ -29,7 +29,7 @@ class Hold:
     request: Request
     provider: str
     model: str
-    body: Json
+    body: str  # JSON.
     amount: int
 
 
@@ -150,7 +150,7 @@ def _opened(hold: Hold, now: float, day: str) -> Json:
         "model": hold.model,
         "billing": "held",
         "hold": hold.amount,
-        "request": json_text(hold.body),
+        "request": hold.body,
     }
 
 

@@ -8,6 +8,7 @@ from sqlalchemy import Double, bindparam, case, update
 
 from sluiceway.models import jobs
 from sluiceway.policy.budgets import Alert
+from sluiceway.policy.calls import Fault, Response
 from sluiceway.policy.line import Notice, Spot, Turns
 from sluiceway.policy.outcomes import Done, Failed, HandBack, Outcome, Retry, Wait
 from sluiceway.schemas import Json
@@ -37,6 +38,7 @@ _CHANGED = (
     *("state", "line", "turn", "due_at", "waiting_for", "hold_needed", "published_at"),
     *("lease_until", "attempts", "cost", "progress", "cache_key", "deadline_at", "finished_at"),
     *("reply", "provider", "model", "source", "degraded", "saved", "error", "error_message"),
+    "input_estimate",
 )
 _given = batch(*(jobs.c[name] for name in ("id", "lease", *_CHANGED)))
 _held = update(jobs).where(jobs.c.id == _given.c.id, jobs.c.lease == _given.c.lease)
@@ -52,7 +54,8 @@ _HAND_OVER = _held.values(
     published_at=bindparam("now", type_=Double),
     attempts=_given.c.attempts,
     cost=_given.c.cost,
-).returning(jobs.c.id, jobs.c.priority)
+).returning(jobs.c.id, jobs.c.priority, jobs.c.attempts)
+_UNSENT = Response("unsent", Fault("cancelled", "the job was cancelled before the call"))
 
 
 def settle(
@@ -74,11 +77,13 @@ def settle(
                 refused.append(row)
             elif row.get("published_at"):
                 settled.notices.append(Notice(each.job.id, each.job.priority, now))
-        if refused:  # A job cancelled while it ran keeps its lease until its call is booked.
-            cancelled = connection.execute(_HAND_OVER, rows(refused, now=now))
-            settled.notices += [Notice(job.id, job.priority, now) for job in cancelled]
-
         bookings = [each.booking for each in settlements if each.booking]
+        # A job cancelled while it ran keeps its lease until its call is booked.
+        for job in connection.execute(_HAND_OVER, rows(refused, now=now)) if refused else ():
+            settled.notices.append(Notice(job.id, job.priority, now))
+            # It may have a hold that it never heard of, if the answer to that commit was lost.
+            bookings.append(ledger.Booking(job.id, job.attempts + 1, _UNSENT))
+
         settled.alerts = ledger.book(connection, bookings, warn_at)
     return settled
 
@@ -92,13 +97,14 @@ def _spot(settlement: Settlement) -> Spot | None:
 
 def _row(settlement: Settlement, turns: Turns, now: float, lease_s: float) -> Json:
     job, outcome = settlement.job, settlement.outcome
-    row: Json = {
+    row: Json = {  # Each column of _CHANGED that it leaves out is cleared.
         "id": job.id,
         "lease": job.lease,
         "line": job.line,
         "attempts": job.attempts,
         "cost": job.cost,
         "cache_key": job.cache_key,
+        "input_estimate": job.input_estimate,
         "hold_needed": 0,
         "degraded": False,
         "saved": 0,

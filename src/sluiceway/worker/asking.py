@@ -40,6 +40,7 @@ class Asker:
             while (members := self._members(current, pool)) and not self.is_hopeless(current):
                 if current.interruption:
                     return HandBack()
+                current.update_estimate()
                 admitted = await self._admission.admit(current.job, members)
                 if isinstance(admitted, Full):
                     return Wait(admitted.reason, self._line(current.job, members))
@@ -53,6 +54,7 @@ class Asker:
     async def _attempt(
         self, current: Pass, route: Route, pool: Pool, ticket: Ticket
     ) -> Outcome | None:
+        """None leaves the next step to `ask`: what is noted on the pass tells whom to ask next."""
         job, model = current.job, self._models[ticket.provider]
         if self.is_hopeless(current):  # Its time ran out while it slept for the quota.
             self._quota.give_back(ticket)

@@ -6,6 +6,8 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pydantic_core import to_json
+
 from sluiceway.gates.quota import Health, Ticket
 from sluiceway.gates.streams import StreamWriter
 from sluiceway.jobs.services import Services
@@ -24,6 +26,8 @@ from sluiceway.worker.routes import Model
 from sluiceway.worker.writer import Writer
 
 log = logging.getLogger(__name__)
+
+UNEXPLAINED = Response("uncertain", Fault("unknown", "the worker failed during the call"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +54,7 @@ class Caller:
             await self._writer.settle(Settlement(job, current.booking, None))
             current.booking = None
         call = model.call(job.request, current.messages())
+        body = model.provider.prepare(call)
         hold = Hold(
             job.id,
             job.lease,
@@ -57,7 +62,7 @@ class Caller:
             job.request,
             model.name,
             model.settings.model,
-            body=model.provider.prepare(call),
+            body=to_json(body).decode(),
             amount=model.prices.hold(call),
         )
         verdict = await self._writer.hold(hold)
@@ -66,13 +71,15 @@ class Caller:
             current.hold_needed = hold.amount
             return verdict if isinstance(verdict, BudgetState) else None
         job.attempts = hold.number
+        current.booking = Booking(job.id, hold.number, UNEXPLAINED)  # Should anything below raise.
 
         started, current.ticket = time.monotonic(), ticket
-        response = await self._send(current, model, hold.body)
+        response = await self._send(current, model, body)
         latency_ms, current.ticket = round(1000 * (time.monotonic() - started)), None
-        response, data = _validated(response, call.schema)
         current.booking = booking = _priced(hold, model, response, latency_ms)
         job.cost += booking.cost
+        response, data = _validated(response, call.schema)
+        current.booking = booking = replace(booking, response=response)
 
         health = await self._services.quota.report(ticket, response)
         self._metrics.called(job, model.name, booking, hold.amount)

@@ -10,6 +10,7 @@ from sluiceway.gates.quota import Closed, Ticket
 from sluiceway.policy.budgets import BudgetState
 from sluiceway.policy.calls import Fault
 from sluiceway.policy.outcomes import Failed
+from sluiceway.policy.tokens import estimate_input
 from sluiceway.schemas import Json
 from sluiceway.store.leases import Job, Lease
 from sluiceway.store.ledger import Booking
@@ -37,6 +38,14 @@ class Pass:
             (i for i, each in enumerate(own) if each["role"] not in ("system", "developer")), 0
         )
         return [*own[:first_turn], *self.history, *own[first_turn:], *self.job.progress.correction]
+
+    def update_estimate(self) -> None:
+        """The submitter's knew of no history and no correction."""
+        job, request = self.job, self.job.request
+        if self.history or job.progress.correction:
+            job.input_estimate = estimate_input(
+                self.messages(), request.params, request.json_schema
+            )
 
     def note(self, fault: Fault, provider: str | None = None) -> None:
         self.job.progress = self.job.progress.leaving(fault, provider)

@@ -1,9 +1,11 @@
 """One pass of a claimed job, to a stored outcome. Nothing here knows of Celery."""
 
 import logging
+import traceback
 
 from redis import RedisError
 
+from sluiceway.errors import Unavailable
 from sluiceway.gates.streams import stream_key
 from sluiceway.jobs.services import Services
 from sluiceway.policy.calls import Fault
@@ -22,6 +24,8 @@ from sluiceway.worker.stand_ins import LastResort
 from sluiceway.worker.writer import Writer
 
 log = logging.getLogger(__name__)
+
+UNREADABLE = Fault("bad_request", "the worker cannot read it: upgrade workers before apps")
 
 
 class Pipeline:
@@ -45,6 +49,10 @@ class Pipeline:
                 outcome = await self._decide(current)
             except RedisError:  # Guards fail closed: with no Redis there is no quota to be had.
                 outcome = Wait("turn", first_line(job.request, self._services.settings))
+            except Unavailable:  # Only at shutdown.
+                raise
+            except Exception as error:  # noqa: BLE001 - Run again, the job would meet it again.
+                outcome = _failed_by_bug(current, error)
             stored = await self._writer.settle(Settlement(job, current.booking, outcome, in_task))
         reuse.offer(self._services.cache, current, outcome if stored else None)
         if stored and isinstance(outcome, Done | Failed):
@@ -53,6 +61,9 @@ class Pipeline:
 
     async def _decide(self, current: Pass) -> Outcome:
         db, job, request = self._services.db, current.job, current.job.request
+        if not request.messages:
+            current.note(UNREADABLE)
+            return current.failure()
         if recorded := request.replay:
             return await self._writer.read(lambda: replay(db, job, recorded))
         if not (route := self._routes.get(request.route)):
@@ -85,3 +96,11 @@ class Pipeline:
             log.warning(text, job.id, job.request.entity, origin, reply.cause, extra=about)
         else:
             log.debug("Answered from %s", reply.source, extra=about)
+
+
+def _failed_by_bug(current: Pass, error: Exception) -> Failed:
+    # Without the error's message, which may quote a prompt or a key.
+    name, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+    log.error("Unexpected %s\n%s", name, frames, extra={"job_id": current.job.id})
+    current.note(Fault("unknown", f"the worker met an unexpected {name}; its log has the place"))
+    return current.failure()

@@ -5,7 +5,8 @@ import logging
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 from sluiceway.batching import Batcher
 from sluiceway.errors import Unavailable
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 RETRY_S = 0.25
+CLAIM_BYTES = 400_000  # What a request counts as while its size is unknown.
 
 
 class Writer:
@@ -33,15 +35,17 @@ class Writer:
         self._budget = services.settings.budget
         self._batcher = Batcher("sluiceway-writer")
         self.give_up_at = float("inf")  # Set at shutdown, which must end even with SQL away.
+        self._has_given_up = False
 
     def claim(self, job_id: str) -> asyncio.Future[Job | Untold | None]:
-        return self._batcher.call(self._claim, job_id)
+        return self._batcher.call(self._claim, Lease(job_id, uuid.uuid4().hex), CLAIM_BYTES)
 
     def hold(self, hold: Hold) -> asyncio.Future[Verdict | BudgetState]:
-        return self._batcher.call(self._hold, hold)
+        return self._batcher.call(self._hold, hold, len(hold.body))
 
     def settle(self, settlement: Settlement) -> asyncio.Future[bool]:
-        return self._batcher.call(self._settle, settlement)
+        size = len(settlement.booking.response.text) if settlement.booking else 0
+        return self._batcher.call(self._settle, settlement, size)
 
     def let_go(self, lease: Lease) -> None:
         self._batcher.send(self._let_go, lease)
@@ -51,38 +55,40 @@ class Writer:
 
     def persist(self, work: Callable[[], Result]) -> Result:
         warned = False
-        while True:
+        while not self._has_given_up:
             try:
                 return work()
             except Unavailable as error:
-                if time.monotonic() > self.give_up_at:
-                    raise
+                self._has_given_up = time.monotonic() > self.give_up_at
                 if not warned:
                     log.warning("%s. Work waits until it is back.", error)
                     warned = True
                 time.sleep(RETRY_S)
+        raise Unavailable("The database is still away, and the worker is shutting down")
 
     def close(self) -> None:
         self._batcher.close()
 
-    def _claim(self, job_ids: list[str]) -> Sequence[Job | Untold | None]:
-        token = uuid.uuid4().hex
-        return self.persist(lambda: leases.claim(self._db, job_ids, token, self._lease_s))
+    def _write(self, write: Callable[..., Result], items: list[Any], *more: Any) -> Result:
+        """A batch gets one try, since its size may be what timed out. Then its rows go singly."""
+        work = partial(write, self._db, items, *more)
+        return self.persist(work) if len(items) == 1 else work()
+
+    def _claim(self, wanted: list[Lease]) -> Sequence[Job | Untold | None]:
+        return self._write(leases.claim, wanted, self._lease_s)
 
     def _hold(self, holds: list[Hold]) -> Sequence[Verdict | BudgetState]:
-        verdicts, alerts = self.persist(lambda: ledger.hold(self._db, holds, self._budget))
+        verdicts, alerts = self._write(ledger.hold, holds, self._budget)
         self._alerts.budgets(alerts)
         return verdicts
 
     def _settle(self, settlements: list[Settlement]) -> Sequence[bool]:
         scope, warn_at = self._services.scope, self._budget.warn_at
-        settled = self.persist(
-            lambda: settling.settle(self._db, settlements, scope, self._lease_s, warn_at)
-        )
+        settled = self._write(settling.settle, settlements, scope, self._lease_s, warn_at)
         queues.publish(self._services.redis, settled.notices)
         self._alerts.budgets(settled.alerts)
         return settled.stored
 
     def _let_go(self, told: list[Lease]) -> Sequence[None]:
-        self.persist(lambda: leases.let_go(self._db, told))
+        self._write(leases.let_go, told)
         return [None] * len(told)
