@@ -134,3 +134,32 @@ def test_a_wrong_setting_is_named(write, text, message):
 def test_a_client_with_nothing_set_says_what_to_run():
     with pytest.raises(ConfigError, match="sluiceway dev"):
         Client().submit("Hello")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("BUDGET_DAILY_USD", "BUDGET__DAILY_USD"), ("REDIS_ULR", "REDIS_URL"), ("MODLE", "MODEL")],
+)
+def test_a_misspelt_variable_is_refused_and_a_platforms_is_not(monkeypatch, typed, meant):
+    for name in ("PORT", "SERVICE_HOST", "REDIS_PORT", "WORKER_PORT", "DATABASE_PORT"):
+        monkeypatch.setenv(f"SLUICEWAY_{name}", "1")
+    assert Settings().redis_url is None
+
+    monkeypatch.setenv(f"SLUICEWAY_{typed}", "0")
+    with pytest.raises(ConfigError, match=f"Did you mean SLUICEWAY_{meant}"):
+        Settings()
+
+
+def test_a_model_beside_providers_is_refused_unless_an_argument_decides(write, monkeypatch):
+    write(FILE)
+    monkeypatch.setenv("SLUICEWAY_MODEL", "offline")
+
+    with pytest.raises(ConfigError, match="Both SLUICEWAY_MODEL and"):
+        Settings()
+    assert list(Settings(model="offline").providers) == ["offline"]
+    assert list(Settings(providers={"only": {"kind": "offline"}}).providers) == ["only"]
+
+
+def test_a_client_takes_settings_and_no_dict():
+    with pytest.raises(ConfigError, match=r"Client\(Settings"):
+        Client({"redis_url": "redis://127.0.0.1:1"})

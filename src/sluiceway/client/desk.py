@@ -10,7 +10,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from sluiceway.client.answers import Expectation, Key
 from sluiceway.config import Settings
 from sluiceway.config.problems import describe
-from sluiceway.errors import InvalidRequest
+from sluiceway.errors import ConfigError, InvalidRequest
 from sluiceway.jobs import control
 from sluiceway.jobs.requests import build_request, check_route, model_class
 from sluiceway.jobs.services import Link, Services
@@ -27,6 +27,8 @@ Built = tuple[Request, type[BaseModel] | None]
 
 class Desk:
     def __init__(self, settings: Settings | None) -> None:
+        if not isinstance(settings, Settings | None):
+            raise ConfigError("A client takes its settings as Client(Settings(...))")
         own = settings or Settings()
         self.link = Link(lambda: Services(own))
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -64,8 +65,11 @@ class Settings(BaseSettings):
     worker: WorkerSettings = Field(default_factory=WorkerSettings)
 
     def __init__(self, **values: Any) -> None:
+        _refuse_misspelt_variables()
         try:
             found = _merged(read_file(), EnvSettingsSource(type(self))())
+            if "providers" in values or "model" in values:  # Two ways to give one setting.
+                found |= {"providers": {}, "model": None}
             super().__init__(**_with_shorthand(_platform_urls() | found | values))
         except ValidationError as error:
             raise ConfigError(f"Bad settings. {describe(error, _all_keys(), 'setting')}") from None
@@ -140,6 +144,22 @@ def _merged(under: Json, over: Json) -> Json:
     return merged
 
 
+def _refuse_misspelt_variables() -> None:
+    """Only those close to a setting: Kubernetes sets others, such as SLUICEWAY_DATABASE_PORT."""
+    fields = Settings.model_fields
+    known = {"config", *fields}
+    for name, field in fields.items():
+        known.update(f"{name}__{key}" for key in getattr(field.annotation, "model_fields", ()))
+    for variable in filter(lambda each: each.startswith("SLUICEWAY_"), os.environ):
+        name = variable.removeprefix("SLUICEWAY_").lower()
+        if name.partition("__")[0] in known or name.endswith("_port"):
+            continue
+        if close := get_close_matches(name, known, n=1, cutoff=0.8):
+            raise ConfigError(
+                f"{variable} is no setting. Did you mean SLUICEWAY_{close[0].upper()}?"
+            )
+
+
 def _platform_urls() -> Json:
     """The variables that hosting platforms set."""
     names = ("REDIS_URL", "DATABASE_URL")
@@ -147,10 +167,11 @@ def _platform_urls() -> Json:
 
 
 def _with_shorthand(values: Json) -> Json:
-    """Turn `model = "KIND:NAME"` into a provider, unless providers are written out."""
-    shorthand = values.get("model")
-    if not shorthand or values.get("providers"):
+    """Turn `model = "KIND:NAME"` into a provider."""
+    if not (shorthand := values.get("model")):
         return values
+    if values.get("providers"):
+        raise ConfigError("Both SLUICEWAY_MODEL and [providers] name a model: remove one of them")
     kind, _, model = str(shorthand).partition(":")
     provider: Json = {"kind": kind, "model": model, "base_url": values.get("base_url")}
     if kind == "offline":
