@@ -137,3 +137,15 @@ def test_a_result_is_heard_without_asking_the_database(monkeypatch):
     monkeypatch.setattr("sluiceway.jobs.watcher.TICK_S", 3600)
     with fake({"": "timeout"}) as model:
         assert list(model.client.submit("Hello", fallback="later").stream(30)) == ["later"]
+
+
+@pytest.mark.parametrize("answers", ["text", {1: "text"}, {"a": TimeoutError()}, {"a": print}])
+def test_what_is_no_answer_is_refused_at_once(answers):
+    with pytest.raises(TypeError, match="answer"), fake(answers):
+        pass
+
+
+@pytest.mark.parametrize("kind", ["shed", "cancelled", "replay_miss", "replay_mismatch"])
+def test_a_kind_that_has_no_stand_in_gets_none(kind):
+    with fake({"": kind}) as faked, pytest.raises(JobFailed, match=kind):
+        faked.client.submit("Hello", fallback="later").result(20)

@@ -13,6 +13,7 @@ MAX_DEATHS = 3
 COMPLAINT = "That answer cannot be used:"
 TRANSIENT: frozenset[Kind] = frozenset({"network", "timeout", "server", "unknown"})
 DEAD_KEY: frozenset[Kind] = frozenset({"auth", "quota"})
+NO_STAND_IN: frozenset[Kind] = frozenset({"shed", "cancelled", "replay_miss", "replay_mismatch"})
 
 
 class Move(Enum):

@@ -20,7 +20,7 @@ from sluiceway.jobs.services import Link, Services
 from sluiceway.providers.base import Provider
 from sluiceway.providers.offline import Offline
 from sluiceway.testing.in_process import in_process_worker
-from sluiceway.testing.scripted import Asked, Scripted
+from sluiceway.testing.scripted import Asked, Scripted, check_answers
 
 NO_REDIS = "redis://sluiceway-fake.invalid"
 
@@ -39,6 +39,7 @@ def fake(answers: Mapping[str, Any], settings: Settings | None = None) -> Iterat
     is text, data for a schema, or the name of an error kind such as "timeout". `generate` and
     every `Client`, also one made before the block, use an empty store that is thrown away after.
     """
+    check_answers(answers)
     requests: list[Asked] = []
 
     def open_provider(name: str, provider: ProviderSettings) -> Provider:

@@ -32,6 +32,18 @@ class Asked:
         return next((text for text in texts if not text.startswith(COMPLAINT)), "")
 
 
+def check_answers(answers: Mapping[str, Any]) -> None:
+    if not isinstance(answers, Mapping) or not all(isinstance(piece, str) for piece in answers):
+        raise TypeError("fake takes a dict from pieces of prompts to answers")
+    for piece, answer in answers.items():
+        try:
+            to_json(answer)
+        except ValueError:
+            raise TypeError(
+                f'The answer to {piece!r} must be text, data or an error kind such as "timeout"'
+            ) from None
+
+
 class Scripted:
     def __init__(self, answers: Mapping[str, Any], requests: list[Asked]) -> None:
         self._answers, self._requests = answers, requests

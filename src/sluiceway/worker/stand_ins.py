@@ -8,7 +8,7 @@ from sluiceway.policy.budgets import period_end
 from sluiceway.policy.calls import Fault
 from sluiceway.policy.line import first_line, line_name
 from sluiceway.policy.outcomes import Done, Outcome, Wait
-from sluiceway.policy.recovery import outage_may_pass, sits_out_outage
+from sluiceway.policy.recovery import NO_STAND_IN, outage_may_pass, sits_out_outage
 from sluiceway.policy.replies import borrowed, fallback_reply
 from sluiceway.policy.structured import read_data
 from sluiceway.schemas import Reply
@@ -23,6 +23,8 @@ class LastResort:
         self._db, self._cache, self._settings = services.db, services.cache, services.settings
 
     async def decide(self, current: Pass, route: Route) -> Outcome:
+        if current.job.progress.cause in NO_STAND_IN:
+            return current.failure()
         job, stand_in = current.job, await self._stand_in(current, route)
         sits_out = not current.gave_up and sits_out_outage(job.request.priority, bool(stand_in))
         if sits_out and (wait := self._wait_for_provider(current)):
