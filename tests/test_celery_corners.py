@@ -34,6 +34,9 @@ def kind_of(result):
 def test_what_celery_allows_and_we_cannot_is_refused_in_the_caller(stack):
     refused = {
         "priority": lambda: generate.apply_async(["Hi"], priority=9),
+        "account: as an option": lambda: generate.apply_async(["Hi"], account="acme"),
+        "option of `apply_async`": lambda: generate.delay("Hi", countdown=3),
+        "chunks": lambda: generate.chunks([("Hi",)], 1),
         "countdown": lambda: generate.apply_async(["Hi"], countdown="soon"),
         "give it once": lambda: generate.delay("Hi", "there"),
         "only a Sluiceway worker": lambda: generate("Hi"),
@@ -180,3 +183,12 @@ def test_what_is_no_id_harms_no_other_job_and_no_later_wait(stack):
         generate.AsyncResult("a\x00b").get(timeout=0.3)
     with pytest.raises(JobFailed, match="cancelled"):
         revoked.get()  # With no worker, only the watcher's look at SQL can end this.
+
+
+def test_an_id_never_gives_another_requests_answer(stack):
+    for _ in range(2):
+        assert generate.apply_async(["One"], task_id="mine").id == "mine"
+
+    for args, fields in ((["Two"], {}), (["One"], {"account": "acme"})):
+        with pytest.raises(InvalidRequest, match="task_id: 'mine'"):
+            generate.apply_async(args, fields, task_id="mine")

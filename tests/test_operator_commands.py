@@ -152,6 +152,8 @@ def test_pause_holds_jobs_until_resume_and_cancel_takes_only_its_filter(stack):
     assert dropped.status() == "cancelled"
     assert "Keep" not in sluiceway("show", kept.id, "--json").stdout
     assert "Keep" in sluiceway("show", kept.id, "--texts").stdout
+    cached = client.submit(report("show", kept.id, "--texts")["request"]["messages"][0]["content"])
+    assert cached.result(30).text == report("show", cached.id, "--texts")["reply"]["text"]
 
     slow = client.submit("slow")
     wait_until(slow.attempts)

@@ -137,6 +137,8 @@ def test_ctrl_c_lets_calls_end_and_says_how_to_go_on(analyst):
 
     assert run.wait(PATIENCE) == 130
     assert Path("out.jsonl").read_text() == "yesterday's answers"
+    (waiting,) = json.loads(sluiceway("jobs", "--state", "waiting", "--limit", 1, "--json").stdout)
+    assert f"--run {waiting['run']}" in sluiceway("show", waiting["id"], "--json").stdout
     advice = run.log[run.log.rindex("sluiceway run") :].partition("\x1b")[0]
     analyst.sim.configure(latency=0)
     analyst.configure()

@@ -6,8 +6,8 @@ from decimal import Decimal
 import pytest
 from sqlalchemy.exc import IntegrityError
 
-from sluiceway import Settings
-from sluiceway.config.sections import BudgetSettings
+from sluiceway import QueueFull, Settings
+from sluiceway.config.sections import BudgetSettings, QueuesSettings
 from sluiceway.jobs.services import Services
 from sluiceway.jobs.submit import NewJob, job_rows
 from sluiceway.policy.budgets import BudgetKey, BudgetState
@@ -219,3 +219,15 @@ def test_a_hold_whose_answer_was_lost_is_freed_if_the_job_is_cancelled(store):
     store.settle([Settlement(job, None, HandBack())])
 
     assert store.overall("2030-03-17") == BudgetState("overall", "2030-03-17", 10**10)
+
+
+def test_a_stopped_embedded_run_takes_no_room_from_another(store):
+    request, limits = Request(messages=[{"role": "user"}]), QueuesSettings(max_total=1)
+
+    def add(scope):
+        (row,) = job_rows(store.services, [NewJob(request)])
+        return intake.add(store.db, [row | {"scope": scope}], [1] * 3, limits).job_ids
+
+    assert add("run:one") and add("run:two")
+    with pytest.raises(QueueFull):
+        add("run:two")

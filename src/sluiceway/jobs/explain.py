@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 from contextlib import suppress
 
 from redis import RedisError
@@ -10,7 +11,7 @@ from sluiceway.gates import workers
 from sluiceway.gates.queues import QUEUES
 from sluiceway.jobs.services import Services
 from sluiceway.policy.line import providers_of
-from sluiceway.schemas import PRIORITIES, JobInfo, Reason, Waiting
+from sluiceway.schemas import PRIORITIES, JobInfo, Json, Reason, Waiting
 from sluiceway.store import lines, overrides, queries
 from sluiceway.store.queries import JobRow
 
@@ -37,6 +38,11 @@ def describe(services: Services, job_id: str) -> JobInfo:
     return queries.info(row).model_copy(update={"metadata": metadata, "waiting": waiting})
 
 
+def texts(services: Services, job_id: str) -> Json:
+    row = queries.one(services.db, job_id, "request", "reply")
+    return {"request": json.loads(row.request or "null"), "reply": json.loads(row.reply or "null")}
+
+
 def _waiting(services: Services, row: JobRow) -> Waiting:
     reason: Reason = "turn" if row.state == "queued" else row.waiting_for
     providers = providers_of(row.line, services.settings)
@@ -50,7 +56,9 @@ def _waiting(services: Services, row: JobRow) -> Waiting:
     if ahead is not None and overrides.paused(services.db).issuperset(names):
         reason, seconds = "paused", None
     message = f"It is waiting {MESSAGES[reason].format(' or '.join(names))}."
-    if _lacks_a_worker(services, row):
+    if row.scope and row.scope != services.scope:  # Its worker is on a Redis of its own.
+        message += f" Only `sluiceway run FILE --run {shlex.quote(row.run)}` works on it."
+    elif _lacks_a_worker(services, row):
         message += f" No worker is taking {PRIORITIES[row.priority]} jobs."
     return Waiting(
         reason=reason, message=message, ahead=ahead, seconds=seconds and round(seconds, 1)
@@ -58,8 +66,6 @@ def _waiting(services: Services, row: JobRow) -> Waiting:
 
 
 def _lacks_a_worker(services: Services, row: JobRow) -> bool:
-    if row.scope != services.scope:  # An embedded run's workers are on a Redis of their own.
-        return False
     try:
         alive = workers.alive(services.redis, services.db.now()) if services.has_redis else []
     except RedisError:

@@ -20,6 +20,9 @@ FIELDS = frozenset(
     (*TEXT_FIELDS, "variables", *(f.alias or name for name, f in Request.model_fields.items()))
 )
 ROLES = ("system", "developer", "user", "assistant", "tool")
+ELSEWHERE = {"model": "name a `route`, whose providers are in the settings"} | dict.fromkeys(
+    ("countdown", "eta", "expires", "link", "link_error"), "it is an option of `apply_async`"
+)
 
 
 def build_request(fields: Mapping[str, Any], templates: Templates) -> Request:
@@ -47,12 +50,16 @@ def check_route(request: Request, settings: Settings) -> None:
 def as_json(fields: Mapping[str, Any]) -> Json:
     """The fields that are set, with a Pydantic schema and fallback as plain JSON."""
     for name in fields.keys() - FIELDS:
+        if name in ELSEWHERE:
+            raise InvalidRequest(f"{name}: unknown field; {ELSEWHERE[name]}")
         raise InvalidRequest(f"{name}: {unknown(str(name), FIELDS, 'field')}")
     given = {name: value for name, value in fields.items() if value is not None}
     if model := model_class(given.get("schema")):
         given["schema"] = _json_schema(model)
         if "fallback" in given:
             given["fallback"] = _as_instance(model, given["fallback"])
+    elif not isinstance(given.get("schema", {}), dict):
+        raise InvalidRequest("schema: must be a Pydantic model class or a JSON Schema dict")
     if isinstance(fallback := given.get("fallback"), BaseModel):
         given["fallback"] = fallback.model_dump(mode="json", by_alias=True, round_trip=True)
     return given

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from redis import RedisError
 
+from sluiceway.errors import InvalidRequest
 from sluiceway.gates import queues
 from sluiceway.jobs.bounds import MAX_REQUEST_BYTES
 from sluiceway.jobs.services import Services
@@ -37,13 +38,15 @@ def submit(
 ) -> list[str]:
     """Return the jobs' ids. If `new` raises, none is stored.
 
-    A step of a canvas that is under way is not `bounded` by the queues.
+    A step of a canvas that is under way is not `bounded`: nobody would hear of a refusal.
     """
     redis, limits = services.redis, services.settings.queues if bounded else None
     job_ids = []
     for chunk in list(_chunks(job_rows(services, new))):
         added = intake.add(services.db, chunk, _space_for(services, chunk), limits, replace)
         queues.publish(redis, added.notices)
+        if bounded and added.misused_ids:
+            raise InvalidRequest(f"task_id: {added.misused_ids[0]!r} names a different request")
         job_ids += added.job_ids
     return job_ids
 

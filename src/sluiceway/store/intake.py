@@ -37,6 +37,7 @@ _KEY_HOLDERS = select(
 class Added:
     job_ids: list[str] = field(default_factory=list)  # A known key gives the earlier job's id.
     notices: list[Notice] = field(default_factory=list)
+    misused_ids: list[str] = field(default_factory=list)  # They name other requests already.
 
 
 class _KeyTaken(Exception):
@@ -66,7 +67,7 @@ def add(
                 if limits and is_limited:
                     added.notices += _make_room(db, connection, fresh, limits)
                 _number_occurrences(db, connection, fresh)
-                added.notices += _insert(db, connection, fresh, list(queue_space))
+                _insert(db, connection, fresh, list(queue_space), added)
                 return added
         except _KeyTaken:
             continue
@@ -107,9 +108,10 @@ def _gives_way(holder: Json, row: Json, replace: bool) -> bool:
     if replace:
         return not is_same or holder["source"] in STAND_INS
     if not is_same:
+        other = "another of these items" if "request" in holder else f"job {holder['id']}"
         raise InvalidRequest(
             f"key: {row['key']!r} already names a different request in this account and run "
-            f"(job {holder['id']}). Use another key."
+            f"({other}). Use another key."
         )
     return False
 
@@ -117,15 +119,17 @@ def _gives_way(holder: Json, row: Json, replace: bool) -> bool:
 def _make_room(
     db: Database, connection: Connection, fresh: list[Json], limits: QueuesSettings
 ) -> list[Notice]:
+    if not fresh:
+        return []
     db.lock(connection, "queues")
-    unstarted = select(jobs.c.id).where(text(UNSTARTED))
+    unstarted = select(jobs.c.id).where(text(UNSTARTED), jobs.c.scope == fresh[0]["scope"])
     coming = Counter(row["priority"] for row in fresh)
     for rank, count in coming.items():
         if depth := limits.of(PRIORITIES[rank]).max_depth:
             standing = unstarted.where(jobs.c.priority == rank).limit(depth).subquery()
             if connection.execute(select(func.count(standing.c.id))).scalar_one() + count > depth:
                 raise QueueFull(f"The {PRIORITIES[rank]} queue is at its max_depth of {depth}")
-    if not limits.max_total or not fresh:
+    if not limits.max_total:
         return []
     standing = unstarted.limit(limits.max_total).subquery()
     total = connection.execute(select(func.count(standing.c.id))).scalar_one()
@@ -155,10 +159,10 @@ def _number_occurrences(db: Database, connection: Connection, fresh: list[Json])
 
 
 def _insert(
-    db: Database, connection: Connection, fresh: list[Json], queue_space: list[int]
-) -> list[Notice]:
+    db: Database, connection: Connection, fresh: list[Json], queue_space: list[int], added: Added
+) -> None:
     if not fresh:
-        return []
+        return
     spots = [Spot(row["line"], row["priority"], row["account"]) for row in fresh]
     turns = lines.turns(connection, fresh[0]["scope"], spots)
     now = db.now()
@@ -172,12 +176,16 @@ def _insert(
             queue_space[spot.priority] -= 1
     stored = {row.id for row in _INSERT(connection, rows(fresh))}
     for row in fresh:
-        # A clash on the id is no fault: a callback can be sent twice.
-        clashed = row["live_key"] and row["id"] not in stored
-        if clashed and not connection.scalar(select(jobs.c.id).where(jobs.c.id == row["id"])):
-            raise _KeyTaken
-    return [
-        Notice(row["id"], row["priority"], now)
-        for row in fresh
-        if row["state"] == "queued" and row["id"] in stored
-    ]
+        if row["id"] not in stored:
+            _explain_clash(connection, row, added)
+        elif row["state"] == "queued":
+            added.notices.append(Notice(row["id"], row["priority"], now))
+
+
+def _explain_clash(connection: Connection, row: Json, added: Added) -> None:
+    """The same job again is no fault: a callback can be sent twice."""
+    query = select(jobs.c.account, jobs.c.fingerprint).where(jobs.c.id == row["id"])
+    if (earlier := connection.execute(query).first()) is None:
+        raise _KeyTaken
+    if tuple(earlier) != (row["account"], row["fingerprint"]):
+        added.misused_ids.append(row["id"])

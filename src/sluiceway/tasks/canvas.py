@@ -9,7 +9,7 @@ from kombu.utils import json
 
 from sluiceway.errors import InvalidRequest
 from sluiceway.gates.queues import QUEUES, TASK_NAME
-from sluiceway.jobs.requests import build_request, check_route
+from sluiceway.jobs.requests import FIELDS, build_request, check_route
 from sluiceway.jobs.services import Services
 from sluiceway.jobs.submit import NewJob
 from sluiceway.schemas import PRIORITIES, Json
@@ -37,6 +37,16 @@ def new_job(
         starts_in=_seconds("countdown", options) or _seconds("eta", options),
         expires_in=_seconds("expires", options),
     )
+
+
+def refuse_misplaced_fields(options: Json) -> None:
+    """Celery passes over options that it does not know, and the wrong account would pay."""
+    for name in FIELDS.intersection(options).difference(options.get("stamped_headers") or ()):
+        if options[name] is not None:
+            raise InvalidRequest(
+                f"{name}: as an option of Celery's it is not used. "
+                f'Pass the field: apply_async(args, {{"{name}": ...}}).'
+            )
 
 
 def restore(context: Any, canvas: str | None) -> None:

@@ -56,11 +56,7 @@ class Generate(Task):  # type: ignore[misc]
     ) -> AsyncResult:
         if options.get("retries"):
             return super().apply_async(args, kwargs, task_id, **options)
-        if options.get("priority") is not None:
-            raise InvalidRequest(
-                "priority: Celery's option is not used. "
-                'Pass the field: apply_async(args, {"priority": "high"}).'
-            )
+        canvas.refuse_misplaced_fields(options)
         services, is_later_step = app.link.open(), bool(self.runner and app.current_worker_task)
         try:
             options["task_id"] = task_id
@@ -80,6 +76,11 @@ class Generate(Task):  # type: ignore[misc]
         signature = super().signature(args, fields, *more, **named)
         signature.options.setdefault("queue", f"sluiceway.{fields.get('priority', 'medium')}")
         return signature
+
+    def chunks(self, *unused: Any) -> NoReturn:
+        raise InvalidRequest(
+            "chunks: each request is a job of its own. Use `group` or `Client.map`."
+        )
 
     def run(self, *args: Any, **fields: Any) -> Json:
         if self.runner is None or self.request.called_directly:

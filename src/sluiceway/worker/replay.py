@@ -5,7 +5,7 @@ from sluiceway.policy.difference import difference
 from sluiceway.policy.outcomes import Done, Failed
 from sluiceway.policy.replies import borrowed
 from sluiceway.schemas import Request
-from sluiceway.store import recordings
+from sluiceway.store import queries, recordings
 from sluiceway.store.database import Database
 from sluiceway.store.endings import ending_of
 from sluiceway.store.leases import Job
@@ -26,6 +26,8 @@ def replay(db: Database, job: Job, run: str) -> Done | Failed:
     def failed(kind: Kind, message: str, provider: str | None = None) -> Failed:
         return Failed(JobFailed(message, kind, job.id, provider))
 
+    if recorded is None and not queries.run_exists(db, run):
+        return failed("replay_miss", f"there is no run {run!r}, so no outcome for {call}")
     if recorded is None or not recorded.finished_at or not recorded.request:
         return failed("replay_miss", f"the run {run!r} has no outcome for {call}")
     if recorded.fingerprint != job.fingerprint:

@@ -55,7 +55,8 @@ def show(services: Services, job_id: str, texts: bool, as_json: bool) -> None:
     if as_json or texts:
         left_out = None if texts else {"request", "response"}
         ledger = [each.model_dump(mode="json", exclude=left_out) for each in attempts]
-        print_json(job.model_dump(mode="json") | {"attempts": ledger})
+        own = explain.texts(services, job_id) if texts else {}
+        print_json(job.model_dump(mode="json") | own | {"attempts": ledger})
     else:
         print_job(job, attempts, services.settings.budget.timezone)
 

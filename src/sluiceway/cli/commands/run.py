@@ -118,7 +118,7 @@ def _run(plan: Plan, settings: Settings, output: Output, simulate: bool, as_json
             runner.advise(summary)
             click.echo(json.dumps(report), err=output.path is None)
         else:
-            where = f" The answers are in {output.path}." if output.path else ""
+            where = f" The results are in {output.path}." if output.path else ""
             screen.say("")
             screen.say(f"Finished in {duration(seconds)}.{where}", "bold")
             screen.console.print(summary.as_table())
