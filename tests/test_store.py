@@ -4,6 +4,7 @@ from datetime import datetime
 from decimal import Decimal
 
 import pytest
+from sqlalchemy import text
 from sqlalchemy.exc import IntegrityError
 
 from sluiceway import QueueFull, Settings
@@ -27,7 +28,9 @@ from sluiceway.store import (
     usage,
 )
 from sluiceway.store.database import Database
+from sluiceway.store.fence import Lease
 from sluiceway.store.ledger import Booking, Hold, Verdict
+from sluiceway.store.prepared import BEGIN, COMMIT, Prepared, together
 from sluiceway.store.queries import JobFilter
 from sluiceway.store.settling import Settlement
 from tests.support.clock import Clock
@@ -51,7 +54,7 @@ class Store:
         return intake.add(self.db, rows, [space] * 3).job_ids
 
     def claim(self, job_ids, token):
-        wanted = [leases.Lease(job_id, f"{token} {n}") for n, job_id in enumerate(job_ids)]
+        wanted = [Lease(job_id, f"{token} {n}") for n, job_id in enumerate(job_ids)]
         return leases.claim(self.db, wanted, 15)
 
     def running(self, count=1, **fields):
@@ -81,8 +84,8 @@ class Store:
     def overall(self, period):
         return budgets.read(self.db, [BudgetKey("overall", period)], self.budget)[0]
 
-    def set_time(self, text):
-        self.clock.now = datetime.fromisoformat(text).timestamp()
+    def set_time(self, moment):
+        self.clock.now = datetime.fromisoformat(moment).timestamp()
 
 
 @pytest.fixture
@@ -231,3 +234,17 @@ def test_a_stopped_embedded_run_takes_no_room_from_another(store):
     assert add("run:one") and add("run:two")
     with pytest.raises(QueueFull):
         add("run:two")
+
+
+def test_a_failure_among_statements_sent_together_commits_none_of_them(store):
+    store.add()
+    good, bad = (
+        Prepared(text(f"UPDATE sluiceway_jobs SET {change}")).given({})
+        for change in ("account = 'changed'", "state = 'lost'")
+    )
+    with pytest.raises(IntegrityError), store.db.statement() as connection:
+        together(connection, BEGIN, good, bad, COMMIT)
+
+    with store.db.connect() as connection:
+        assert connection.scalar(text("SELECT account FROM sluiceway_jobs")) == "default"
+    assert store.hold(store.running()) == [Verdict.GRANTED]

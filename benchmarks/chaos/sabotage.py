@@ -5,6 +5,7 @@ from sqlalchemy import update
 from sluiceway.models import jobs
 from sluiceway.store import leases, settling
 from sluiceway.store.ledger import Verdict
+from sluiceway.store.prepared import Prepared
 from sluiceway.worker.writer import Writer
 
 
@@ -23,7 +24,7 @@ def no_fencing() -> None:
         .values(lease=None, released_at=None)
         .returning(jobs.c.id, jobs.c.passes)
     )
-    settling._STORE = lambda connection, changes: connection.execute(unfenced, changes)
+    settling._STORE = Prepared(unfenced)
 
 
 def _believing(renew):

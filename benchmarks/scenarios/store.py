@@ -22,6 +22,7 @@ from sluiceway.jobs.submit import NewJob, job_rows
 from sluiceway.policy.calls import Response, Tokens
 from sluiceway.policy.outcomes import Done
 from sluiceway.store import intake, leases, ledger, settling
+from sluiceway.store.fence import Lease
 
 STEPS = ("submit", "claim", "hold", "settle")
 HOLD, COST, LEASE_S = 200_000, 100_000, 60
@@ -83,7 +84,7 @@ def _one_batch(services: Services, size: int) -> dict[str, float]:
     added = intake.add(db, list(job_rows(services, map(NewJob, requests))), [size] * 3)
     marks.append(time.perf_counter())
 
-    jobs = leases.claim(db, [leases.Lease(id, uuid.uuid4().hex) for id in added.job_ids], LEASE_S)
+    jobs = leases.claim(db, [Lease(id, uuid.uuid4().hex) for id in added.job_ids], LEASE_S)
     marks.append(time.perf_counter())
 
     verdicts, _ = ledger.hold(db, [_hold(job) for job in jobs], budget)

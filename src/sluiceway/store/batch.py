@@ -32,7 +32,12 @@ def batch(*columns: Column[Any]) -> Subquery:
     dialect = postgresql.dialect()  # type: ignore[no-untyped-call]
     typed = ", ".join(f'"{each.name}" {each.type.compile(dialect)}' for each in columns)
     picked = ", ".join(f"json_extract(value, '$.{c.name}') AS \"{c.name}\"" for c in columns)
-    unpacking = _Unpacking(f"SELECT * FROM json_to_recordset(CAST(:rows AS json)) AS r({typed})")
+    # PostgreSQL expects 100 rows, and would read all of a small table for them. This is true of
+    # every row, but makes it expect one, and so look each up by its key.
+    rarely = f'num_nulls("{columns[0].name}") IN (0, 1)'
+    unpacking = _Unpacking(
+        f"SELECT * FROM json_to_recordset(CAST(:rows AS json)) AS r({typed}) WHERE {rarely}"
+    )
     # The LIMIT keeps SQLite from merging this into the outer query and scanning that table first.
     unpacking.on_sqlite = text(f"SELECT {picked} FROM json_each(:rows) LIMIT -1")
     return unpacking.columns(*(column(each.name, each.type) for each in columns)).subquery("given")
@@ -41,11 +46,14 @@ def batch(*columns: Column[Any]) -> Subquery:
 def insert_batch(
     dialect: str, table: Table, names: Sequence[str]
 ) -> sqlite.Insert | postgresql.Insert:
-    """An INSERT of a batch, in the dialect's own class, which can say what a conflict does."""
     # SQLite needs a WHERE before ON CONFLICT, or it reads ON as a join's.
     given = select(batch(*(table.c[name] for name in names))).where(true())
-    insert = sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
-    return insert.from_select(names, given)
+    return insert(dialect, table).from_select(names, given)
+
+
+def insert(dialect: str, table: Table) -> sqlite.Insert | postgresql.Insert:
+    """In the dialect's own class, which can say what a conflict does."""
+    return sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
 
 
 def rows(values: Iterable[Mapping[str, Any]], **parameters: Any) -> dict[str, Any]:

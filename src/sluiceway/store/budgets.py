@@ -1,7 +1,7 @@
 """The budget counters. Their rows are locked in the order of their keys, after any job's."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 
@@ -14,7 +14,7 @@ from sluiceway.policy.budgets import Alert, BudgetKey, BudgetState, blocker, cap
 from sluiceway.store import overrides
 from sluiceway.store.batch import batch, insert_batch, rows
 from sluiceway.store.database import Database
-from sluiceway.store.prepared import Prepared
+from sluiceway.store.prepared import COMMIT, Prepared, Step, together
 
 _STATE = budgets.c["scope", "period", "cap", "spent", "uncertain", "held"]
 _SUMS = ("spent", "uncertain", "held")
@@ -32,7 +32,7 @@ class Move:
 def set_aside(
     connection: Connection,
     wanted: Sequence[tuple[list[BudgetKey], int]],
-    settings: BudgetSettings,
+    cap: Callable[[BudgetKey], int | None],
 ) -> tuple[list[BudgetState | None], list[Alert]]:
     """Hold each amount against all of its budgets, or give the one that it does not fit."""
     if not wanted:
@@ -40,14 +40,10 @@ def set_aside(
     asked: Counter[BudgetKey] = Counter()
     for keys, amount in wanted:
         asked.update(dict.fromkeys(keys, amount))
-    stored = overrides.read(connection, {key.scope for key in asked})
 
     # Nearly always everything fits. So one statement adds it all and locks the rows, and what
     # turns out not to fit is taken off again before the commit.
-    added = [
-        key._asdict() | {"cap": cap_of(key, settings, stored), "held": asked[key]}
-        for key in sorted(asked)
-    ]
+    added = [key._asdict() | {"cap": cap(key), "held": asked[key]} for key in sorted(asked)]
     after = {BudgetKey(*row[:2]): BudgetState(*row) for row in _hold(connection, rows(added))}
     if all(budget.fits(0) for budget in after.values()):
         return [None] * len(wanted), []
@@ -60,22 +56,22 @@ def set_aside(
             held.update({key: held[key] + amount for key in keys})
         elif not full.could_fit(amount) and not full.is_too_small(amount):
             spent[full.scope, full.period] = full
-    apply(connection, {key: Move(held=held[key] - after[key].held) for key in after}, None)
+    apply(connection, {key: Move(held=held[key] - after[key].held) for key in after})
     alerts = [Alert("budget_spent", budget) for budget in spent.values()]
     return blockers, [alert for alert in alerts if _is_first(connection, alert)]
 
 
-def apply(
-    connection: Connection, moves: Mapping[BudgetKey, Move], warn_at: Decimal | None
+def apply(connection: Connection, moves: Mapping[BudgetKey, Move]) -> None:
+    together(connection, _moving(moves))
+
+
+def commit(
+    connection: Connection, moves: Mapping[BudgetKey, Move], warn_at: Decimal
 ) -> list[Alert]:
-    if not moves:
-        return []
-    given = [
-        key._asdict() | {"spent": move.spent, "uncertain": move.uncertain, "held": move.held}
-        for key, move in sorted(moves.items())
-    ]
+    """Apply these and end the transaction at once, so the rows never wait for this process."""
+    moved, _ = together(connection, _moving(moves), COMMIT)
     alerts = []
-    for *state, warned, exhausted in _move(connection, rows(given)):
+    for *state, warned, exhausted in moved:
         budget = BudgetState(*state)
         if warn_at and budget.cap:
             if not warned and budget.used >= warn_at * budget.cap:
@@ -99,6 +95,14 @@ def in_use(db: Database, day: str) -> list[BudgetKey]:
     query = select(budgets.c.scope, budgets.c.period).where(budgets.c.period.in_([day, day[:7]]))
     with db.connect() as connection:
         return sorted(BudgetKey(*row) for row in connection.execute(query))
+
+
+def _moving(moves: Mapping[BudgetKey, Move]) -> Step:
+    given = (
+        key._asdict() | {"spent": move.spent, "uncertain": move.uncertain, "held": move.held}
+        for key, move in sorted(moves.items())
+    )
+    return _move.given(rows(given))
 
 
 def _is_first(connection: Connection, alert: Alert) -> bool:

@@ -14,6 +14,7 @@ from sqlalchemy import exc as sql_errors
 from sluiceway.errors import ConfigError, Unavailable
 from sluiceway.models import REVISION, VERSION_TABLE
 from sluiceway.store.engines import open_engine
+from sluiceway.store.prepared import BEGIN, together
 
 EMBEDDED_FOLDER = Path(".sluiceway")
 CLOCK_SYNC_S = 10
@@ -64,7 +65,7 @@ class Database:
     @contextmanager
     def transaction(self) -> Iterator[Connection]:
         with self.statement() as connection:
-            self._begin(connection)
+            _begin(connection)
             yield connection
             connection.commit()
 
@@ -80,7 +81,7 @@ class Database:
         """For reading much of a table, which may take long and wants the planner's free hand."""
         with self.connect() as connection:
             if not self.is_sqlite:
-                self._begin(connection)
+                _begin(connection)
                 _lift_limits(connection)
             yield connection
 
@@ -91,7 +92,7 @@ class Database:
             self._file.parent.mkdir(mode=0o700, exist_ok=True)
             (self._file.parent / ".gitignore").write_text("*\n")
         with self._connection() as connection:
-            self._begin(connection)
+            _begin(connection)
             if not self.is_sqlite:
                 _lift_limits(connection)
             self.lock(connection, "migrate")
@@ -126,11 +127,6 @@ class Database:
                 raise Unavailable(f"The database is unavailable: {cause}") from None
             raise
 
-    def _begin(self, connection: Connection) -> None:
-        connection.exec_driver_sql(
-            "BEGIN IMMEDIATE" if self.is_sqlite else "BEGIN ISOLATION LEVEL READ COMMITTED"
-        )
-
     def _sync_clock(self, connection: Connection) -> None:
         asked_at = time.monotonic()
         query = text("SELECT CAST(extract(epoch FROM clock_timestamp()) AS float)")
@@ -142,6 +138,12 @@ class Database:
         if abs(offset - self._offset) > answered_at - asked_at + 0.005:
             self._offset = offset
         self._synced_at = answered_at
+
+
+def _begin(connection: Connection) -> None:
+    if not connection.in_transaction():
+        connection.begin()  # It sends nothing, but without it neither would `commit`.
+    together(connection, BEGIN)
 
 
 def _lift_limits(connection: Connection) -> None:

@@ -15,7 +15,7 @@ from sluiceway.schemas import PRIORITIES, STAND_INS, Json
 from sluiceway.store import endings, lines
 from sluiceway.store.batch import batch, insert_batch, rows
 from sluiceway.store.database import Database
-from sluiceway.store.prepared import Prepared
+from sluiceway.store.prepared import Meanwhile, Prepared, together
 from sluiceway.store.recordings import identical
 
 _NEW = (
@@ -50,10 +50,12 @@ def add(
     queue_space: Sequence[int],
     limits: QueuesSettings | None = None,
     replace: bool = False,
+    meanwhile: Meanwhile = None,
 ) -> Added:
-    """Store all of these rows of one scope, or none.
+    """Store all of these rows of one scope, or none. Their places are written into them.
 
     With `replace`, a row takes its key over from a different request or a stand-in's answer.
+    `meanwhile` may be called while the database is busy, if that keeps no lock for longer.
     """
     is_limited = limits and (
         limits.max_total or any(limits.of(PRIORITIES[row["priority"]]).max_depth for row in new)
@@ -67,7 +69,9 @@ def add(
                 if limits and is_limited:
                     added.notices += _make_room(db, connection, fresh, limits)
                 _number_occurrences(db, connection, fresh)
-                _insert(db, connection, fresh, list(queue_space), added)
+                if fresh:
+                    _place(db, connection, fresh, list(queue_space))
+                    _insert(connection, fresh, added, meanwhile if is_one_statement else None)
                 return added
         except _KeyTaken:
             continue
@@ -77,7 +81,10 @@ def _resolve_keys(
     db: Database, connection: Connection, new: Sequence[Json], replace: bool, added: Added
 ) -> list[Json]:
     keyed = [{"live_key": row["live_key"]} for row in new if row["live_key"]]
-    found = connection.execute(_KEY_HOLDERS, rows(keyed)) if keyed else ()
+    if not keyed:
+        added.job_ids += [row["id"] for row in new]
+        return list(new)
+    found = connection.execute(_KEY_HOLDERS, rows(keyed))
     holders = {holder.live_key: holder._asdict() for holder in found}
     fresh, outdated = [], []
     for row in new:
@@ -90,7 +97,7 @@ def _resolve_keys(
         if row["live_key"]:
             holders[row["live_key"]] = row | {"state": "queued", "source": None}
         added.job_ids.append(row["id"])
-        fresh.append(dict(row))
+        fresh.append(row)
     if outdated:
         among = jobs.c.id.in_(outdated)
         connection.execute(update(jobs).where(among).values(live_key=None))
@@ -158,28 +165,30 @@ def _number_occurrences(db: Database, connection: Connection, fresh: list[Json])
         numbered[same] += 1
 
 
-def _insert(
-    db: Database, connection: Connection, fresh: list[Json], queue_space: list[int], added: Added
-) -> None:
-    if not fresh:
-        return
+def _place(db: Database, connection: Connection, fresh: list[Json], queue_space: list[int]) -> None:
     spots = [Spot(row["line"], row["priority"], row["account"]) for row in fresh]
     turns = lines.turns(connection, fresh[0]["scope"], spots)
     now = db.now()
     for row, spot in zip(fresh, spots, strict=True):
+        turn, reason = None, None
         if row["due_at"]:
-            row.update(state="waiting", waiting_for="countdown")
-        elif turns.is_waiting(spot) or queue_space[spot.priority] <= 0:
-            row.update(state="waiting", waiting_for="turn", turn=turns.take(spot))
+            reason = "countdown"
+        elif queue_space[spot.priority] <= 0 or turns.is_waiting(spot):
+            turn, reason = turns.take(spot), "turn"
         else:
-            row.update(state="queued", published_at=now)
             queue_space[spot.priority] -= 1
-    stored = {row.id for row in _INSERT(connection, rows(fresh))}
+        row["state"], row["published_at"] = ("waiting", None) if reason else ("queued", now)
+        row["turn"], row["waiting_for"] = turn, reason
+
+
+def _insert(connection: Connection, fresh: list[Json], added: Added, meanwhile: Meanwhile) -> None:
+    (inserted,) = together(connection, _INSERT.given(rows(fresh)), meanwhile=meanwhile)
+    stored = {row.id for row in inserted}
     for row in fresh:
         if row["id"] not in stored:
             _explain_clash(connection, row, added)
-        elif row["state"] == "queued":
-            added.notices.append(Notice(row["id"], row["priority"], now))
+        elif row["published_at"]:
+            added.notices.append(Notice(row["id"], row["priority"], row["published_at"]))
 
 
 def _explain_clash(connection: Connection, row: Json, added: Added) -> None:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any
 
 from sqlalchemy import Double, Row, Text, and_, bindparam, case, func, or_, select, update
 
@@ -15,20 +15,14 @@ from sluiceway.policy.line import Notice
 from sluiceway.policy.recovery import Progress
 from sluiceway.schemas import Reason, Request
 from sluiceway.store import ledger
-from sluiceway.store.batch import batch, ids, rows
+from sluiceway.store.batch import batch, ids
 from sluiceway.store.database import Database
 from sluiceway.store.endings import ENDING, Ending, ending_of
-from sluiceway.store.prepared import Prepared
+from sluiceway.store.fence import IS_HELD, LEASES, Lease, lease_rows
+from sluiceway.store.prepared import Prepared, together
 
 EARLY_S = 0.1  # Celery times a retry by the worker's clock, which may be a little ahead.
 CUT_OFF = Response("uncertain", Fault("worker_lost", "the worker went silent during the call"))
-
-
-class Lease(NamedTuple):
-    """Every write by a worker names its lease, so one that lost the job changes nothing."""
-
-    id: str
-    lease: str
 
 
 @dataclass(slots=True)
@@ -69,8 +63,7 @@ class Untold:
 _now, _until = bindparam("now", type_=Double), bindparam("until", type_=Double)
 _ours = jobs.c.scope == bindparam("in_scope", type_=Text)
 _unfinished = jobs.c.finished_at.is_(None)
-_ids, _leases = batch(jobs.c.id), batch(jobs.c.id, jobs.c.lease)
-_held = (jobs.c.id == _leases.c.id, jobs.c.lease == _leases.c.lease)
+_ids = batch(jobs.c.id)
 
 _CLAIMED = (
     *("lease", "request", "canvas", "fingerprint", "occurrence", "priority", "created_at"),
@@ -92,8 +85,8 @@ _is_expected = or_(
     and_(jobs.c.waiting_for == "backoff", jobs.c.due_at <= _now + EARLY_S),
 )
 # Its own lease counts too, so a claim whose answer was lost can be sent again.
-_is_free = or_(and_(jobs.c.lease.is_(None), _is_expected), jobs.c.lease == _leases.c.lease)
-_CLAIM = Prepared(_take.values(lease=_leases.c.lease).where(jobs.c.id == _leases.c.id, _is_free))
+_is_free = or_(and_(jobs.c.lease.is_(None), _is_expected), jobs.c.lease == LEASES.c.lease)
+_CLAIM = Prepared(_take.values(lease=LEASES.c.lease).where(jobs.c.id == LEASES.c.id, _is_free))
 _OVERDUE = Prepared(
     select(jobs.c.id).where(jobs.c.deadline_at <= _now, _ours, jobs.c.lease.is_(None)).limit(200)
 )
@@ -102,18 +95,18 @@ _CLAIM_OVERDUE = _take.values(lease=bindparam("token", type_=Text)).where(
 )
 _RENEW = (
     update(jobs)
-    .where(*_held)
+    .where(IS_HELD)
     .values(lease_until=_until)
     .returning(jobs.c.id, jobs.c.lease, jobs.c.error)
 )
-_LET_GO = update(jobs).where(*_held).values(lease=None, lease_until=None, canvas=None)
+_LET_GO = update(jobs).where(IS_HELD).values(lease=None, lease_until=None, canvas=None)
 
 
 def claim(db: Database, wanted: Sequence[Lease], seconds: float) -> list[Job | Untold | None]:
     """None stands for a message that nobody expects: a duplicate, or a stranger's."""
     with db.statement() as connection:
         now = db.now()
-        given = _rows(wanted, now=now, until=now + seconds)
+        given = lease_rows(wanted, now=now, until=now + seconds)
         found = {Lease(row.id, row.lease): row for row in _CLAIM(connection, given)}
     return [_claimed(row) if (row := found.get(lease)) else None for lease in wanted]
 
@@ -133,14 +126,14 @@ def claim_overdue(db: Database, scope: str, token: str, seconds: float) -> list[
 def renew(db: Database, leases: Iterable[Lease], seconds: float) -> set[Lease]:
     """Return those whose job is still ours to run."""
     with db.statement() as connection:
-        renewed = connection.execute(_RENEW, _rows(leases, until=db.now() + seconds))
+        renewed = connection.execute(_RENEW, lease_rows(leases, until=db.now() + seconds))
         return {Lease(row.id, row.lease) for row in renewed if not row.error}
 
 
 def let_go(db: Database, leases: Sequence[Lease]) -> None:
     """Once Celery has been told, and the callbacks have been sent."""
     with db.statement() as connection:
-        connection.execute(_LET_GO, _rows(leases))
+        connection.execute(_LET_GO, lease_rows(leases))
 
 
 def recover_expired(db: Database, scope: str, warn_at: Decimal) -> tuple[list[Notice], list[Alert]]:
@@ -166,7 +159,8 @@ def recover_expired(db: Database, scope: str, warn_at: Decimal) -> tuple[list[No
             .returning(jobs.c.id, jobs.c.priority, jobs.c.attempts)
         ).all()
         bookings = [ledger.Booking(job.id, job.attempts, CUT_OFF) for job in recovered]
-        alerts = ledger.book(connection, bookings, warn_at)
+        (closed,) = together(connection, ledger.closing(bookings))
+        alerts = ledger.commit(connection, closed, warn_at)
     return [Notice(job.id, job.priority, now) for job in recovered], alerts
 
 
@@ -184,10 +178,6 @@ def restamp_lost(db: Database, scope: str, before: Sequence[float]) -> list[Noti
         restamp = update(jobs).where(jobs.c.id.in_(job_ids), is_lost).values(published_at=now)
         found = connection.execute(restamp.returning(jobs.c.id, jobs.c.priority))
         return [Notice(job.id, job.priority, now) for job in found]
-
-
-def _rows(leases: Iterable[Lease], **parameters: Any) -> dict[str, Any]:
-    return rows((each._asdict() for each in sorted(leases)), **parameters)
 
 
 def _claimed(row: Row[*tuple[Any, ...]]) -> Job | Untold:

@@ -1,22 +1,25 @@
 """Writing the ledger. Money moves in the transaction that writes the attempt."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from enum import Enum, auto
+from functools import partial
+from typing import Any
 
-from sqlalchemy import Connection, case, delete, func, tuple_, update
+from sqlalchemy import Connection, case, delete, func, select, tuple_, update
 
 from sluiceway.config.sections import BudgetSettings
 from sluiceway.models import attempts, jobs
-from sluiceway.policy.budgets import Alert, BudgetKey, BudgetState, budgets_of, day_of
+from sluiceway.policy.budgets import Alert, BudgetKey, BudgetState, budgets_of, cap_of, day_of
 from sluiceway.policy.calls import Response
 from sluiceway.schemas import Json, Request
-from sluiceway.store import budgets
-from sluiceway.store.batch import batch, insert_batch, json_text, rows
+from sluiceway.store import budgets, overrides
+from sluiceway.store.batch import batch, ids, insert, json_text, rows
 from sluiceway.store.database import Database
-from sluiceway.store.prepared import Prepared
+from sluiceway.store.fence import Lease, locking
+from sluiceway.store.prepared import BEGIN, COMMIT, Prepared, Step, together
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,20 +51,20 @@ class Booking:
     latency_ms: int | None = None
 
 
-_leases = batch(jobs.c.id, jobs.c.lease)
-_FENCE = Prepared(
-    update(jobs)
-    .where(jobs.c.id == _leases.c.id, jobs.c.lease == _leases.c.lease, jobs.c.finished_at.is_(None))
-    .values(released_at=None)
-    .returning(jobs.c.id, jobs.c.lease)
-)
+_ids = batch(jobs.c.id)
+_ARRIVE = Prepared(update(jobs).where(jobs.c.id == _ids.c.id).values(released_at=None))
 _OPENED = (
     *("job_id", "number", "started_at", "day", "account", "run", "entity", "prompt_version"),
     *("provider", "model", "billing", "hold", "request"),
 )
+_opening = batch(*attempts.c[_OPENED], jobs.c.lease)
+_still_ours = select(*_opening.c[_OPENED]).where(
+    jobs.c.id == _opening.c.job_id, jobs.c.lease == _opening.c.lease, jobs.c.finished_at.is_(None)
+)
 _OPEN = Prepared(
     lambda dialect: (
-        insert_batch(dialect, attempts, _OPENED)
+        insert(dialect, attempts)
+        .from_select(_OPENED, _still_ours)
         .on_conflict_do_nothing()
         .returning(attempts.c.job_id)
     )
@@ -91,24 +94,33 @@ def hold(
     db: Database, holds: Sequence[Hold], settings: BudgetSettings
 ) -> tuple[list[Verdict | BudgetState], list[Alert]]:
     """Write each attempt and set its money aside, or give the budget that it does not fit."""
-    with db.transaction() as connection:
+    with db.statement() as connection:
         now = db.now()
         day = day_of(now, settings.timezone)
-        leases = sorted((each.job_id, each.lease) for each in holds)
-        fenced = _FENCE(connection, rows({"id": i, "lease": lease} for i, lease in leases))
-        ours = {(row.id, row.lease) for row in fenced}
-        valid = [each for each in holds if (each.job_id, each.lease) in ours]
-        # One that is there already was granted by a commit whose answer was lost.
-        opening = rows(_opened(each, now, day) for each in valid)
-        written = {row.job_id for row in _OPEN(connection, opening)}
-        paid = [each for each in valid if each.job_id in written and each.amount]
-        wanted = [(_budgets(each.request, day), each.amount) for each in paid]
-        blockers, alerts = budgets.set_aside(connection, wanted, settings)
+        _, locked, opened, stored = together(
+            connection,
+            BEGIN,
+            locking(Lease(each.job_id, each.lease) for each in holds),
+            _OPEN.given(rows(_opened(each, now, day) for each in holds)),
+            overrides.reading({key.scope for each in holds for key in _budgets(each, day)}),
+        )
+        ours = {(job.id, job.lease) for job in locked if not job.finished_at}
+        # One that was there already was granted by a commit whose answer was lost.
+        written = {row.job_id for row in opened}
+        paid = [
+            h for h in holds if h.amount and h.job_id in written and (h.job_id, h.lease) in ours
+        ]
+        if released := [job.id for job in locked if job.released_at]:
+            _ARRIVE(connection, ids(released))
+        wanted = [(_budgets(each, day), each.amount) for each in paid]
+        caps = partial(cap_of, settings=settings, overrides=overrides.by_subject(stored))
+        blockers, alerts = budgets.set_aside(connection, wanted, caps)
         refused = {each.job_id: full for each, full in zip(paid, blockers, strict=True) if full}
         if refused:
             unmade = [(each.job_id, each.number) for each in paid if each.job_id in refused]
             among = tuple_(attempts.c.job_id, attempts.c.number).in_(unmade)
             connection.execute(delete(attempts).where(attempts.c.job_id.in_(refused), among))
+        together(connection, COMMIT)
     verdicts = [
         refused.get(each.job_id, Verdict.GRANTED)
         if (each.job_id, each.lease) in ours
@@ -118,27 +130,31 @@ def hold(
     return verdicts, alerts
 
 
-def book(connection: Connection, bookings: Sequence[Booking], warn_at: Decimal) -> list[Alert]:
-    """Close attempts and turn their holds into spend. One that is closed already is left alone."""
-    if not bookings:
-        return []
+def closing(bookings: Iterable[Booking]) -> Step:
+    """An attempt that is closed already is left alone. The step's rows are for `commit`."""
+    return _CLOSE.given(rows(map(_closed, bookings)))
+
+
+def commit(connection: Connection, closed: Iterable[Any], warn_at: Decimal) -> list[Alert]:
+    """Turn the holds of these attempts into spend, and end the transaction that closed them."""
     moves: defaultdict[BudgetKey, budgets.Move] = defaultdict(budgets.Move)
-    for closed in _CLOSE(connection, rows(map(_closed, bookings))):
-        if closed.hold or closed.cost:
-            for key in budgets_of(closed.account, closed.run, closed.day):
-                moves[key].held -= closed.hold
-                moves[key].spent += closed.cost
-                moves[key].uncertain += closed.hold if closed.billing == "uncertain" else 0
-    return budgets.apply(connection, moves, warn_at)
+    for attempt in closed:
+        if attempt.hold or attempt.cost:
+            for key in budgets_of(attempt.account, attempt.run, attempt.day):
+                moves[key].held -= attempt.hold
+                moves[key].spent += attempt.cost
+                moves[key].uncertain += attempt.hold if attempt.billing == "uncertain" else 0
+    return budgets.commit(connection, moves, warn_at)
 
 
-def _budgets(request: Request, day: str) -> list[BudgetKey]:
-    return budgets_of(request.account, request.run or "", day)
+def _budgets(hold: Hold, day: str) -> list[BudgetKey]:
+    return budgets_of(hold.request.account, hold.request.run or "", day)
 
 
 def _opened(hold: Hold, now: float, day: str) -> Json:
     return {
         "job_id": hold.job_id,
+        "lease": hold.lease,
         "number": hold.number,
         "started_at": now,
         "day": day,

@@ -1,14 +1,15 @@
 """What operators set while the system runs. It is in SQL because Redis may come back empty."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from sqlalchemy import Connection, delete, select
 
 from sluiceway.models import overrides
 from sluiceway.store.batch import batch, insert_batch, rows
 from sluiceway.store.database import Database
-from sluiceway.store.prepared import Prepared
+from sluiceway.store.prepared import Prepared, Step, together
 
 _PAUSED = "paused"  # A subject beside the budgets' scopes, with a row for each paused provider.
 
@@ -17,10 +18,18 @@ _READ = Prepared(select(overrides).where(overrides.c.subject == _subjects.c.subj
 
 
 def read(connection: Connection, subjects: Collection[str]) -> dict[str, dict[str, str]]:
-    found: defaultdict[str, dict[str, str]] = defaultdict(dict)
-    for row in _READ(connection, rows({"subject": each} for each in subjects)):
-        found[row.subject][row.name] = row.value
-    return found
+    return by_subject(*together(connection, reading(subjects)))
+
+
+def reading(subjects: Collection[str]) -> Step:
+    return _READ.given(rows({"subject": each} for each in subjects))
+
+
+def by_subject(found: Iterable[Any]) -> dict[str, dict[str, str]]:
+    values: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    for row in found:
+        values[row.subject][row.name] = row.value
+    return values
 
 
 def write(db: Database, subject: str, values: Mapping[str, str]) -> None:

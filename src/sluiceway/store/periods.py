@@ -19,7 +19,7 @@ def open_day(db: Database, day: str) -> bool:
         was_open = connection.scalar(
             select(budgets.c.scope).where(budgets.c.period == day).limit(1)
         )
-        apply(connection, {key: Move() for key in periods_of(OVERALL, day)}, None)
+        apply(connection, {key: Move() for key in periods_of(OVERALL, day)})
     return not was_open
 
 
@@ -61,5 +61,5 @@ def reconcile(db: Database, day: str) -> dict[BudgetKey, Move]:
                 moves[key].uncertain += sign * uncertain
                 moves[key].held += sign * held
         wrong = {key: move for key, move in moves.items() if move != Move()}
-        apply(connection, wrong, None)
+        apply(connection, wrong)
     return wrong

@@ -15,8 +15,9 @@ from sluiceway.schemas import Json
 from sluiceway.store import ledger, lines
 from sluiceway.store.batch import batch, json_text, rows
 from sluiceway.store.database import Database
+from sluiceway.store.fence import Lease, locking
 from sluiceway.store.leases import Job
-from sluiceway.store.prepared import Prepared
+from sluiceway.store.prepared import BEGIN, Prepared, together
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,14 +62,19 @@ _UNSENT = Response("unsent", Fault("cancelled", "the job was cancelled before th
 def settle(
     db: Database, settlements: Sequence[Settlement], scope: str, lease_s: float, warn_at: Decimal
 ) -> Settled:
-    with db.transaction() as connection:
+    with db.statement() as connection:
         now = db.now()
-        spots = filter(None, map(_spot, settlements))
-        turns = lines.turns(connection, scope, spots)
+        turns = lines.turns(connection, scope, filter(None, map(_spot, settlements)))
         changes = [_row(each, turns, now, lease_s) for each in settlements]
-        by_id = sorted(changes, key=lambda row: row["id"])
+        _, _, changed, closed = together(
+            connection,
+            BEGIN,
+            locking(Lease(each.job.id, each.job.lease) for each in settlements),
+            _STORE.given(rows(changes)),
+            ledger.closing(each.booking for each in settlements if each.booking),
+        )
         # One worker can hold a job twice: under a lease that it lost, and under a new one.
-        passes = {(row.id, row.passes) for row in _STORE(connection, rows(by_id))}
+        passes = {(row.id, row.passes) for row in changed}
         settled = Settled([(each.job.id, each.job.passes) in passes for each in settlements])
 
         refused = []
@@ -77,14 +83,14 @@ def settle(
                 refused.append(row)
             elif row.get("published_at"):
                 settled.notices.append(Notice(each.job.id, each.job.priority, now))
-        bookings = [each.booking for each in settlements if each.booking]
-        # A job cancelled while it ran keeps its lease until its call is booked.
-        for job in connection.execute(_HAND_OVER, rows(refused, now=now)) if refused else ():
-            settled.notices.append(Notice(job.id, job.priority, now))
+        if refused:  # A job cancelled while it ran keeps its lease until its call is booked.
+            ended = connection.execute(_HAND_OVER, rows(refused, now=now)).all()
+            settled.notices += [Notice(job.id, job.priority, now) for job in ended]
             # It may have a hold that it never heard of, if the answer to that commit was lost.
-            bookings.append(ledger.Booking(job.id, job.attempts + 1, _UNSENT))
+            unsent = (ledger.Booking(job.id, job.attempts + 1, _UNSENT) for job in ended)
+            closed += together(connection, ledger.closing(unsent))[0]
 
-        settled.alerts = ledger.book(connection, bookings, warn_at)
+        settled.alerts = ledger.commit(connection, closed, warn_at)
     return settled
 
 

@@ -12,7 +12,8 @@ from sluiceway.policy.calls import Fault
 from sluiceway.policy.outcomes import Failed
 from sluiceway.policy.tokens import estimate_input
 from sluiceway.schemas import Json
-from sluiceway.store.leases import Job, Lease
+from sluiceway.store.fence import Lease
+from sluiceway.store.leases import Job
 from sluiceway.store.ledger import Booking
 
 OUT_OF_TIME = Fault("deadline", "its deadline passed")

@@ -14,7 +14,8 @@ from sluiceway.gates import queues
 from sluiceway.jobs.services import Services
 from sluiceway.policy.budgets import BudgetState
 from sluiceway.store import leases, ledger, settling
-from sluiceway.store.leases import Job, Lease, Untold
+from sluiceway.store.fence import Lease
+from sluiceway.store.leases import Job, Untold
 from sluiceway.store.ledger import Hold, Verdict
 from sluiceway.store.settling import Settlement
 from sluiceway.worker.alerts import Alerts
