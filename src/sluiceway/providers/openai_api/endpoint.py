@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cache
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
@@ -16,16 +17,20 @@ from sluiceway.config.sections import ProviderSettings
 from sluiceway.providers.credentials import own_headers
 
 OPENAI_URL = "https://api.openai.com/v1"
-CONNECT_TIMEOUT = 10
+HEADERS = {
+    "accept": "application/json",
+    "content-type": "application/json",
+    "user-agent": f"AsyncOpenAI/Python {openai.__version__}",
+}
+TIMEOUTS = {"timeout": httpx2.Timeout(None, connect=10).as_dict()}
 MAX_REPLY = 20 * 2**20
 MAX_ERROR = 2**16
 # uvicorn and llama.cpp drop an idle connection after 5 s. A request that met the drop would be
 # booked as uncertain, so we let go first.
 KEEP_ALIVE = 4
 
-# The SDK wraps most failures, but not those of a stream, nor a reply that is not HTTP.
+# The transport wraps most failures, but not those of a stream, nor a reply that is not HTTP.
 TRANSPORT_ERRORS = (
-    openai.APIConnectionError,
     httpx2.HTTPError,
     aiohttp.ClientError,
     aiohttp.http.HttpProcessingError,
@@ -58,51 +63,52 @@ class TurnedDown(Exception):
 
 
 class Endpoint:
+    """On the SDK's HTTP client alone. The layer above it would add nothing but time, and would
+    send the key and headers of the OPENAI_* variables to any address."""
+
     def __init__(self, settings: ProviderSettings) -> None:
         url = urlsplit(settings.base_url or OPENAI_URL)
         self.host = url.hostname or ""
         self._base = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path.rstrip('/')}/"
         self._query = f"?{url.query}" if url.query else ""
-        self._sdk = _Sdk(self._base, direct=_is_loopback(self.host))
-        self._headers: dict[str, str | openai.Omit] = {
-            "accept": "application/json",
-            "content-type": "application/json",
-            "user-agent": self._sdk.user_agent,
-            "authorization": openai.omit,
-            **own_headers(settings),
-        }
+        self._http = openai.DefaultAioHttpClient(
+            # The transport turns None into aiohttp's limit of 100; 0 is no limit.
+            limits=httpx2.Limits(max_connections=0, keepalive_expiry=KEEP_ALIVE),
+            follow_redirects=False,
+            trust_env=not _is_loopback(self.host),
+        )
+        self._headers = self._http.headers.copy()
+        self._headers.update(HEADERS)
+        self._headers.update(own_headers(settings))
         # llama.cpp offers to keep the connection after a stream and then drops it, under the next
         # request. Without TLS a new one costs little.
         self._stream_headers = self._headers.copy()
         if url.scheme == "http":
             self._stream_headers["connection"] = "close"
+        self._url = cache(lambda path: httpx2.URL(f"{self._base}{path}{self._query}"))
 
     async def get(self, path: str) -> httpx2.Response:
-        """The reply with its body unread. The caller closes it."""
-        with _unlogged():
-            return await self._sdk.get(
-                self._url(path),
-                cast_to=httpx2.Response,
-                options={"headers": self._headers},
-                stream=True,
-            )
+        return await self._send("GET", path, self._headers)
 
     async def post(self, path: str, content: bytes, streamed: bool) -> httpx2.Response:
-        """The reply with its body unread. The caller closes it."""
-        with _unlogged():
-            return await self._sdk.post(
-                self._url(path),
-                cast_to=httpx2.Response,
-                content=content,
-                options={"headers": self._stream_headers if streamed else self._headers},
-                stream=True,
-            )
+        headers = self._stream_headers if streamed else self._headers
+        return await self._send("POST", path, headers, content)
 
     async def close(self) -> None:
-        await self._sdk.close()
+        await self._http.aclose()
 
-    def _url(self, path: str) -> str:
-        return f"{self._base}{path}{self._query}"
+    async def _send(
+        self, method: str, path: str, headers: httpx2.Headers, content: bytes | None = None
+    ) -> httpx2.Response:
+        """The reply with its body unread. The caller closes it."""
+        request = httpx2.Request(
+            method, self._url(path), headers=headers, content=content, extensions=TIMEOUTS
+        )
+        with _unlogged():
+            reply = await self._http.send(request, stream=True)
+        if not reply.is_success:
+            raise TurnedDown(reply.status_code, dict(reply.headers.items()), await _error(reply))
+        return reply
 
 
 async def chunks(reply: httpx2.Response) -> AsyncGenerator[bytes, None]:
@@ -141,44 +147,15 @@ def _root_cause(error: BaseException) -> BaseException:
     return error
 
 
-class _Sdk(openai.AsyncOpenAI):
-    """Deaf to the OPENAI_* variables, whose key and headers the SDK would send to any address."""
-
-    def __init__(self, base_url: str, direct: bool) -> None:
-        http = openai.DefaultAioHttpClient(
-            # The transport turns None into aiohttp's limit of 100; 0 is no limit.
-            limits=httpx2.Limits(max_connections=0, keepalive_expiry=KEEP_ALIVE),
-            follow_redirects=False,
-            trust_env=not direct,
-            event_hooks={"response": [_raise_unless_success]},
-        )
-        super().__init__(
-            api_key="unused",
-            base_url=base_url,
-            max_retries=0,
-            timeout=httpx2.Timeout(None, connect=CONNECT_TIMEOUT),
-            http_client=http,
-        )
-
-    @property
-    def default_headers(self) -> dict[str, str | openai.Omit]:
-        return {}
-
-
-async def _raise_unless_success(reply: httpx2.Response) -> None:
-    """Get there before the SDK, which would read an error's body however long it is."""
-    if reply.is_success:
-        return
+async def _error(reply: httpx2.Response) -> bytes:
     body = b""
-    try:
-        async with aclosing(reply.aiter_bytes()) as pieces:
+    with suppress(*TRANSPORT_ERRORS):  # The status has said what matters.
+        async with aclosing(reply), aclosing(reply.aiter_bytes()) as pieces:
             async for piece in pieces:
                 body += piece
                 if len(body) > MAX_ERROR:
                     break
-    except TRANSPORT_ERRORS:
-        pass  # The status has said what matters.
-    raise TurnedDown(reply.status_code, dict(reply.headers.items()), body[:MAX_ERROR])
+    return body[:MAX_ERROR]
 
 
 @contextmanager
