@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from pydantic_core import from_json, to_json
 
 from sluiceway.errors import JobFailed
-from sluiceway.gates.gateway import Gateway, Script
+from sluiceway.gates.gateway import Command, Script
 from sluiceway.schemas import Json, Reply
 
 KEEP_S = 3600  # After that, our own readers ask SQL.
@@ -47,5 +47,5 @@ def state_of(error: JobFailed) -> str:
     return "REVOKED" if error.kind == "cancelled" else "FAILURE"
 
 
-def store(redis: Gateway, job_id: str, ending: Json | JobFailed) -> None:
-    redis.send(_SET_RESULT([result_key(job_id)], encode(job_id, ending), KEEP_S))
+def storing(job_id: str, ending: Reply | Json | JobFailed) -> Command:
+    return _SET_RESULT([result_key(job_id)], encode(job_id, ending), KEEP_S)

@@ -42,9 +42,9 @@ class Backend(RedisBackend):  # type: ignore[misc]
     ) -> Any:
         if not _is_a_job(request):
             return super().store_result(task_id, result, state, *args, request=request, **more)
-        # An embedded run reads SQL alone, and its Redis would grow with the file.
-        if state in states.READY_STATES and not self.services.scope:
-            results.store(self.services.redis, task_id, result)
+        # The engine stores the result of a job. This is for a message that never became one.
+        if state in states.READY_STATES and not request.has_row:
+            self.services.redis.send(results.storing(task_id, result))
         return result
 
     def mark_as_failure(
@@ -134,4 +134,4 @@ class Backend(RedisBackend):  # type: ignore[misc]
 
 def _is_a_job(request: Any) -> bool:
     """Whether this is a running `generate` speaking of itself, and not of a later step."""
-    return hasattr(request, "is_running")
+    return hasattr(request, "has_row")

@@ -86,12 +86,13 @@ class Generate(Task):  # type: ignore[misc]
         if self.runner is None or self.request.called_directly:
             raise InvalidRequest("Use generate.delay(...): only a Sluiceway worker runs this task")
         context = self.request
-        context.is_running, context.lease = True, None
+        context.has_row, context.lease = False, None
         job_id = (context.headers or {}).get(FOLLOWS, context.id)
         if args or fields:
             job_id = self._store_from_message(self.runner, args, fields)
         if job_id != context.id:
             return self._follow(self.runner, job_id)
+        context.has_row = True
         if (ran := self.runner.run(job_id)) is None:
             if not args and not fields:  # Else it has just been stored, to run later.
                 log.info("Dropped a message for %s, which no job is waiting for", job_id)

@@ -6,10 +6,14 @@ import os
 import threading
 import time
 from collections.abc import Coroutine
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from redis import RedisError
+
 from sluiceway.errors import JobFailed
+from sluiceway.gates import results
 from sluiceway.gates.workers import Presence
 from sluiceway.jobs.services import Services
 from sluiceway.jobs.submit import NewJob, store_delivered
@@ -17,7 +21,8 @@ from sluiceway.policy.calls import Fault
 from sluiceway.policy.outcomes import Done, Failed, Ran
 from sluiceway.providers.registry import open_provider
 from sluiceway.store import endings, periods
-from sluiceway.store.leases import Lease, Untold
+from sluiceway.store.fence import Lease
+from sluiceway.store.leases import Untold
 from sluiceway.worker.admission import Admission
 from sluiceway.worker.alerts import Alerts
 from sluiceway.worker.asking import Asker
@@ -105,10 +110,21 @@ class Engine:
     async def _run(self, job_id: str) -> Ran | None:
         job = await self._writer.claim(job_id)
         if isinstance(job, Untold):
-            return _told_again(job)
-        if job and (outcome := await self._pipeline.run(job)):
-            return Ran(outcome, job.canvas, job.lease if job.canvas else None)
-        return None
+            ran = _told_again(job)
+        elif job and (outcome := await self._pipeline.run(job)):
+            ran = Ran(outcome, job.canvas, job.lease if job.canvas else None)
+        else:
+            return None
+        # An embedded run reads SQL alone, and its Redis would grow with the file.
+        if isinstance(ran.outcome, Done | Failed) and not self._services.scope:
+            await self._store_result(job_id, ran.outcome)
+        return ran
+
+    async def _store_result(self, job_id: str, outcome: Done | Failed) -> None:
+        """Here it shares a round trip with the cache, and Celery's tidying up comes after it."""
+        ending = outcome.reply if isinstance(outcome, Done) else outcome.error
+        with suppress(RedisError):  # Readers ask SQL too.
+            await self._services.redis.call(results.storing(job_id, ending))
 
     async def _open_routes(self, open_provider: OpenProvider) -> Routes:
         return Routes(self._services.settings, open_provider)
