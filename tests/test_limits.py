@@ -2,7 +2,7 @@
 
 import pytest
 
-from sluiceway import JobFailed, QueueFull
+from sluiceway import Client, JobFailed, QueueFull
 from sluiceway.testing.simulator import Answer, Raw
 from tests.support.stack import PENNY
 from tests.support.waiting import wait_until
@@ -135,6 +135,17 @@ def test_a_bulk_submit_publishes_no_more_than_the_quota_takes_at_once(stack):
         stack.configure(PENNY | limits)
         stack.client.map(dict.fromkeys(range(300), "Hi"), account=str(published), timeout=0)
         assert stack.redis.llen("sluiceway.medium") == published
+
+
+def test_single_submits_overfill_a_queue_by_one_job_for_each_process(stack):
+    with Client() as other:
+        other.submit("It leaves space")
+        submit(stack.client, 210, account="filler")
+        assert stack.redis.llen("sluiceway.medium") == 200
+
+        late = submit(other, 3, account="late")
+
+        assert [job.status() for job in late] == ["queued", "waiting", "waiting"]
 
 
 def test_a_submitter_with_no_providers_gets_the_same_line(stack):

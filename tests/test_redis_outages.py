@@ -52,12 +52,14 @@ def test_without_redis_jobs_are_accepted_and_no_call_starts(stack, redis_server,
     wait_until(lambda: stack.sim.requests)
 
     with outage(redis_server):
-        late = generate.delay("late")
+        late = [generate.delay("late"), generate.delay("later")]
         assert early.get(timeout=40)["attempts"] == 1
-        assert (stack.sim.totals.calls, client.job(late.id).status()) == (1, "waiting")
+        assert stack.sim.totals.calls == 1
+        # The first learns of the outage as it is published, and the second before it is stored.
+        assert [client.job(each.id).status() for each in late] == ["queued", "waiting"]
 
-    assert late.get(timeout=40)["attempts"] == 1
-    assert stack.sim.totals.calls == 2
+    assert [each.get(timeout=40)["attempts"] for each in late] == [1, 1]
+    assert stack.sim.totals.calls == 3
 
 
 def test_messages_lost_with_redis_are_published_again_and_readers_hear(stack, redis_server):

@@ -38,8 +38,9 @@ Reason = Literal[  # Why a job waits.
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)  # A priority's index is its rank.
 STAND_INS: tuple[Source, ...] = ("stale", "offline", "fallback")
 
+MAX_NAME = 255
 # PostgreSQL's text cannot hold NUL, and names have columns of their own.
-Name = Annotated[str, Field(min_length=1, max_length=255, pattern=r"^[^\x00]*$")]
+Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME, pattern=r"^[^\x00]*$")]
 Usd = Annotated[Decimal, PlainSerializer(lambda usd: f"{usd:f}", str, when_used="json")]
 
 

@@ -10,7 +10,8 @@ from pydantic import BaseModel
 
 from sluiceway.client.answers import Entry, Expectation, Key, entries
 from sluiceway.client.blocking import Dollars, Job
-from sluiceway.client.desk import Desk, Item, Moment
+from sluiceway.client.desk import Desk, Moment
+from sluiceway.client.items import Item
 from sluiceway.client.progress import progress_bar
 from sluiceway.client.streaming import following
 from sluiceway.client.waiting import call_on, wait_on_loop

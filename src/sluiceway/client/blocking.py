@@ -8,7 +8,8 @@ from typing import Any, Self, overload
 from pydantic import BaseModel
 
 from sluiceway.client.answers import Entry, Expectation, Key, entries
-from sluiceway.client.desk import Desk, Item, Moment
+from sluiceway.client.desk import Desk, Moment
+from sluiceway.client.items import Item
 from sluiceway.client.progress import progress_bar
 from sluiceway.client.streaming import following
 from sluiceway.client.waiting import wait

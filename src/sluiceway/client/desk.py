@@ -5,9 +5,10 @@ from datetime import date, datetime, time
 from typing import Any, get_args
 from zoneinfo import ZoneInfo
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from sluiceway.client.answers import Expectation, Key
+from sluiceway.client.items import Built, Item, build_all
 from sluiceway.config import Settings
 from sluiceway.config.problems import describe
 from sluiceway.errors import ConfigError, InvalidRequest
@@ -16,13 +17,11 @@ from sluiceway.jobs.requests import build_request, check_route, model_class
 from sluiceway.jobs.services import Link, Services
 from sluiceway.jobs.submit import NewJob, submit
 from sluiceway.policy.budgets import OVERALL, Span, account_scope
-from sluiceway.schemas import Grouping, Name, Request, Usage
+from sluiceway.schemas import Grouping, Name, Usage
 from sluiceway.store import queries, usage
 from sluiceway.store.queries import JobFilter
 
 Moment = datetime | date
-Item = str | Mapping[str, Any]
-Built = tuple[Request, type[BaseModel] | None]
 
 
 class Desk:
@@ -38,9 +37,7 @@ class Desk:
     def submit_named(
         self, items: Mapping[Key, Item], shared: Mapping[str, Any]
     ) -> list[Expectation]:
-        if not isinstance(items, Mapping):
-            raise InvalidRequest("map takes a dict from names to prompts or request fields")
-        return self._store(self._build_item(name, item, shared) for name, item in items.items())
+        return self._store(build_all(items, shared, self._build))
 
     def find(self, job_id: str, schema: Any) -> Expectation:
         row = queries.one(self.link.open().db, str(job_id))
@@ -84,22 +81,17 @@ class Desk:
         check_route(request, services.settings)
         return request, model_class(fields.get("schema"))
 
-    def _build_item(self, name: object, item: Item, shared: Mapping[str, Any]) -> Built:
-        try:
-            return self._build(_item_fields(name, item, shared))
-        except InvalidRequest as error:
-            raise InvalidRequest(f"item {name!r:.100}: {error}") from None
-
     def _store(self, built: Iterable[Built]) -> list[Expectation]:
-        wishes = []
+        models, with_fallback = [], []
 
         def new_jobs() -> Iterator[NewJob]:  # Kept, the requests would busy the garbage collector.
             for request, model in built:
-                wishes.append((model, None if request.fallback is None else request))
+                models.append(model)
+                with_fallback.append(None if request.fallback is None else request)
                 yield NewJob(request)
 
         job_ids = submit(self.link.open(), new_jobs())
-        return [Expectation(job_id, *wish) for job_id, wish in zip(job_ids, wishes, strict=True)]
+        return list(map(Expectation, job_ids, models, with_fallback))
 
     def _seconds(self, moment: Moment | None) -> float | None:
         """A date, or a time with no zone, is read in the budget's time zone."""
@@ -111,16 +103,6 @@ class Desk:
             moment = datetime.combine(moment, time())
         zone = moment.tzinfo or ZoneInfo(self.link.open().settings.budget.timezone)
         return moment.replace(tzinfo=zone).timestamp()
-
-
-def _item_fields(name: object, item: Item, shared: Mapping[str, Any]) -> Mapping[str, Any]:
-    own: Any = {"prompt": item} if isinstance(item, str) else item
-    if not isinstance(own, Mapping):
-        raise InvalidRequest("must be a prompt, or a dict of request fields")
-    fields: dict[str, Any] = {"entity": str(name), **shared, **own}
-    if isinstance(shared.get("variables"), Mapping) and isinstance(own.get("variables"), Mapping):
-        fields["variables"] = {**shared["variables"], **own["variables"]}
-    return fields
 
 
 def _checked(shape: Any, value: Any) -> Any:

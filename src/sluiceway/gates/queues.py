@@ -21,15 +21,20 @@ TASK_NAME = "sluiceway.generate"
 QUEUES = tuple(f"sluiceway.{priority}" for priority in PRIORITIES)
 
 
-def publish(redis: Gateway, notices: Iterable[Notice]) -> None:
-    """Never fails: the rows say that a message is due, so upkeep makes up for a lost one."""
+def publish(redis: Gateway, notices: Iterable[Notice]) -> set[str]:
+    """Return the queues that took messages and have space for more.
+
+    It never fails: the rows say that a message is due, so upkeep makes up for a lost one.
+    """
     messages = defaultdict(list)
     for notice in notices:
         messages[QUEUES[notice.priority]].append(_message(notice))
     try:
-        redis.run(*(("LPUSH", queue, *batch) for queue, batch in messages.items()))
+        depths = redis.run(*(("LPUSH", queue, *batch) for queue, batch in messages.items()))
     except RedisError as error:
         log.warning("Redis is unavailable (%s). Stored jobs will run when it is back.", error)
+        return set()
+    return {queue for queue, depth in zip(messages, depths, strict=True) if depth < QUEUE_DEPTH}
 
 
 def space(redis: Gateway) -> list[int]:

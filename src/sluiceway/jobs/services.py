@@ -27,6 +27,7 @@ class Services:
         self.db = Database(settings.database_url)
         self.templates = Templates(settings.templates)
         self.replaying_runs: dict[tuple[str, str | None], str] = {}
+        self.had_space: set[str] = set()  # Queues, as this process's latest submit left them.
         self.lock = threading.RLock()
         self._redis = redis
         self._listener: Listener | None = None

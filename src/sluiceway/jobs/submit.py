@@ -4,7 +4,8 @@ import logging
 import os
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
 
 from redis import RedisError
 
@@ -23,8 +24,7 @@ log = logging.getLogger(__name__)
 CHUNK = 1000  # Jobs in one transaction.
 
 
-@dataclass(frozen=True, slots=True)
-class NewJob:
+class NewJob(NamedTuple):
     request: Request
     id: str | None = None
     canvas: str | None = None
@@ -36,18 +36,29 @@ class NewJob:
 def submit(
     services: Services, new: Iterable[NewJob], *, replace: bool = False, bounded: bool = True
 ) -> list[str]:
-    """Return the jobs' ids. If `new` raises, none is stored.
+    """Return the jobs' ids. Each chunk of `new` is read while the one before is being stored.
 
     A step of a canvas that is under way is not `bounded`: nobody would hear of a refusal.
     """
     redis, limits = services.redis, services.settings.queues if bounded else None
+    chunks = _chunks(job_rows(services, new))
+    coming: list[list[Json]] = []
+
+    def look_ahead() -> None:
+        if not coming:
+            coming.extend(islice(chunks, 1))
+
     job_ids = []
-    for chunk in list(_chunks(job_rows(services, new))):
-        added = intake.add(services.db, chunk, _space_for(services, chunk), limits, replace)
-        queues.publish(redis, added.notices)
+    look_ahead()
+    while coming:
+        chunk = coming.pop()
+        space = _space_for(services, chunk)
+        added = intake.add(services.db, chunk, space, limits, replace, meanwhile=look_ahead)
+        services.had_space = queues.publish(redis, added.notices)
         if bounded and added.misused_ids:
             raise InvalidRequest(f"task_id: {added.misused_ids[0]!r} names a different request")
         job_ids += added.job_ids
+        look_ahead()
     return job_ids
 
 
@@ -59,32 +70,34 @@ def store_delivered(services: Services, job: NewJob) -> str:
 
 def job_rows(services: Services, new: Iterable[NewJob]) -> Iterator[Json]:
     settings, created_at = services.settings, 0.0
+    deadlines = {priority: settings.queues.of(priority).deadline for priority in PRIORITIES}
     for job in new:
         request = _in_its_run(services, job.request)
+        account, run, key, entity = request.account, request.run, request.key, request.entity
         created_at = max(services.db.now(), created_at + 1e-6)  # Arrival decides ties.
-        limits = (request.deadline or settings.queues.of(request.priority).deadline, job.expires_in)
-        # A replay gives what was recorded, however long that takes.
-        lasts = None if request.replay else min((s for s in limits if s is not None), default=None)
+        lasts = request.deadline or deadlines[request.priority]
+        if job.expires_in is not None:
+            lasts = min(job.expires_in, lasts or job.expires_in)
         yield {
             "id": job.id or new_id(),
             "scope": services.scope,
             "priority": PRIORITIES.index(request.priority),
-            "account": request.account,
-            "run": request.run or "",
-            "key": request.key,
-            "entity": request.entity,
+            "account": account,
+            "run": run or "",
+            "key": key,
+            "entity": entity,
             "prompt_version": request.prompt_version,
             "route": request.route,
             "request": request.stored_json(),
             "canvas": job.canvas,
             "fingerprint": fingerprint(request),
-            "live_key": request.key and name_within(request.account, request.run, request.key),
-            "conversation": request.entity
-            and name_within(request.account, request.run, request.entity),
+            "live_key": key and name_within(account, run, key),
+            "conversation": entity and name_within(account, run, entity),
             "replay": request.replay,
             "retry_of": job.retry_of,
             "created_at": created_at,
-            "deadline_at": None if lasts is None else created_at + lasts,
+            # A replay gives what was recorded, however long that takes.
+            "deadline_at": None if lasts is None or request.replay else created_at + lasts,
             "due_at": created_at + job.starts_in if job.starts_in and job.starts_in > 0 else None,
             "line": first_line(request, settings),
             "input_estimate": estimate_input(request.messages, request.params, request.json_schema),
@@ -100,6 +113,9 @@ def new_id() -> str:
 
 def _space_for(services: Services, chunk: list[Json]) -> list[int]:
     """How many jobs of each priority to publish. The others start in the line."""
+    # Asking costs a round trip. Not asking, each process overfills a queue by one job at most.
+    if len(chunk) == 1 and queues.QUEUES[chunk[0]["priority"]] in services.had_space:
+        return [1] * len(PRIORITIES)
     try:
         space = queues.space(services.redis)
     except RedisError as error:

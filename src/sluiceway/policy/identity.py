@@ -33,7 +33,7 @@ def cache_key(fingerprint: str, account: str, history: list[Json], models: list[
 
 def name_within(account: str, run: str | None, name: str) -> str:
     """A key or an entity in its account and run. Three long names would not fit in an index."""
-    return _digest([account, run or "", name])
+    return _hash("\0".join((account, run or "", name)))  # No name holds a NUL.
 
 
 def may_share(request: Request) -> bool:
@@ -45,4 +45,8 @@ def may_share(request: Request) -> bool:
 
 
 def _digest(value: Any) -> str:
-    return hashlib.blake2b(_CANONICAL.encode(value).encode(), digest_size=16).hexdigest()
+    return _hash(_CANONICAL.encode(value))
+
+
+def _hash(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
