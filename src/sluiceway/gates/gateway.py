@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from importlib.resources import files
 from typing import Any
@@ -42,6 +43,8 @@ class Gateway:
         self._batcher: Batcher | None = None
         self._starting = threading.Lock()
         self._sent: set[Script] = set()
+        # One connection stays out of the pool, whose bookkeeping is a fifth of a round trip.
+        self._spare: list[Any] = []
 
     @classmethod
     def from_url(cls, url: str) -> "Gateway":
@@ -102,15 +105,30 @@ class Gateway:
             return []
         # Straight on a connection: the client's own pipeline costs more than the commands do.
         pool = self.client.connection_pool
-        connection: Any = pool.get_connection()
+        connection = self._take_spare() or pool.get_connection()
         try:
             connection.send_packed_command(connection.pack_commands(commands))
-            return [_read(connection) for _ in commands]
+            results = [_read(connection) for _ in commands]
         except BaseException:
             connection.disconnect()  # Its next user would read our replies.
-            raise
-        finally:
             pool.release(connection)
+            raise
+        if self._spare:
+            pool.release(connection)
+        else:
+            self._spare.append(connection)
+        return results
+
+    def _take_spare(self) -> Any:
+        try:
+            connection = self._spare.pop()
+        except IndexError:
+            return None
+        with suppress(RedisError):
+            if not connection.can_read():
+                return connection
+        connection.disconnect()  # Redis has hung up. Sending connects again.
+        return connection
 
     def _spelt_out(self, command: Command) -> Command:
         """A script goes in full the first time, since sending it again would break the order."""
