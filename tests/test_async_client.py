@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from datetime import timedelta
 from decimal import Decimal
 
 import pytest
@@ -121,3 +122,43 @@ def test_closing_a_client_ends_the_waits_that_have_no_timeout(stack):
         return await waits
 
     assert [isinstance(ending, TimeoutError) for ending in asyncio.run(main())] == [True] * 3
+
+
+def test_waits_cancelled_before_they_begin_hold_up_no_other(stack):
+    stack.start()
+
+    async def main():
+        async with AsyncClient() as client:
+            job = await client.submit("Hello")
+            waits = [asyncio.create_task(job.result()) for _ in range(300)]
+            await asyncio.sleep(0)
+            for wait in waits[:-1]:
+                wait.cancel()
+            return await asyncio.wait_for(waits[-1], 30)
+
+    assert asyncio.run(main()).source == "provider"
+
+
+@pytest.mark.parametrize("timeout", ["30", timedelta(seconds=30), float("nan")])
+def test_a_timeout_that_is_no_number_is_refused_before_anything_is_stored(stack, timeout):
+    job = stack.client.submit("Hello")
+
+    async def on_a_loop(call):
+        async with AsyncClient() as client:
+            await call(client, await client.job(job.id))
+
+    for call in (
+        lambda: job.result(timeout),
+        lambda: next(job.stream(timeout)),
+        lambda: stack.client.map({"a": "Hello"}, timeout=timeout),
+        lambda: asyncio.run(on_a_loop(lambda _, job: job.result(timeout))),
+        lambda: asyncio.run(on_a_loop(lambda _, job: anext(job.stream(timeout)))),
+        lambda: asyncio.run(on_a_loop(lambda client, _: client.map({"a": "Hi"}, timeout=timeout))),
+    ):
+        with pytest.raises(InvalidRequest, match="timeout: must be a number of seconds"):
+            call()
+    assert len(stack.client.jobs()) == 1
+
+
+def test_an_endless_timeout_is_none(stack):
+    assert stack.start().submit("Hello").result(float("inf")).source == "provider"

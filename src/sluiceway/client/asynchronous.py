@@ -14,7 +14,7 @@ from sluiceway.client.desk import Desk, Moment
 from sluiceway.client.items import Item
 from sluiceway.client.progress import progress_bar
 from sluiceway.client.streaming import following
-from sluiceway.client.waiting import call_on, wait_on_loop
+from sluiceway.client.waiting import call_on, seconds, wait_on_loop
 from sluiceway.config import Settings
 from sluiceway.jobs.services import Link
 from sluiceway.schemas import Attempt, Grouping, JobInfo, Reply, State, Usage
@@ -43,14 +43,14 @@ class AsyncJob:
         return await asyncio.to_thread(self._blocking.cancel)
 
     async def result(self, timeout: float | None = None) -> Reply:
-        timeout = 0 if self._expected.has_ended else timeout
-        (watch,) = await wait_on_loop(self._link.open().watcher, [self.id], timeout)
+        timeout = 0 if self._expected.has_ended else seconds(timeout)
+        (watch,) = await wait_on_loop(self._link.open().watcher, (self.id,), timeout)
         return self._expected.reply(watch)
 
     async def stream(self, timeout: float | None = None) -> AsyncIterator[str]:
         woken = asyncio.Event()
         wake = partial(call_on, asyncio.get_running_loop(), woken.set)
-        with following(self._link.open(), self.id, timeout, wake) as cursor:
+        with following(self._link.open(), self.id, seconds(timeout), wake) as cursor:
             while not cursor.is_done:
                 left = cursor.time_left()
                 with suppress(TimeoutError):
@@ -84,6 +84,7 @@ class AsyncClient:
         progress: bool = False,
         **fields: Any,
     ) -> dict[Key, Entry]:
+        timeout = seconds(timeout)
         if not items:
             return {}
         expected = await asyncio.to_thread(self._desk.submit_named, items, fields)

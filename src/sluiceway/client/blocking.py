@@ -12,7 +12,7 @@ from sluiceway.client.desk import Desk, Moment
 from sluiceway.client.items import Item
 from sluiceway.client.progress import progress_bar
 from sluiceway.client.streaming import following
-from sluiceway.client.waiting import wait
+from sluiceway.client.waiting import seconds, wait
 from sluiceway.config import Settings
 from sluiceway.jobs import control, explain
 from sluiceway.jobs.services import Link
@@ -48,14 +48,14 @@ class Job:
 
     def result(self, timeout: float | None = None) -> Reply:
         """Wait for the reply, or raise `JobFailed`. A timeout leaves the job running."""
-        timeout = 0 if self._expected.has_ended else timeout
+        timeout = 0 if self._expected.has_ended else seconds(timeout)
         (watch,) = wait(self._link.open().watcher, [self.id], timeout)
         return self._expected.reply(watch)
 
     def stream(self, timeout: float | None = None) -> Iterator[str]:
         """The text from its start, as it comes. Raises `StreamRestarted` if that text is void."""
         woken = threading.Event()
-        with following(self._link.open(), self.id, timeout, woken.set) as cursor:
+        with following(self._link.open(), self.id, seconds(timeout), woken.set) as cursor:
             while not cursor.is_done:
                 if woken.wait(cursor.time_left()):
                     woken.clear()
@@ -87,6 +87,7 @@ class Client:
         **fields: Any,
     ) -> dict[Key, Entry]:
         """Ask for all at once. Each name gets its reply, the fallback, or its error as a value."""
+        timeout = seconds(timeout)
         if not items:
             return {}
         expected = self._desk.submit_named(items, fields)
