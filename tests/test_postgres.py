@@ -21,15 +21,17 @@ def db(stack, database_url):
         yield db
 
 
+def rows_read(connection, job_id):
+    read = text("SELECT pg_stat_get_xact_tuples_returned('sluiceway_jobs_pkey'::regclass)")
+    before = connection.scalar(read)
+    assert STATE(connection, ids([job_id])) == [("waiting",)]
+    return connection.scalar(read) - before
+
+
 def test_a_batch_reads_only_its_own_rows_of_a_small_table(stack, db):
     stack.client.map(dict.fromkeys(range(300), "Hello"), timeout=0)
-    (job,) = stack.client.jobs(limit=1)
-    read = text("SELECT pg_stat_get_xact_tuples_returned('sluiceway_jobs_pkey'::regclass)")
-
     with db.transaction() as connection:
-        before = connection.scalar(read)
-        assert STATE(connection, ids([job.id])) == [("waiting",)]
-        assert connection.scalar(read) - before == 1
+        assert rows_read(connection, stack.client.jobs(limit=1)[0].id) == 1
 
 
 def test_an_interrupted_statement_leaves_nothing_for_the_next_to_read(stack, db):
@@ -47,8 +49,21 @@ def test_an_interrupted_statement_leaves_nothing_for_the_next_to_read(stack, db)
 
 def test_a_session_ended_between_two_statements_of_one_trip_is_an_outage(db):
     goodbye = Prepared(text("SELECT pg_terminate_backend(pg_backend_pid())")).given({})
-    with pytest.raises(Unavailable), db.connect() as connection:
+    with pytest.raises(Unavailable, match="terminating"), db.connect() as connection:
         together(connection, goodbye, STATE.given(ids([])))
 
     with db.connect() as connection:
         assert STATE(connection, ids([])) == []
+
+
+def test_a_slow_trip_drops_a_plan_made_for_an_empty_table(stack, db):
+    stack.sql("ANALYZE sluiceway_jobs")
+    pause = Prepared(text("DO $$ BEGIN PERFORM pg_sleep(0.06); END $$"))
+    with db.connect() as connection:
+        for _ in range(10):  # The server keeps a plan from the sixth time on.
+            STATE(connection, ids(["nobody"]))
+        stack.client.map(dict.fromkeys(range(300), "Hello"), timeout=0)
+        pause(connection, {})
+
+    with db.transaction() as connection:
+        assert rows_read(connection, stack.client.jobs(limit=1)[0].id) == 1

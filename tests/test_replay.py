@@ -12,7 +12,7 @@ from sluiceway.cli import main
 from sluiceway.cli.files.recording import write_recording
 from sluiceway.jobs import control
 from sluiceway.jobs.services import Services
-from sluiceway.policy.identity import fingerprint
+from sluiceway.policy.identity import fingerprint, name_within
 from sluiceway.policy.recorded import Recorded
 from sluiceway.schemas import Reply, Request
 from sluiceway.store.queries import JobFilter
@@ -145,6 +145,10 @@ def test_a_fingerprint_never_changes():
         fingerprint(Request(messages=[{"role": "user", "content": "Hello"}]))
         == "3d85d53c9ebdc47cb80baa5d38296e61"
     )
+
+
+def test_a_stored_name_never_changes():
+    assert name_within("acme", None, "ключ") == "8a358080313c151df9371ccee1b5d638"
 
 
 @pytest.mark.on_both_databases

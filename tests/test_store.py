@@ -248,3 +248,18 @@ def test_a_failure_among_statements_sent_together_commits_none_of_them(store):
     with store.db.connect() as connection:
         assert connection.scalar(text("SELECT account FROM sluiceway_jobs")) == "default"
     assert store.hold(store.running()) == [Verdict.GRANTED]
+
+
+@pytest.mark.parametrize("size", [1, 100_000])
+def test_nothing_runs_after_a_first_statement_that_fails(store, size):
+    """Had BEGIN failed, the rest would commit one by one: an attempt without its hold."""
+    store.add()
+    failing, later = (
+        Prepared(text(f"UPDATE sluiceway_jobs SET {change}"))
+        for change in ("state = 'lost'", "canvas = :value")
+    )
+    with pytest.raises(IntegrityError), store.db.statement() as connection:
+        together(connection, failing.given({}), later.given({"value": "x" * size}))
+
+    with store.db.connect() as connection:
+        assert connection.scalar(text("SELECT canvas FROM sluiceway_jobs")) is None

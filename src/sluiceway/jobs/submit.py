@@ -36,7 +36,8 @@ class NewJob(NamedTuple):
 def submit(
     services: Services, new: Iterable[NewJob], *, replace: bool = False, bounded: bool = True
 ) -> list[str]:
-    """Return the jobs' ids. Each chunk of `new` is read while the one before is being stored.
+    """Return the jobs' ids. Each chunk of `new` is read while the one before is being stored, so
+    check the requests first.
 
     A step of a canvas that is under way is not `bounded`: nobody would hear of a refusal.
     """
@@ -113,7 +114,7 @@ def new_id() -> str:
 
 def _space_for(services: Services, chunk: list[Json]) -> list[int]:
     """How many jobs of each priority to publish. The others start in the line."""
-    # Asking costs a round trip. Not asking, each process overfills a queue by one job at most.
+    # Asking costs a round trip. Not asking, each thread overfills a queue by one job at most.
     if len(chunk) == 1 and queues.QUEUES[chunk[0]["priority"]] in services.had_space:
         return [1] * len(PRIORITIES)
     try:

@@ -32,7 +32,10 @@ def cache_key(fingerprint: str, account: str, history: list[Json], models: list[
 
 
 def name_within(account: str, run: str | None, name: str) -> str:
-    """A key or an entity in its account and run. Three long names would not fit in an index."""
+    """A key or an entity in its account and run. Three long names would not fit in an index.
+
+    It is stored, so it may never change either.
+    """
     return _hash("\0".join((account, run or "", name)))  # No name holds a NUL.
 
 

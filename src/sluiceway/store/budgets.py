@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
 
 from sqlalchemy import Connection, select, update
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.sql.expression import ReturnsRows
 
 from sluiceway.config.sections import BudgetSettings
@@ -78,7 +80,12 @@ def commit(
                 alerts.append(Alert("budget_warning", budget))
             if not exhausted and budget.used >= budget.cap:
                 alerts.append(Alert("budget_spent", budget))
-    return [alert for alert in alerts if _is_first(connection, alert)]
+    ours = []
+    with suppress(DBAPIError):  # The money has moved. The next settlement raises what is left.
+        for alert in alerts:
+            if _is_first(connection, alert):
+                ours.append(alert)
+    return ours
 
 
 def read(db: Database, keys: Collection[BudgetKey], settings: BudgetSettings) -> list[BudgetState]:

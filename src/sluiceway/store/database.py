@@ -58,7 +58,10 @@ class Database:
 
     @contextmanager
     def statement(self) -> Iterator[Connection]:
-        """For a write that needs no transaction, which spares two round trips."""
+        """For a write that needs no transaction, or sends BEGIN and COMMIT with its statements.
+
+        What is left uncommitted is rolled back as the connection returns to the pool.
+        """
         with self._one_writer, self.connect() as connection:
             yield connection
 

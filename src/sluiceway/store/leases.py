@@ -19,7 +19,7 @@ from sluiceway.store.batch import batch, ids
 from sluiceway.store.database import Database
 from sluiceway.store.endings import ENDING, Ending, ending_of
 from sluiceway.store.fence import IS_HELD, LEASES, Lease, lease_rows
-from sluiceway.store.prepared import Prepared, together
+from sluiceway.store.prepared import BEGIN, Prepared, together
 
 EARLY_S = 0.1  # Celery times a retry by the worker's clock, which may be a little ahead.
 CUT_OFF = Response("uncertain", Fault("worker_lost", "the worker went silent during the call"))
@@ -143,7 +143,8 @@ def recover_expired(db: Database, scope: str, warn_at: Decimal) -> tuple[list[No
     with db.connect() as connection:
         if not connection.scalar(expired):
             return [], []
-    with db.transaction() as connection:
+    with db.statement() as connection:
+        together(connection, BEGIN)
         job_ids = connection.scalars(expired.with_for_update(skip_locked=True)).all()
         made = select(func.count()).where(attempts.c.job_id == jobs.c.id).scalar_subquery()
         recovered = connection.execute(

@@ -4,7 +4,7 @@ import select
 import time
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import psycopg
 from psycopg import abc, generators, pq
@@ -16,7 +16,12 @@ from sqlalchemy.exc import DisconnectionError
 from sluiceway.store.prepared import Meanwhile, Query
 
 PATIENCE_S = 4.0
-PLAN_LIFE_S = 5.0  # A plan made while a table was empty must not outlive that by long.
+# A plan made while a table was empty reads all of it, so plans go with age and after a slow trip.
+PLAN_LIFE_S = 5.0
+SLOW_S = 0.05
+# The server times out a frozen client only between trips. So one that libpq would write in pieces
+# must not take locks and then wait for the rest.
+ONE_WRITE = 7000
 DEFAULTS = {"application_name": "sluiceway", "connect_timeout": "2"}
 SESSION = (
     # A worker that freezes in a transaction would keep the budget rows locked for everyone.
@@ -27,18 +32,28 @@ SESSION = (
 )
 
 
+class _Command(NamedTuple):
+    name: bytes
+    values: list[bytes | None]
+
+
 class Connection(psycopg.Connection[Any]):
     patience: float | None = PATIENCE_S
-    _planned_at = 0.0
+    _replan_at = 0.0
 
     def run_together(self, queries: Sequence[Query], meanwhile: Meanwhile) -> list[list[Any]]:
         """Straight on libpq: psycopg's own cursors and pipeline would double the time."""
-        if time.monotonic() - self._planned_at > PLAN_LIFE_S:
+        if time.monotonic() > self._replan_at:
             self.execute("DISCARD PLANS")
-            self._planned_at = time.monotonic()
-        send = self.pgconn.send_query_prepared
-        commands = [partial(send, self._name(q.sql), [*map(_text, q.values)]) for q in queries]
-        results = self._round_trip(commands, meanwhile)
+            self._replan_at = time.monotonic() + PLAN_LIFE_S
+        commands = [_Command(self._name(q.sql), [*map(_text, q.values)]) for q in queries]
+        is_small = sum(len(value or b"") for each in commands for value in each.values) < ONE_WRITE
+        started, results = time.monotonic(), []
+        for trip in [commands] if is_small else [[each] for each in commands]:
+            sends = [partial(self.pgconn.send_query_prepared, *each) for each in trip]
+            results += self._round_trip(sends, meanwhile)
+        if not meanwhile and time.monotonic() - started > SLOW_S:
+            self._replan_at = 0
         return [self._rows(result, query) for result, query in zip(results, queries, strict=True)]
 
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
@@ -65,25 +80,27 @@ class Connection(psycopg.Connection[Any]):
         return self._names[sql]
 
     def _round_trip(
-        self, commands: Sequence[Callable[[], None]], meanwhile: Meanwhile = None
+        self, sends: Sequence[Callable[[], None]], meanwhile: Meanwhile = None
     ) -> list[PGresult]:
+        """With one sync for all, the server skips whatever follows an error."""
         link = self.pgconn
+        results: list[PGresult] = []
         try:
             link.enter_pipeline_mode()
-            for command in commands:
-                command()
-                link.pipeline_sync()  # Only after one does the server time out a frozen client.
+            for send in sends:
+                send()
+            link.pipeline_sync()
             self.wait(generators.send(link))
             if meanwhile:
                 meanwhile()
-            results: list[PGresult] = self.wait(_receive(link, len(commands)))
+            self.wait(_receive(link, results))
             link.exit_pipeline_mode()
-        except BaseException:
-            self.pgconn.finish()  # Its next user would read our results.
+        except BaseException as error:
+            link.finish()  # Its next user would read our results.
+            if isinstance(error, psycopg.Error):
+                _raise_any_error(results)  # The server may have said why it hung up.
             raise
-        for result in results:
-            if result.status == pq.ExecStatus.FATAL_ERROR:
-                raise psycopg.errors.error_from_result(result)
+        _raise_any_error(results)
         return results
 
     def _rows(self, result: PGresult, query: Query) -> list[Any]:
@@ -93,16 +110,17 @@ class Connection(psycopg.Connection[Any]):
         return rows
 
 
-def _receive(link: PGconn, count: int) -> abc.PQGen[list[PGresult]]:
-    results: list[PGresult] = []
-    for _ in range(count):  # Up to each sync: a commit that fails there adds a result of its own.
-        while (some := (yield from generators.fetch_many(link))) and not _is_sync(some[0]):
-            results += some
-    return results
+def _receive(link: PGconn, results: list[PGresult]) -> abc.PQGen[None]:
+    while some := (yield from generators.fetch_many(link)):
+        if some[0].status == pq.ExecStatus.PIPELINE_SYNC:
+            return
+        results += some
 
 
-def _is_sync(result: PGresult) -> bool:
-    return result.status == pq.ExecStatus.PIPELINE_SYNC
+def _raise_any_error(results: list[PGresult]) -> None:
+    for result in results:
+        if result.status == pq.ExecStatus.FATAL_ERROR:
+            raise psycopg.errors.error_from_result(result)
 
 
 def _text(value: object) -> bytes | None:

@@ -74,7 +74,7 @@ COMMIT = Prepared(text("COMMIT")).given({})
 
 
 def together(connection: Connection, *steps: Step, meanwhile: Meanwhile = None) -> list[list[Any]]:
-    """Run these in order, in one round trip, and return the rows of each.
+    """Run these in order, up to any error, and return the rows of each. Small ones share a trip.
 
     `meanwhile` is called while a server works on them, and so never on SQLite.
     """

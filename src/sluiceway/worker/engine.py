@@ -39,6 +39,7 @@ Result = TypeVar("Result")
 
 SHUTTING_DOWN = Fault("worker_lost", "the worker shut down during the call")
 LAST_WRITES_S = 4  # After the grace, for booking the calls that were cut off.
+RESULT_S = 0.1
 MAX_TELLINGS = 6  # A callback that cannot be sent would bring its job back for ever.
 
 
@@ -121,10 +122,11 @@ class Engine:
         return ran
 
     async def _store_result(self, job_id: str, outcome: Done | Failed) -> None:
-        """Here it shares a round trip with the cache, and Celery's tidying up comes after it."""
+        """Celery's tidying up would keep the sender from running, so the slot waits, briefly."""
         ending = outcome.reply if isinstance(outcome, Done) else outcome.error
-        with suppress(RedisError):  # Readers ask SQL too.
-            await self._services.redis.call(results.storing(job_id, ending))
+        with suppress(RedisError, TimeoutError):  # Readers ask SQL too.
+            async with asyncio.timeout(RESULT_S):
+                await self._services.redis.call(results.storing(job_id, ending))
 
     async def _open_routes(self, open_provider: OpenProvider) -> Routes:
         return Routes(self._services.settings, open_provider)
