@@ -15,7 +15,7 @@ from sluiceway import AsyncClient
 TICK_S = 0.002
 
 
-async def main(count: int, freeze: bool) -> None:
+async def main(count: int, freeze: bool, collect: bool) -> None:
     stalls, collections = [0.0], []
 
     async def tick() -> None:
@@ -31,6 +31,8 @@ async def main(count: int, freeze: bool) -> None:
         gc.callbacks.append(lambda phase, info: collections.append(time.perf_counter()))
         ticker = asyncio.create_task(tick())
         await asyncio.sleep(TICK_S)
+        if collect:  # By then all are pending, and no worker has started yet.
+            asyncio.get_running_loop().call_later(1, gc.collect)
         await asyncio.gather(*(job.result(timeout=300) for job in jobs))
         await asyncio.sleep(2 * TICK_S)
         ticker.cancel()
@@ -40,4 +42,4 @@ async def main(count: int, freeze: bool) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(main(int(sys.argv[1]), "--freeze" in sys.argv))
+    asyncio.run(main(int(sys.argv[1]), "--freeze" in sys.argv, "--collect" in sys.argv))

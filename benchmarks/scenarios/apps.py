@@ -25,8 +25,12 @@ def apps(bench: Bench) -> Iterator[Row]:
     stall = {OURS: worst["stall"]}
     yield Row(f"Longest stall of the loop, {waits:,} waits", stall, "ms", Target("under", 100))
     yield Row("Longest garbage collection meanwhile", {OURS: worst["collection"]}, "ms")
-    frozen = max(_stalls(bench, waits, "--freeze")["stall"] for _ in range(bench.repeats))
-    yield Row("Longest stall if the app starts with `gc.freeze()`", {OURS: frozen}, "ms")
+    for condition, options in (
+        ("a full collection is forced while all wait", ["--collect"]),
+        ("the app also starts with `gc.freeze()`", ["--collect", "--freeze"]),
+    ):
+        longest = max(_stalls(bench, waits, *options)["stall"] for _ in range(bench.repeats))
+        yield Row(f"Longest stall if {condition}", {OURS: longest}, "ms")
 
     with bench.system(OURS, {"latency": 1, "chunk_delay": 0.01}) as system:
         system.start_workers(bench.size(2, 1), 100)
