@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from benchmarks.harness.bench import Bench, Figures, medians
 from benchmarks.harness.meters import seconds_of
@@ -12,12 +12,14 @@ from benchmarks.harness.scoring import OURS, Row, Target
 from benchmarks.harness.system import ROOT, System, prompts
 from benchmarks.harness.turns import in_turns, median_ms
 from sluiceway.client.desk import Desk
+from sluiceway.client.items import Item
 
 
 def submit(bench: Bench) -> Iterator[Row]:
     """No worker runs, and each round starts on empty servers. The systems take turns by fifties. It
     times 150 `.delay()` calls, which are published at once, then 1,000 that mostly join the line,
-    then `map` over 10,000 items, until it has stored them all and would begin to wait."""
+    then `map` over 10,000 items, until it has stored them all and would begin to wait. Last,
+    the same with a field of its own in each item, which is then checked in full."""
     first, more, bulk, each = bench.size((150, 1000, 10_000, 50), (10, 10, 100, 10))
 
     def delay(system: System, text: str) -> float:
@@ -28,12 +30,16 @@ def submit(bench: Bench) -> Iterator[Row]:
             in_turns(systems, delay, 20, 20)
             short, long = (in_turns(systems, delay, count, each) for count in (first, more))
             loops = {name: more / sum(seconds) for name, seconds in long.items()}
-            maps = {each.name: _map_rate(each, bulk) for each in systems if each.name == OURS}
+            ours = [system for system in systems if system.name == OURS]
+            maps = {system.name: _map_rate(system, prompts(bulk)) for system in ours}
+            items = [{"prompt": text, "max_tokens": 100} for text in prompts(bulk)]
+            varied = {system.name: _map_rate(system, items) for system in ours}
         return {
             "short": median_ms(short),
             "long": median_ms(long),
             "loop": loops,
             "bulk": loops | maps,
+            "varied": loops | varied,
         }
 
     rounds = [one_round() for _ in range(bench.repeats)]
@@ -43,6 +49,7 @@ def submit(bench: Bench) -> Iterator[Row]:
     yield Row("The same behind a backlog", got["long"], "ms", thrice)
     yield Row("A loop of `.delay()`", got["loop"], "jobs/s")
     yield Row("`map`, against the plain loop", got["bulk"], "jobs/s", Target("at least", 10, PLAIN))
+    yield Row("`map` of items with their own fields", got["varied"], "jobs/s")
 
 
 def imports(bench: Bench) -> Iterator[Row]:
@@ -58,11 +65,11 @@ def imports(bench: Bench) -> Iterator[Row]:
     yield Row("Importing `sluiceway.tasks`", bench.medians(one_round), "ms", target)
 
 
-def _map_rate(system: Sluiceway, count: int) -> float:
+def _map_rate(system: Sluiceway, items: Sequence[Item]) -> float:
     desk = Desk(system.settings)
     system.callback(desk.link.close)
     desk.submit_named(dict(enumerate(prompts(10))), {})
-    return count / seconds_of(desk.submit_named, dict(enumerate(prompts(count))), {})
+    return len(items) / seconds_of(desk.submit_named, dict(enumerate(items)), {})
 
 
 def _import_ms(module: str) -> float:
