@@ -170,7 +170,8 @@ def test_a_pool_adds_up_its_quotas_and_outlives_a_member(stack):
 
 @pytest.mark.parametrize("headers", [True, False])
 def test_an_unset_limit_fails_no_job(stack, headers):
-    stack.sim.configure(rpm=1200, limit_headers=headers)
+    # A quick first answer could tell the limit before it was met.
+    stack.sim.configure(rpm=1200, limit_headers=headers, latency=3)
     client = stack.start({"max_attempts": 1})
 
     replies = client.map({n: f"job {n}" for n in range(150)}, timeout=90)
