@@ -91,7 +91,7 @@ class Desk:
                 yield NewJob(request)
 
         job_ids = submit(self.link.open(), new_jobs())
-        return list(map(Expectation, job_ids, models, with_fallback))
+        return [Expectation(*each) for each in zip(job_ids, models, with_fallback, strict=True)]
 
     def _seconds(self, moment: Moment | None) -> float | None:
         """A date, or a time with no zone, is read in the budget's time zone."""

@@ -64,7 +64,7 @@ class Gateway:
 
     def run(self, *commands: Command) -> list[Any]:
         """Send these now, in one round trip."""
-        results = self._run_each(list(commands)) if commands else []
+        results = self._run_each(list(commands))
         for result in results:
             if isinstance(result, RedisError):
                 raise result

@@ -97,12 +97,13 @@ def hold(
     with db.statement() as connection:
         now = db.now()
         day = day_of(now, settings.timezone)
+        keys = {each.job_id: _budgets(each, day) for each in holds}
         _, locked, opened, stored = together(
             connection,
             BEGIN,
             locking(Lease(each.job_id, each.lease) for each in holds),
             _OPEN.given(rows(_opened(each, now, day) for each in holds)),
-            overrides.reading({key.scope for each in holds for key in _budgets(each, day)}),
+            overrides.reading({key.scope for own in keys.values() for key in own}),
         )
         ours = {(job.id, job.lease) for job in locked if not job.finished_at}
         # One that was there already was granted by a commit whose answer was lost.
@@ -112,7 +113,7 @@ def hold(
         ]
         if released := [job.id for job in locked if job.released_at]:
             _ARRIVE(connection, ids(released))
-        wanted = [(_budgets(each, day), each.amount) for each in paid]
+        wanted = [(keys[each.job_id], each.amount) for each in paid]
         caps = partial(cap_of, settings=settings, overrides=overrides.by_subject(stored))
         blockers, alerts = budgets.set_aside(connection, wanted, caps)
         refused = {each.job_id: full for each, full in zip(paid, blockers, strict=True) if full}
