@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Many tests wait for servers and processes, so more of them run at once than there are cores.
+PYTEST = $(BIN)/python $(RUN) -m pytest --numprocesses 4 --dist worksteal
 
-.PHONY: install test coverage test-quick lint run demo screenshot bench chaos soak interop
+.PHONY: install test test-all coverage test-quick lint run demo screenshot bench chaos soak interop
 
 install: $(INSTALLED)
 
@@ -11,15 +13,18 @@ $(INSTALLED): pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
-# The tests mostly wait for real processes, so more of them run at once than there are cores.
 test: install
-	$(BIN)/python $(RUN) -m pytest --numprocesses 4 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+# Also chaos, upgrades, the browser, the docs' examples, packaging and the longest faults.
+test-all: install
+	$(PYTEST) $(ARGS)
 
 # Every process that the tests start is measured too, workers included.
 coverage: export COVERAGE_FILE := $(CURDIR)/build/coverage/data
 coverage: install
 	rm -rf build/coverage && mkdir -p build/coverage
-	$(MAKE) test RUN="-m coverage run"
+	$(MAKE) test-all RUN="-m coverage run"
 	$(BIN)/coverage combine --quiet
 	$(BIN)/coverage report
 

@@ -9,6 +9,7 @@ from hypothesis import settings
 
 from sluiceway.store.database import Database
 from tests.support.forks import start_fork_server
+from tests.support.in_process import InProcessStack
 from tests.support.servers import PostgresServer, RedisServer
 from tests.support.stack import Stack, clean_environment
 
@@ -19,6 +20,13 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+MARKERS = (
+    "in_process: the stack's workers are threads of the test's process, on a clock that it steps",
+    "real_workers: the stack's workers are processes, although the module is marked `in_process`",
+    "on_both_databases: run on SQLite and on PostgreSQL",
+    "server: left out of `make test-quick`",
+    "slow: left out of `make test`, and run by `make test-all`",
+)
 SERVER_FIXTURES = {"_redis_server", "postgres_server", "database_url", "analyst"}
 
 
@@ -74,7 +82,7 @@ def database_url(request, tmp_path):
     It is empty, unless the test also asks for `stack`.
     """
     is_for_stack = "stack" in request.fixturenames
-    if is_for_stack:
+    if is_for_stack and _stack_class(request) is Stack:
         start_fork_server()
     if getattr(request, "param", "postgres") == "sqlite":
         yield f"sqlite:///{tmp_path / 'test.db'}"
@@ -86,23 +94,29 @@ def database_url(request, tmp_path):
     server.drop_database(url)
 
 
+def _stack_class(request):
+    marks = {mark.name for mark in request.node.iter_markers()}
+    return InProcessStack if "in_process" in marks and "real_workers" not in marks else Stack
+
+
 @pytest.fixture
-def stack(tmp_path, redis_server, database_url):
-    with Stack(tmp_path, redis_server.url, database_url) as stack:
+def stack(request, tmp_path, redis_server, database_url):
+    with _stack_class(request)(tmp_path, redis_server.url, database_url) as stack:
         if not stack.is_migrated:
             stack.migrate()
         yield stack
 
 
 @pytest.fixture(scope="module")
-def shared_stack(tmp_path_factory, _redis_server, postgres_server, _migrated_database):
+def shared_stack(request, tmp_path_factory, _redis_server, postgres_server, _migrated_database):
     """One stack for all tests of a module that do not disturb each other, on its own Redis.
 
     Start its worker in a fixture of the module. `generate` keeps the first settings that it
     reads, so do not mix this with `stack` in a module that calls it.
     """
     url = postgres_server.new_database(_migrated_database)
-    with RedisServer() as redis, Stack(tmp_path_factory.mktemp("shared"), redis.url, url) as stack:
+    folder = tmp_path_factory.mktemp("shared")
+    with RedisServer() as redis, _stack_class(request)(folder, redis.url, url) as stack:
         yield stack
     postgres_server.drop_database(url)
 
@@ -117,8 +131,8 @@ def pytest_sessionfinish(session):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "on_both_databases: run on SQLite and on PostgreSQL")
-    config.addinivalue_line("markers", "server: left out of `make test-quick`")
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
 
 
 @pytest.hookimpl(tryfirst=True)

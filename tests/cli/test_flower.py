@@ -50,6 +50,7 @@ def states(url):
     return {job_id: task["state"] for job_id, task in get(f"{url}/api/tasks").items()}
 
 
+@pytest.mark.slow
 def test_in_a_browser(stack):
     require(chromium := shutil.which("chromium"), "Chromium")
     stack.sim.on("wrong", "bad_request")

@@ -98,6 +98,7 @@ def test_a_budget_bar_never_overflows(cap):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not installed")
+@pytest.mark.slow
 def test_the_page_in_a_browser(tmp_path):
     from playwright.sync_api import sync_playwright
 

@@ -5,7 +5,8 @@ import pytest
 from benchmarks.chaos.sabotage import SABOTAGES
 from benchmarks.chaos.trial import run_trial
 
-pytestmark = pytest.mark.usefixtures("redis_server", "postgres_server")  # Skips without them.
+# The fixtures skip these tests if a server is not installed.
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("redis_server", "postgres_server")]
 
 
 def test_nothing_is_lost_under_a_few_faults():

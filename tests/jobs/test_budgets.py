@@ -13,6 +13,8 @@ from tests.support.alerts import alert_inbox
 from tests.support.stack import PENNY
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.in_process
+
 
 @pytest.fixture(autouse=True)
 def _pennies(stack):

@@ -9,6 +9,8 @@ from sluiceway.redis.cache import Cache
 from sluiceway.redis.client import RedisClient
 from tests.support.clock import Clock
 
+pytestmark = pytest.mark.in_process
+
 
 class Shelf:
     def __init__(self, runner, redis, **cache):
@@ -105,5 +107,5 @@ def test_an_unreadable_entry_is_a_miss_and_is_replaced(stack):
 
 def test_a_change_of_model_is_a_miss(stack):
     stack.start().submit("Hello").result(20)
-    stack.processes[0].stop()
+    stack.workers[0].close()
     assert stack.start({"model": "another"}).submit("Hello").result(20).source == "provider"

@@ -18,6 +18,8 @@ from tests.support.operator import await_state, report, start_dashboard
 from tests.support.stack import KEY, PENNY
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 MARKUP = "=<img src=x onerror=alert(1)>/../&a=\"'"
 SECRET = "Rumpelstiltskin"

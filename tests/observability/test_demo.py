@@ -6,11 +6,13 @@ import sys
 
 import httpx2
 import psutil
+import pytest
 
 from tests.support import ROOT
 from tests.support.waiting import wait_until
 
 
+@pytest.mark.slow
 def test_the_demo_fills_the_dashboard_and_leaves_nothing_behind(tmp_path, monkeypatch):
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))

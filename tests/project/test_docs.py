@@ -26,6 +26,7 @@ def pages_with(language):
 
 
 @pages_with("python")
+@pytest.mark.slow
 def test_python_examples_run(page, stack, monkeypatch):
     monkeypatch.chdir(stack.folder)
     monkeypatch.setenv("REDIS_URL", stack.redis_url)

@@ -6,6 +6,7 @@ import runpy
 import subprocess
 import sys
 
+import pytest
 from fastapi.testclient import TestClient
 
 from sluiceway.testing.simulator import Answer
@@ -21,6 +22,7 @@ def events(response):
     return [(name[len("event: ") :], json.loads(data[len("data: ") :])) for name, data in blocks]
 
 
+@pytest.mark.slow
 def test_the_chat_backend(stack):
     stack.start()
     stack.sim.on("I am Ada", Answer("Hello, Ada"))
@@ -63,6 +65,7 @@ def python(*arguments, folder, environment):
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True)
 
 
+@pytest.mark.slow
 def test_the_village_replays_from_its_file_in_an_empty_folder(stack, tmp_path_factory):
     faults = dict.fromkeys(("server", "network", "refusal", "invalid_response"), 0.04)
     stack.sim.configure(

@@ -10,6 +10,7 @@ from typing import Any
 from unittest import mock
 
 from fakeredis import FakeRedis, FakeServer
+from kombu import Connection
 
 from sluiceway.client import Client
 from sluiceway.config import Settings
@@ -19,10 +20,12 @@ from sluiceway.providers.base import Provider
 from sluiceway.providers.offline import Offline
 from sluiceway.redis.client import RedisClient
 from sluiceway.redis.limiter import Limiter
-from sluiceway.testing.in_process import in_process_worker
+from sluiceway.tasks import app, generate
+from sluiceway.testing.in_process import InProcessWorker
 from sluiceway.testing.scripted import Asked, Scripted, check_answers
 
 NO_REDIS = "redis://sluiceway-fake.invalid"
+SLOTS = 16
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,11 @@ def fake(answers: Mapping[str, Any], settings: Settings | None = None) -> Iterat
         # An error that one prompt is told to give must not open the breaker on the others.
         worker.limiter = Limiter(worker.redis, worker.settings, open_for=0)
         stack.enter_context(mock.patch.object(PerProcess, "open", lambda self: open_services(self)))
-        with in_process_worker(worker, open_provider):
+        nowhere = stack.enter_context(Connection("memory://"))  # For the host's own callbacks.
+        producer = mock.patch.object(app, "producer_or_acquire", lambda _=None: nowhere.Producer())
+        stack.enter_context(producer)
+        in_process = InProcessWorker(worker, "fake", SLOTS, open_provider)
+        with mock.patch.object(generate, "runner", in_process.engine), in_process:
             yield Fake(Client(settings), requests)
 
 

@@ -1,52 +1,85 @@
-"""A worker on threads of this process, which runs the real task through Celery's own tracer."""
+"""A worker on threads of this process, which runs the real tasks through Celery's own tracer."""
 
 import json
 import threading
-import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from unittest import mock
+from contextlib import ExitStack
+from typing import Self
 
 from celery.app.trace import build_tracer
-from kombu import Connection
+from kombu import Message
+from kombu.transport.virtual import Base64
 
 from sluiceway.jobs.services import Services
-from sluiceway.redis.queues import QUEUES
-from sluiceway.tasks import app, generate
+from sluiceway.providers import registry
+from sluiceway.redis.queues import QUEUES, own_queue
+from sluiceway.schemas import Json
+from sluiceway.tasks import app, embed, generate
 from sluiceway.worker.engine import Engine
 from sluiceway.worker.routes import OpenProvider
 
-SLOTS = 16
+POLL_S = 1  # Below the time for which the Redis client waits for a reply.
 
 
-@contextmanager
-def in_process_worker(services: Services, open_provider: OpenProvider) -> Iterator[None]:
-    engine, stopped = Engine(services, "fake", list(QUEUES), SLOTS), threading.Event()
-    trace = build_tracer(generate.name, generate, app=app)
+class InProcessWorker(ExitStack):
+    """Runs jobs for as long as a `with` block lasts.
 
-    def run(job_id: str) -> None:
-        # An eager task does not publish its retry, so it is made here.
-        request = {"id": job_id, "is_eager": True, "delivery_info": {}}
-        while (failure := trace(job_id, (), {}, request).info) and (
-            delay := getattr(failure.retval, "when", None)
-        ):
-            time.sleep(delay)
+    The engine is the real one. Only Celery's consumer is replaced, by a loop that takes a message
+    whenever a slot is free. That loop keeps no slots for high jobs, and ends if Redis fails.
+    """
 
-    def consume() -> None:
-        while not stopped.is_set():
-            if message := services.redis.client.brpop(list(QUEUES), timeout=0.05):
-                slots.submit(run, json.loads(message[1])["headers"]["id"])
+    def __init__(
+        self,
+        services: Services,
+        name: str,
+        slots: int,
+        open_provider: OpenProvider = registry.open_provider,
+    ) -> None:
+        super().__init__()
+        self.engine = Engine(services, name, list(QUEUES), slots)
+        self._redis, self._open_provider = services.redis.client, open_provider
+        self._free_slots, self._stopped = threading.Semaphore(slots), threading.Event()
+        self._threads = ThreadPoolExecutor(1 + slots)
+        self._queues = [key for each in QUEUES for key in (own_queue(each, self.engine.id), each)]
+        # Each worker has its own instances of these tasks, so that one process can have several.
+        self._tasks = dict(app.tasks)
+        for task in (type(generate)(), type(embed)()):
+            task.runner = self.engine
+            self._tasks[task.name] = task
 
-    engine.start(open_provider)
-    with ExitStack() as stack:
-        stack.callback(engine.stop)
-        nowhere = stack.enter_context(Connection("memory://"))  # For the host's own callbacks.
-        producer = mock.patch.object(app, "producer_or_acquire", lambda _=None: nowhere.Producer())
-        stack.enter_context(producer)
-        stack.enter_context(mock.patch.object(generate, "runner", engine))
-        slots = stack.enter_context(ThreadPoolExecutor(1 + SLOTS))
-        stack.callback(engine.drain, 0)
-        stack.callback(stopped.set)
-        slots.submit(consume)
-        yield
+    def __enter__(self) -> Self:
+        self.engine.start(self._open_provider)
+        self.callback(self.engine.stop)
+        self.enter_context(self._threads)
+        self.callback(self._threads.submit(self._consume).result)
+        self.callback(self._stop)
+        return self
+
+    def _stop(self) -> None:
+        self._stopped.set()
+        self.engine.drain(0)
+        self._redis.lpush(self._queues[0], "")  # Wakes the consumer.
+
+    def _consume(self) -> None:
+        while self._free_slots.acquire() and not self._stopped.is_set():
+            popped = self._redis.brpop(self._queues, timeout=POLL_S)
+            if popped and popped[1]:
+                running = self._threads.submit(self._run, json.loads(popped[1]))
+                running.add_done_callback(lambda _: self._free_slots.release())
+            else:
+                self._free_slots.release()
+
+    def _run(self, message: Json) -> None:
+        headers, properties, body = message["headers"], message["properties"], message["body"]
+        if properties.get("body_encoding"):
+            body = Base64().decode(body)
+        args, kwargs, canvas = Message(body, content_type=message["content-type"]).decode()
+        # An eager task does not publish its retry, so the loop below makes the retry itself.
+        request = (
+            headers | canvas | {"is_eager": True, "delivery_info": properties["delivery_info"]}
+        )
+        trace = build_tracer(headers["task"], self._tasks[headers["task"]], app=app)
+        while failure := trace(headers["id"], args, kwargs, request).info:
+            delay = getattr(failure.retval, "when", None)
+            if not delay or self._stopped.wait(delay):
+                return

@@ -1,0 +1,56 @@
+"""A stack whose workers are threads of the test's process, on a clock that the test steps."""
+
+import io
+import logging
+import time
+from functools import partialmethod
+from unittest import mock
+
+from sluiceway import Settings
+from sluiceway.jobs.services import Services
+from sluiceway.redis.limiter import Limiter
+from sluiceway.store.database import Database
+from sluiceway.testing.in_process import InProcessWorker
+from tests.support.stack import Stack
+
+
+class InProcessStack(Stack):
+    """For tests of rules. Redis, the database, the simulator and the engine are the real ones.
+
+    `spawn` and `command` still start processes, and those go by the real time.
+    """
+
+    def __init__(self, *servers):
+        self.workers, self._skipped, self._log = [], 0, io.StringIO()
+        super().__init__(*servers)
+        # Clients and commands open their own services, and all of them must agree on the time.
+        for part in (Database, Limiter):
+            on_our_clock = partialmethod(part.__init__, clock=self.now)
+            self.enter_context(mock.patch.object(part, "__init__", on_our_clock))
+        self._capture(logging.getLogger("sluiceway"))
+
+    def now(self):
+        """The real time, plus all that `advance` has skipped."""
+        return time.time() + self._skipped
+
+    def advance(self, seconds):
+        """Skip ahead. The simulator's clock, and the timeouts of running calls, do not move."""
+        self._skipped += seconds
+
+    def worker(self, concurrency=100):
+        """Start a worker with the present settings. Its `close` stops it."""
+        name = f"worker-{len(self.workers)}"
+        self.workers.append(InProcessWorker(Services(Settings()), name, concurrency))
+        return self.enter_context(self.workers[-1])
+
+    @property
+    def logs(self):
+        return self._log.getvalue() + super().logs
+
+    def _capture(self, logger):
+        handler = logging.StreamHandler(self._log)
+        handler.setFormatter(logging.Formatter("%(levelname)s %(message)s"))
+        self.callback(logger.setLevel, logger.level)
+        self.callback(logger.removeHandler, handler)
+        logger.setLevel(logging.INFO)
+        logger.addHandler(handler)
