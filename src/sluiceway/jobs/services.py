@@ -24,14 +24,20 @@ class Services:
     """The settings, database and Redis that one process works with.
 
     `scope` keeps an embedded run's jobs and workers to themselves in a shared database.
+    `clock` takes the place of both servers' clocks, so that a test can step the time.
     """
 
     def __init__(
-        self, settings: Settings, scope: str = "", redis: RedisClient | None = None
+        self,
+        settings: Settings,
+        scope: str = "",
+        redis: RedisClient | None = None,
+        clock: Callable[[], float] | None = None,
     ) -> None:
         self.settings = settings
         self.scope = scope
-        self.db = Database(settings.database_url)
+        self.clock = clock
+        self.db = Database(settings.database_url, clock)
         self.templates = Templates(settings.templates)
         self.replaying_runs: dict[tuple[str, str | None], str] = {}
         self.lock = threading.RLock()
@@ -78,7 +84,7 @@ class Services:
 
     @cached_property
     def limiter(self) -> Limiter:
-        return Limiter(self.redis, self.settings)
+        return Limiter(self.redis, self.settings, self.clock)
 
     @cached_property
     def cache(self) -> Cache:

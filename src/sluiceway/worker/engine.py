@@ -87,6 +87,10 @@ class Engine:
     def takes_jobs(self) -> bool:
         return not self._presence.problem
 
+    def tick(self) -> None:
+        """Run one pass of maintenance now, for a test that has stepped the clock."""
+        self._maintenance.tick()
+
     def linger(self) -> float:
         """The seconds for which writes are gathered now. It is 0 unless the worker is busy."""
         return self._writer.linger()

@@ -57,6 +57,11 @@ class Maintenance:
         for task in self._tasks:
             task.stop()
 
+    def tick(self) -> None:
+        self._sweep()
+        self._recover()
+        self._dispatching.wake()
+
     def _on_arrival(self, message: bytes | None) -> None:
         if self._dispatching.is_leader:
             self._dispatching.wake()
