@@ -186,6 +186,7 @@ class Reply(FrozenModel):
     cause: Kind | None = None
     input_tokens: int = 0
     cached_tokens: int = 0
+    cache_write_tokens: int = 0
     output_tokens: int = 0
     reasoning_tokens: int = 0
     latency_ms: int = 0

@@ -230,6 +230,7 @@ def reply_of(job: ClaimedJob, attempted: Attempted, degraded: bool) -> Reply:
         "cause": job.progress.detour if degraded else None,
         "input_tokens": response.tokens.input,
         "cached_tokens": response.tokens.cached,
+        "cache_write_tokens": response.tokens.cache_write,
         "output_tokens": response.tokens.output,
         "reasoning_tokens": response.tokens.reasoning,
         "request_id": response.request_id,
