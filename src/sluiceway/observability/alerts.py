@@ -2,8 +2,11 @@
 
 import json
 import logging
+import threading
+import time
 from collections.abc import Iterable
 from http.client import HTTPException
+from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 from sluiceway.batching import Batcher
@@ -15,14 +18,17 @@ from sluiceway.schemas import Json
 log = logging.getLogger(__name__)
 
 TIMEOUT_S = 5
+RETRY_FOR_S = 3600
+FIRST_DELAY_S, LONGEST_DELAY_S = 0.5, 60
 
 
 class Alerts:
-    """Posts each alert once, from a thread of its own, so that a dead address delays no job."""
+    """Posts alerts in order, from a thread of its own, so that a dead address delays no job."""
 
     def __init__(self, url: str | None) -> None:
         self._url = url
         self._sender = Batcher("sluiceway-alerts")
+        self._closing = threading.Event()
 
     def budgets(self, alerts: Iterable[Alert]) -> None:
         for event, budget in alerts:
@@ -46,19 +52,38 @@ class Alerts:
         self._raise("breaker_open", text, provider=provider, kind=kind)
 
     def close(self) -> None:
+        """Give each alert that is still unsent one last try."""
+        self._closing.set()
         self._sender.close(timeout=2)
 
     def _raise(self, event: str, text: str, **details: str) -> None:
         log.warning("%s", text)
         if self._url:
-            self._sender.send(self._post, {"event": event, "text": text, **details})
+            alert = {"event": event, "text": text, **details}
+            self._sender.send(self._deliver, (alert, time.monotonic() + RETRY_FOR_S))
 
-    def _post(self, alerts: list[Json]) -> list[None]:
-        for alert in alerts:
-            body, headers = json.dumps(alert).encode(), {"Content-Type": "application/json"}
-            try:
-                urlopen(Request(str(self._url), body, headers), timeout=TIMEOUT_S).close()
-            except (OSError, HTTPException, ValueError) as error:
-                # The address is often a secret, and the error's text may repeat it.
-                log.warning("Could not post an alert to alerts_url (%s)", type(error).__name__)
+    def _deliver(self, alerts: list[tuple[Json, float]]) -> list[None]:
+        """Post each alert until it is taken, with growing pauses, or until its time to give up."""
+        for alert, give_up_at in alerts:
+            delay = FIRST_DELAY_S
+            while not self._post(alert):
+                if self._closing.is_set() or time.monotonic() + delay > give_up_at:
+                    break
+                self._closing.wait(delay)
+                delay = min(2 * delay, LONGEST_DELAY_S)
         return [None] * len(alerts)
+
+    def _post(self, alert: Json) -> bool:
+        """Post the alert once. Return False if it failed in a way that may pass."""
+        body, headers = json.dumps(alert).encode(), {"Content-Type": "application/json"}
+        try:
+            urlopen(Request(str(self._url), body, headers), timeout=TIMEOUT_S).close()
+        except HTTPError as error:
+            error.close()
+            log.warning("Could not post an alert to alerts_url (HTTP %d)", error.code)
+            return error.code < 500 and error.code not in (408, 429)
+        except (OSError, HTTPException, ValueError) as error:
+            # The address is often a secret, and the error's text may repeat it.
+            log.warning("Could not post an alert to alerts_url (%s)", type(error).__name__)
+            return isinstance(error, ValueError)  # The address is malformed.
+        return True
