@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -70,9 +70,12 @@ class Cursor:
         return self._noted(events)
 
     def _rest_of_reply(self) -> list[Event]:
-        reply = self._watch.result()
-        if isinstance(reply, JobFailed):
-            raise reply
+        if isinstance(result := self._watch.result(), JobFailed):
+            raise result
+        return self.end_with(result)
+
+    def end_with(self, reply: Reply) -> list[Event]:
+        """Take this as the job's reply, and return the events of it that have yet to be seen."""
         if self._seen and (reply.source, reply.attempts) != ("provider", self._reader.attempt):
             raise self._restarted()
         rest = []
@@ -120,9 +123,13 @@ def following(
 
 
 async def follow_on_loop(
-    services: Services, job_id: str, timeout: float | None = None, text_only: bool = False
+    services: Services,
+    job_id: str,
+    timeout: float | None = None,
+    text_only: bool = False,
+    on_failure: Callable[[JobFailed], Awaitable[Reply]] | None = None,
 ) -> AsyncGenerator[Event | Reply, None]:
-    """Yield a job's events, and last its reply."""
+    """Yield a job's events, and last its reply. `on_failure` may find a reply for a failed job."""
     woken = asyncio.Event()
     wake = partial(call_on, asyncio.get_running_loop(), woken.set)
     with following(services, job_id, timeout, wake, text_only) as cursor:
@@ -132,6 +139,12 @@ async def follow_on_loop(
                 async with asyncio.timeout(left):
                     await woken.wait()
             woken.clear()
-            for event in await cursor.advance_on_loop():
+            try:
+                events = await cursor.advance_on_loop()
+            except JobFailed as failure:
+                if on_failure is None:
+                    raise
+                events = cursor.end_with(await on_failure(failure))
+            for event in events:
                 yield event
     yield cursor.reply
