@@ -1,5 +1,6 @@
 """The errors that callers see, and the kinds of failure that a job can end in."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 Kind = Literal[
@@ -29,17 +30,20 @@ Kind = Literal[
 class SluicewayError(Exception):
     """The base of every error that Sluiceway raises."""
 
+    # The first jobs of a large `map` or `embed`, in order, if they were stored before the error.
+    job_ids: Sequence[str] = ()
+
 
 class ConfigError(SluicewayError):
     """A setting is wrong or missing."""
 
 
 class InvalidRequest(SluicewayError):
-    """The request is wrong. Nothing was stored."""
+    """The request is wrong. Nothing was stored, except any `job_ids`."""
 
 
 class QueueFull(SluicewayError):
-    """Too many jobs are waiting. Nothing was stored, but for a large `map`'s earlier parts."""
+    """Too many jobs are waiting. Nothing was stored, except any `job_ids`."""
 
 
 class Unavailable(SluicewayError):
