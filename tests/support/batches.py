@@ -62,10 +62,14 @@ def wait_for_lines(stack, count):
     wait_until(lambda: sum(each.ran for each in stack.sim.batches) >= count, 30, "lines to run")
 
 
-def check_books(stack):
-    """Once every batch has ended, the ledger is the provider's bill and nothing is left behind."""
+def await_batches(stack):
     query = "SELECT count(*) FROM sluiceway_batches WHERE ended_at IS NULL"
     wait_until(lambda: stack.sql(query) == [(0,)], 30, "every batch to end")
+
+
+def check_books(stack):
+    """Once every batch has ended, the ledger is the provider's bill and nothing is left behind."""
+    await_batches(stack)
     billed = [each for each in stack.sim.requests if each.usage]
     usage = stack.client.usage()
     assert usage.cost_usd == sum(BATCH_USD if each.batch else LIVE_USD for each in billed)

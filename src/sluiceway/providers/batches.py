@@ -1,7 +1,9 @@
 """What every provider's batch API offers, and the HTTP that they share."""
 
 import asyncio
+import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -12,7 +14,7 @@ import aiohttp
 from sluiceway.policy.calls import Fault
 from sluiceway.providers.adapter import Adapter
 from sluiceway.providers.http import transport
-from sluiceway.providers.lenient import as_object, as_objects
+from sluiceway.providers.lenient import as_object, as_objects, as_text
 from sluiceway.schemas import Json
 
 MAX_RESULT = 100 * 2**20  # One line of results. A line of 2,048 long vectors has 34 MB.
@@ -31,6 +33,7 @@ class Progress:
     has_ended: bool
     done: int  # Lines that have an answer. Anthropic says 0 until the end.
     is_cancelling: bool = False
+    not_run: int = 0  # Lines that the provider counts as never run, once the batch has ended.
     refusal: Fault | None = None  # The provider accepted the batch, and then would not run it.
 
 
@@ -85,7 +88,10 @@ class BatchApi(ABC):
 
     @abstractmethod
     def results(self, batch_id: str) -> AsyncGenerator[LineResult, None]:
-        """The lines of a batch that has ended, in any order, as they are downloaded."""
+        """The lines of a batch that has ended, in any order, as they are downloaded.
+
+        A line that does not say what became of its request is left out, as if it were missing.
+        """
 
     @abstractmethod
     async def delete(self, name: str, since: float, batch_id: str | None) -> None:
@@ -158,6 +164,19 @@ class BatchApi(ABC):
                 self.adapter.failed("unsent", fault).fault or fault,
                 in_doubt=not isinstance(error, transport.CONNECT_ERRORS),
             ) from None
+
+
+def id_of(item: Json) -> str:
+    """The provider's id for a batch or a file, if it is fit to store and to put in a URL."""
+    if not re.fullmatch(r"[!-~]{1,2000}", given := as_text(item.get("id"))):
+        raise BatchError(Fault("unknown", "The reply has no id"), in_doubt=True)
+    return given
+
+
+def counts_of(batch: Json) -> Counter[str]:
+    """The batch's `request_counts`. Some servers give none, so a 0 proves nothing."""
+    counts = as_object(batch.get("request_counts")).items()
+    return Counter({name: count for name, count in counts if isinstance(count, int) and count > 0})
 
 
 async def chunks_of(file: IO[bytes], start: int = 0) -> AsyncIterator[bytes]:

@@ -9,19 +9,19 @@ from urllib.parse import quote
 import aiohttp
 from pydantic_core import to_json
 
-from sluiceway.policy.calls import Fault
 from sluiceway.providers.batches import (
     CLOCK_SKEW_S,
     BatchApi,
-    BatchError,
     LineResult,
     Progress,
     chunks_of,
+    counts_of,
+    id_of,
 )
 from sluiceway.providers.lenient import as_object, as_text
-from sluiceway.schemas import Json
 
 BATCHES = "messages/batches"
+NOT_RUN = ("canceled", "expired")
 # A line's error has a type but no status.
 STATUSES = {
     "invalid_request_error": 400,
@@ -50,9 +50,7 @@ class AnthropicBatches(BatchApi):
             yield b"]}"
 
         payload = aiohttp.AsyncIterablePayload(body(), content_type="application/json")
-        if not (batch_id := as_text((await self._json("POST", BATCHES, data=payload)).get("id"))):
-            raise BatchError(Fault("unknown", "The reply has no id"), in_doubt=True)
-        return batch_id
+        return id_of(await self._json("POST", BATCHES, data=payload))
 
     async def find(
         self, name: str, lines: int, since: float, others: Collection[str]
@@ -61,25 +59,31 @@ class AnthropicBatches(BatchApi):
 
         Until then a match may be another program's batch, which must not be cancelled.
         """
-        may_be_running = False
+        is_undecided = False
         async for batch in self._listed(BATCHES, "after_id"):
             if datetime.fromisoformat(batch["created_at"]).timestamp() < since - CLOCK_SKEW_S:
                 break
-            if batch["id"] in others or sum(_counts(batch).values()) != lines:
+            size = counts_of(batch).total()
+            if batch["id"] in others or size not in (lines, 0):
                 continue
-            if batch.get("processing_status") != "ended":
-                may_be_running = True
-                continue
-            async with aclosing(self.results(batch["id"])) as results:
-                if (await anext(results)).custom_id.startswith(name):
-                    return as_text(batch["id"])
-        return None if may_be_running else False
+            seen = 0
+            if batch.get("processing_status") == "ended":
+                async with aclosing(self.results(batch["id"])) as results:
+                    async for line in results:
+                        if line.custom_id.startswith(name):
+                            return id_of(batch)
+                        seen += 1
+            is_undecided |= seen < max(size, 1)  # It is running, or its results are late.
+        return None if is_undecided else False
 
     async def progress(self, batch_id: str) -> Progress:
         batch = await self._json("GET", f"{BATCHES}/{quote(batch_id)}")
-        status = batch.get("processing_status")
+        status, counts = batch.get("processing_status"), counts_of(batch)
         return Progress(
-            status == "ended", _counts(batch).get("succeeded", 0), status == "canceling"
+            has_ended=status == "ended",
+            done=counts["succeeded"],
+            is_cancelling=status == "canceling",
+            not_run=sum(counts[each] for each in NOT_RUN),
         )
 
     async def cancel(self, batch_id: str) -> None:
@@ -95,14 +99,9 @@ class AnthropicBatches(BatchApi):
                 body = as_object(result.get("error"))
                 status = STATUSES.get(as_text(as_object(body.get("error")).get("type")), 500)
                 yield LineResult(custom_id, status, body, as_text(body.get("request_id")), size)
-            else:
+            elif result.get("type") in NOT_RUN:
                 yield LineResult(custom_id, None)
 
     async def delete(self, name: str, since: float, batch_id: str | None) -> None:
         if batch_id:
             await self._delete(f"{BATCHES}/{quote(batch_id)}")
-
-
-def _counts(batch: Json) -> dict[str, int]:
-    counts = as_object(batch.get("request_counts"))
-    return {name: count for name, count in counts.items() if isinstance(count, int)}

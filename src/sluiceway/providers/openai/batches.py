@@ -8,14 +8,16 @@ from urllib.parse import quote
 import aiohttp
 from pydantic_core import to_json
 
+from sluiceway.policy.batches import WINDOW_S
 from sluiceway.policy.calls import Fault
 from sluiceway.providers.batches import (
     CLOCK_SKEW_S,
     BatchApi,
-    BatchError,
     LineResult,
     Progress,
     chunks_of,
+    counts_of,
+    id_of,
 )
 from sluiceway.providers.lenient import as_object, as_objects, as_text
 from sluiceway.schemas import Json
@@ -39,7 +41,7 @@ class OpenAIBatches(BatchApi):
         form = aiohttp.FormData({"purpose": "batch", "expires_after[anchor]": "created_at"}, False)
         form.add_field("expires_after[seconds]", str(FILE_EXPIRY_S))
         form.add_field("file", chunks_of(file), filename=_filename(name))
-        return _id_of(await self._json("POST", "files", data=form()))
+        return id_of(await self._json("POST", "files", data=form()))
 
     async def create(self, name: str, path: str, file: IO[bytes], file_id: str) -> str:
         body = {
@@ -48,27 +50,35 @@ class OpenAIBatches(BatchApi):
             "completion_window": "24h",
             "metadata": {"sluiceway": name},
         }
-        return _id_of(await self._json("POST", "batches", data=aiohttp.JsonPayload(body)))
+        return id_of(await self._json("POST", "batches", data=aiohttp.JsonPayload(body)))
 
     async def find(
         self, name: str, lines: int, since: float, others: Collection[str]
     ) -> str | Literal[False]:
+        """Match by our metadata or, since some servers drop that, by the file that we uploaded."""
+        uploads = await self._uploads(name, since - WINDOW_S)
         async for batch in self._recent("batches", since):
-            if as_object(batch.get("metadata")).get("sluiceway") == name:
-                return _id_of(batch)
+            is_named = as_object(batch.get("metadata")).get("sluiceway") == name
+            if is_named or batch.get("input_file_id") in uploads:
+                return id_of(batch)
         return False
 
     async def progress(self, batch_id: str) -> Progress:
         batch = await self._json("GET", f"batches/{quote(batch_id)}")
-        status, done = batch.get("status"), as_object(batch.get("request_counts")).get("completed")
+        status, counts = batch.get("status"), counts_of(batch)
+        has_begun = (
+            counts["completed"] or batch.get("in_progress_at") or batch.get("output_file_id")
+        )
         refusal = None
-        if status == "failed":
+        if status == "failed" and not has_begun:
             errors = as_objects(as_object(batch.get("errors")).get("data"))
             refusal = self._fault(400, {"error": errors[0] if errors else "the batch failed"})
+        left = counts["total"] - counts["completed"] - counts["failed"]
         return Progress(
             has_ended=status in ENDED,
-            done=done if isinstance(done, int) else 0,
+            done=counts["completed"],
             is_cancelling=status in ("cancelling", "finalizing"),
+            not_run=0 if status == "completed" else left,
             refusal=refusal,
         )
 
@@ -80,17 +90,22 @@ class OpenAIBatches(BatchApi):
             async for line, size in self._lines(f"files/{quote(file_id)}/content"):
                 response, error = as_object(line.get("response")), as_object(line.get("error"))
                 status, body = response.get("status_code"), response.get("body")
-                if not isinstance(status, int):
+                if not (isinstance(status, int) and 200 <= status < 600):
+                    if body or not error:
+                        continue
                     status, body = None if error.get("code") in NOT_RUN else 500, {"error": error}
                 request_id = as_text(response.get("request_id"))
                 yield LineResult(as_text(line.get("custom_id")), status, body, request_id, size)
 
     async def delete(self, name: str, since: float, batch_id: str | None) -> None:
-        # Uploads are found by name, since a crash or a lost reply leaves one whose id we lack.
-        uploads = self._recent("files", since, purpose="batch")
-        files = [_id_of(each) async for each in uploads if each.get("filename") == _filename(name)]
-        for file_id in (*files, *(await self._result_files(batch_id) if batch_id else ())):
+        uploads = await self._uploads(name, since)
+        for file_id in (*uploads, *(await self._result_files(batch_id) if batch_id else ())):
             await self._delete(f"files/{quote(file_id)}")
+
+    async def _uploads(self, name: str, since: float) -> list[str]:
+        """Find the batch's input files by name, since a crash or a lost reply loses their ids."""
+        files = self._recent("files", since, purpose="batch")
+        return [id_of(each) async for each in files if each.get("filename") == _filename(name)]
 
     async def _result_files(self, batch_id: str) -> list[str]:
         batch = await self._json("GET", f"batches/{quote(batch_id)}")
@@ -111,9 +126,3 @@ class OpenAIBatches(BatchApi):
 
 def _filename(name: str) -> str:
     return f"sluiceway-{name}.jsonl"
-
-
-def _id_of(item: Json) -> str:
-    if not as_text(item.get("id")):
-        raise BatchError(Fault("unknown", "The reply has no id"), in_doubt=True)
-    return as_text(item["id"])

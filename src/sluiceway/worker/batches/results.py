@@ -45,7 +45,7 @@ class _Judged:
 
 
 async def settle(context: Context, batch: Batch, results: Mapping[int, LineResult | None]) -> None:
-    """Settle the lines at these positions, but for those that have been. None is no result."""
+    """Settle the lines at these positions that are still open. None stands for no result."""
     still_open = await context.run(batches.open_lines, context.services.db, batch.id, results)
     for page in in_pages(still_open):
         await _settle_page(context, batch, {each.position: results[each.position] for each in page})
@@ -143,7 +143,10 @@ def _judge(
 
 
 def _unanswered(batch: Batch, is_known: bool) -> Response:
-    """How to book a line that has no reply. `is_known` if the provider says that it did not run."""
+    """How to record a line that has no reply. `is_known` if the provider named it as never run.
+
+    Every ending but `lost` means that the provider did not run the lines that are still open.
+    """
     if batch.ending == "lost" and not is_known:
         return Response("uncertain", Fault("unknown", f"its batch was lost: {batch.error}"))
     if batch.ending in ("refused", "too_large"):

@@ -8,6 +8,7 @@ Each step is stored before the next begins, so any worker can take over at any p
 import asyncio
 import logging
 import math
+import re
 import time
 from collections.abc import Awaitable
 from contextlib import aclosing, nullcontext
@@ -16,7 +17,7 @@ from typing import Any
 from sluiceway.policy.batches import WINDOW_S, Ending
 from sluiceway.policy.calls import Fault
 from sluiceway.policy.recovery import TRANSIENT
-from sluiceway.providers.batches import BatchError, LineResult
+from sluiceway.providers.batches import BatchError, LineResult, Progress
 from sluiceway.store import batches
 from sluiceway.store.batches import Batch
 from sluiceway.worker.batches import results
@@ -70,8 +71,8 @@ class Tracker:
     async def _send(self, draft: Draft) -> None:
         """Ask for the batch, and again only while the provider is known to have refused.
 
-        Packing has only just heeded pauses and cancels. After a refusal there may be new ones,
-        and then the batch is withdrawn, so that what is still wanted is packed again.
+        Packing has just checked for pauses and cancels, so the first request does not. After a
+        refusal there may be new ones. Then the batch is withdrawn, and its other jobs are repacked.
         """
         run, file_id, was_refused = self._context.run, None, False
         while (batch := await self._read()) and batch.state == "packing":
@@ -151,19 +152,13 @@ class Tracker:
     async def _poll(self, batch: Batch) -> bool:
         context, provider_id = self._context, batch.provider_id or ""
         progress = await self._api.progress(provider_id)
-        if (refusal := progress.refusal) and not progress.done:
+        if (refusal := progress.refusal) and not batch.done:
             ending: Ending = "too_large" if refusal.kind == "too_large" else "refused"
             return await self._close(batch, ending, refusal.message)
-        if progress.done != batch.done:
-            await self._change(batch, done=progress.done)
+        if (done := min(progress.done, batch.lines)) > batch.done:
+            await self._change(batch, done=done)
         if progress.has_ended:
-            self.is_busy = True
-            # A withdrawn batch does not wait its turn, since a deadline may be near.
-            async with nullcontext() if batch.withdrawn_at else context.downloads:
-                answers = await self._collect(batch)
-            if answers < progress.done:  # The next download may have them.
-                raise BatchError(Fault("unknown", "some answers are not in its results"), 404)
-            return await self._close(batch, "read")
+            return await self._collect(batch, progress)
 
         if batch.withdrawn_at:
             if not progress.is_cancelling:
@@ -176,25 +171,58 @@ class Tracker:
             await context.run(batches.withdraw, self._db, batch.id, "cancelled")
         return False
 
-    async def _collect(self, batch: Batch) -> int:
-        """Settle the results as they arrive, and return how many answers there were.
+    async def _collect(self, batch: Batch, progress: Progress) -> bool:
+        """Settle an ended batch's results, and close it once every line is accounted for.
 
-        After a break it starts again from the top, and skips the lines that are settled.
+        A line with no result is free only if the provider says that it never ran, by naming it or
+        by counting it. Otherwise it may have been billed, so we download the results again for
+        `max_outage`, and then record the line as uncertain.
         """
+        context = self._context
+        self.is_busy = True
+        # A withdrawn batch does not wait its turn, since a deadline may be near.
+        async with nullcontext() if batch.withdrawn_at else context.downloads:
+            not_run = await self._download(batch)
+        still_open = await context.run(batches.open_lines, self._db, batch.id, None)
+        missing = sum(line.position not in not_run for line in still_open)
+        if not missing or len(still_open) == progress.not_run:
+            return await self._close(batch, "read")
+        fault = Fault("unknown", f"its results lack {missing:,} of its {batch.lines:,} lines")
+        if not self._has_lasted(batch, fault):
+            raise BatchError(fault)
+        named = [line.position for line in still_open if line.position in not_run]
+        for page in (named[at : at + PAGE_JOBS] for at in range(0, len(named), PAGE_JOBS)):
+            await self._settle(batch, dict.fromkeys(page, LineResult("", None)))
+        return await self._close(batch, "lost", fault.message)
+
+    async def _download(self, batch: Batch) -> set[int]:
+        """Settle the lines that ran as they arrive, and return the positions that never ran.
+
+        A download that breaks off starts again from the top, and skips the lines that are settled.
+        """
+        # Nine digits fit the position's column. A line with any other id is not ours.
+        our_id = re.compile(rf"{batch.id}-(0|[1-9][0-9]{{0,8}})")
         page: dict[int, LineResult] = {}
-        answers = size = 0
+        not_run, size = set(), 0
         async with aclosing(self._api.results(batch.provider_id or "")) as lines:
             async for line in lines:
-                name, _, position = line.custom_id.partition("-")
-                if name == batch.id and position.isdecimal():
-                    page[int(position)] = line
-                    answers += line.status == 200
+                if not (match := our_id.fullmatch(line.custom_id)):
+                    continue
+                position = int(match[1])
+                if line.status is None:
+                    not_run.add(position)
+                elif position not in page or line.status == 200:  # An answer beats a failure.
+                    page[position] = line
                     size += line.size
                 if len(page) >= PAGE_JOBS or size > PAGE_BYTES:
-                    await results.settle(self._context, await self._read() or batch, page)
+                    await self._settle(batch, page)
                     page, size = {}, 0
+        await self._settle(batch, page)
+        return not_run
+
+    async def _settle(self, batch: Batch, page: dict[int, LineResult]) -> None:
+        # The batch is read again, since it may have been withdrawn during the download.
         await results.settle(self._context, await self._read() or batch, page)
-        return answers
 
     async def _finish(self, batch: Batch) -> bool:
         """Settle the lines that got no result, and delete the batch's texts at the provider."""
@@ -263,5 +291,5 @@ async def _within(seconds: float, sending: Awaitable[str]) -> str:
 _WARNINGS = {
     "too_large": "was refused as too large. Its jobs go into smaller ones.",
     "refused": "was refused. Its jobs go live, at the full price.",
-    "lost": "cannot be accounted for. Its open lines are booked as uncertain, and go live.",
+    "lost": "cannot be accounted for. Its open lines are recorded as uncertain, and go live.",
 }
