@@ -260,8 +260,9 @@ class ServerSettings(Section):
     """The limits of one process of the HTTP API."""
 
     max_requests: Count = 10_000
-    max_bytes: Count = 400_000_000
+    max_bytes: Count = 200_000_000
     upload_timeout: Positive = 10
+    send_timeout: Positive = 60
     shutdown_grace: int = Field(25, ge=0)
 
 
