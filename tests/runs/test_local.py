@@ -9,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nbformat
@@ -50,12 +51,25 @@ def test_a_simulation_in_a_running_loop_keeps_nothing_and_ends_when_it_is_droppe
     assert not Path(".sluiceway").exists()
 
 
+def test_a_wait_is_notified_of_the_result_and_need_not_poll_for_it(analyst, monkeypatch):
+    monkeypatch.setattr("sluiceway.jobs.watcher.ASK_EVERY_S", 10**9)
+    analyst.sim.configure(latency=0.5)  # Past the one look at SQL with which a wait begins.
+    with sluiceway.local() as client, ThreadPoolExecutor() as threads:
+        # A timeout of its own would end with a last look at SQL.
+        waiting = threads.submit(client.submit("Hello").result)
+        try:
+            assert waiting.result(60).text.endswith("Hello")
+        finally:
+            client.close()
+
+
 def test_with_no_model_it_says_so_and_leaves_nothing(analyst):
     with pytest.raises(ConfigError, match="SLUICEWAY_MODEL"):
         sluiceway.local(Settings(providers={}))
     assert parts() == []
 
 
+@pytest.mark.slow
 def test_answers_of_another_model_are_kept_with_a_warning_until_they_are_redone(analyst):
     rows, sim = [{"prompt": letter} for letter in "abc"], analyst.sim
     command = ["run", commands.save("in.jsonl", *rows), "--run", "r"]
@@ -87,6 +101,7 @@ def test_answers_of_another_model_are_kept_with_a_warning_until_they_are_redone(
     )
 
 
+@pytest.mark.slow
 def test_after_a_kill_jobs_are_finished_but_a_run_waits_to_be_resumed(analyst):
     analyst.configure(worker={"lease": 3600})
     analyst.sim.configure(default="timeout")
@@ -131,6 +146,7 @@ CELLS = [
 ]
 
 
+@pytest.mark.slow
 def test_a_notebook_on_the_installed_wheel_is_interrupted_and_loses_nothing(analyst, monkeypatch):
     with monkeypatch.context() as in_checkout:
         in_checkout.chdir(ROOT)

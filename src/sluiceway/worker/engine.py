@@ -18,6 +18,7 @@ from sluiceway.errors import JobFailed
 from sluiceway.jobs.services import Services
 from sluiceway.jobs.submit import NewJob, store_delivered
 from sluiceway.observability.observer import Observer
+from sluiceway.policy.budgets import run_scope
 from sluiceway.policy.calls import Fault
 from sluiceway.policy.fleet import Heartbeat
 from sluiceway.policy.outcomes import Done, ExecutionResult, Failed
@@ -160,8 +161,9 @@ class Engine:
                 )
             else:
                 return None
-            # An embedded run reads SQL alone, and its Redis would grow with the file.
-            if isinstance(ran.outcome, Done | Failed) and not self._services.scope:
+            # `sluiceway run` reads SQL alone, and its private Redis would grow with the file.
+            is_awaited = not self._services.scope.startswith(run_scope(""))
+            if isinstance(ran.outcome, Done | Failed) and is_awaited:
                 await self._store_result(job_id, ran.outcome, bool(ran.canvas))
             if not is_high and not isinstance(ran.outcome, Done):
                 await self._take_turn()
