@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from uuid_utils import uuid7
 
-from sluiceway.errors import InvalidRequest
+from sluiceway.errors import InvalidRequest, SluicewayError
 from sluiceway.jobs.bounds import MAX_REQUEST_BYTES
 from sluiceway.jobs.services import Services
 from sluiceway.policy.backlog import Partition, burst_size, first_backlog
@@ -45,13 +45,19 @@ def submit(
 
     Those with a free slot are published at once, and the others wait in the backlog. `bounded`
     applies the limits on queues. It is off for a later step of a canvas, where no caller would see
-    the refusal.
+    the refusal. If a later chunk fails, the error's `job_ids` has the jobs that were stored.
     """
     redis, limits = services.redis, services.settings if bounded else None
-    job_ids = []
+    job_ids: list[str] = []
     for chunk in _chunks(job_rows(services, new)):
         slots = take_slots(services, chunk)
-        added = enqueue.add(services.db, chunk, slots, limits, replace)
+        try:
+            added = enqueue.add(services.db, chunk, slots, limits, replace)
+        except SluicewayError as error:
+            if job_ids:
+                error.job_ids = job_ids
+                error.add_note(f"The first {len(job_ids):,} jobs were stored: see `job_ids`.")
+            raise
         queues.publish(redis, added.messages, added.waiting)
         if bounded and added.misused_ids:
             raise InvalidRequest(f"task_id: {added.misused_ids[0]!r} names a different request")
