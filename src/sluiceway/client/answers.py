@@ -1,20 +1,26 @@
 """Turning a job's stored result into a typed reply, a fallback or an error."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
+from sluiceway.client.items import Built
 from sluiceway.config.problems import describe
-from sluiceway.errors import JobFailed, JobNotFound, Kind
+from sluiceway.errors import JobFailed, JobNotFound, Kind, Unavailable
+from sluiceway.formatting import visible
+from sluiceway.jobs import control
+from sluiceway.jobs.services import Services
 from sluiceway.jobs.watcher import WaitTimeout, Watch
 from sluiceway.policy.replies import fallback_reply
 from sluiceway.schemas import Reply, Request
 from sluiceway.store import queries
 from sluiceway.store.database import Database
+from sluiceway.store.finished import JobResult
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +40,20 @@ class JobRef:
     request: Request | None = None  # Kept only if it has a fallback.
     has_ended: bool = False  # If so, read the result from SQL without waiting.
     is_provisional: bool = False  # It exists only if the caller's transaction commits.
+    # Set for the submitter, whose validators decide whether the job has succeeded.
+    services: Callable[[], Services] | None = None
+
+    @classmethod
+    def submitted(
+        cls,
+        job_id: str,
+        built: Built,
+        services: Callable[[], Services],
+        is_provisional: bool = False,
+    ) -> Self:
+        request, model = built
+        kept = None if request.fallback is None else request
+        return cls(job_id, model, kept, is_provisional=is_provisional, services=services)
 
     def require_commit(self, db: Database) -> None:
         """Raise `JobNotFound` for a job that may never exist, rather than wait for it."""
@@ -45,16 +65,26 @@ class JobRef:
 
     def reply(self, watch: Watch) -> Reply:
         """Return the reply, or raise `JobFailed` or `TimeoutError`."""
-        result = watch.result()
+        return self.validated(watch.result())
+
+    def validated(self, result: JobResult) -> Reply:
+        """Return the reply with its data as the caller's class. Else the fallback, or raise."""
         if isinstance(result, JobFailed):
+            # An earlier reading may have refused the answer, and failed the job.
+            if result.kind == "invalid_response" and (fallback := self._fallback(result.kind)):
+                return fallback
             raise result
         try:
             return self._typed(result)
         except ValidationError as error:
+            message = f"the answer is not a valid {error.title}: {describe(error, (), 'field')}"
+            if self.services:
+                with suppress(Unavailable):  # The next reading of the result tries again.
+                    # A validator's words may quote characters that SQL cannot store.
+                    control.reject(self.services(), self.job_id, visible(message))
             if fallback := self._fallback("invalid_response"):
                 charges = {"attempts": result.attempts, "cost_usd": result.cost_usd}
                 return fallback.model_copy(update=charges)
-            message = f"the answer is not a valid {error.title}: {describe(error, (), 'field')}"
             raise JobFailed(message, "invalid_response", self.job_id, result.provider) from None
 
     def entry(self, name: object, watch: Watch) -> Entry:

@@ -56,6 +56,8 @@ class AsyncJob:
         timeout = 0 if self._ref.has_ended else seconds(timeout)
         await self._require_commit()
         (watch,) = await wait_on_loop(self._services.open().watcher, (self.id,), timeout)
+        if self._ref.model:  # If its validators refuse the answer, that is recorded in SQL.
+            return await asyncio.to_thread(self._ref.reply, watch)
         return self._ref.reply(watch)
 
     async def stream(self, timeout: float | None = None) -> AsyncIterator[str]:

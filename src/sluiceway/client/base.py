@@ -49,7 +49,7 @@ class BaseClient:
         built = [self._build(fields)] if items is None else build_all(items, fields, self._build)
         new = (NewJob(request) for request, _ in built)
         pending = PendingJobs(self.services.open(), connection.engine, new)
-        return lambda connection: _refs(pending.store(connection), built, is_provisional=True)
+        return lambda connection: self._refs(pending.store(connection), built, is_provisional=True)
 
     def submit_within(
         self, given: Any, items: Mapping[Key, Item] | None, fields: Mapping[str, Any]
@@ -108,7 +108,15 @@ class BaseClient:
 
     def _store(self, built: list[Built]) -> list[JobRef]:
         job_ids = submit(self.services.open(), (NewJob(request) for request, _ in built))
-        return _refs(job_ids, built)
+        return self._refs(job_ids, built)
+
+    def _refs(
+        self, job_ids: list[str], built: list[Built], is_provisional: bool = False
+    ) -> list[JobRef]:
+        return [
+            JobRef.submitted(job_id, each, self.services.open, is_provisional)
+            for job_id, each in zip(job_ids, built, strict=True)
+        ]
 
     def _seconds(self, moment: Moment | None) -> float | None:
         """Convert to epoch seconds. A date or a naive datetime is in the budget's time zone."""
@@ -127,13 +135,6 @@ def refuse_waiting(timeout: float | None, progress: bool) -> None:
         raise InvalidRequest(
             "connection: `map` then returns jobs at once, so it takes no timeout or progress"
         )
-
-
-def _refs(job_ids: list[str], built: list[Built], is_provisional: bool = False) -> list[JobRef]:
-    return [
-        JobRef(job_id, model, None if request.fallback is None else request, False, is_provisional)
-        for job_id, (request, model) in zip(job_ids, built, strict=True)
-    ]
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:

@@ -39,6 +39,13 @@ def cancel_by_id(services: Services, job_ids: list[str]) -> int:
     return ended.count
 
 
+def reject(services: Services, job_id: str, problem: str) -> None:
+    """Fail a job whose answer its submitter has refused, and take that answer out of the cache."""
+    with suppress(RedisError):
+        _forget(services, queries.by_ids(services.db, [job_id]))
+    finished.reject(services.db, job_id, problem)
+
+
 def retry(services: Services, among: JobFilter, degraded: bool = False) -> dict[str, str]:
     """Submit failed jobs again, or those with a degraded answer. Return old id -> new id."""
     again: dict[str, str] = {}

@@ -87,6 +87,19 @@ def time_out(db: Database, job_ids: Sequence[str], routes: Sequence[str]) -> int
         return end(connection, among, db.now(), "deadline", "its deadline passed", True).count
 
 
+def reject(db: Database, job_id: str, problem: str) -> None:
+    """Fail a succeeded job whose answer the submitter's own validator has refused.
+
+    The reply stays in the row, since the job's attempts refer to its text.
+    """
+    among = (jobs.c.id == job_id, jobs.c.state == "succeeded", jobs.c.reply.is_not(None))
+    failure = {"state": "failed", "error": "invalid_response", "error_message": problem}
+    with db.transaction() as connection:
+        connection.execute(
+            update(jobs).where(*among).values(**failure, source=None, degraded=False)
+        )
+
+
 def read(db: Database, job_ids: Iterable[str]) -> dict[str, JobResult]:
     """The results of those of these jobs that have ended."""
     with db.transaction(read_only=True, size=LARGE) as connection:
@@ -101,7 +114,7 @@ def _possible(job_ids: Iterable[str]) -> list[str]:
 
 def result_of(row: Row[*tuple[Any, ...]]) -> JobResult:
     """The reply or the error that a finished job's row holds."""
-    if not row.reply:
+    if row.error or not row.reply:
         return JobFailed(row.error_message or ERASED, row.error or "erased", row.id, row.provider)
     reply = Reply.model_validate_json(row.reply)
     if reply.embedding:

@@ -252,7 +252,7 @@ def history_bytes(db: Database, request: Request, before: float) -> int:
 
 def _latest_exchanges(request: Request, before: float, *columns: Any) -> Select[*tuple[Any, ...]]:
     conversation = name_within(request.account, request.run, request.entity or "")
-    is_good = jobs.c.reply.is_not(None) & ~jobs.c.degraded
+    is_good = jobs.c.reply.is_not(None) & jobs.c.error.is_(None) & ~jobs.c.degraded
     earlier = (jobs.c.conversation == conversation, jobs.c.created_at < before, is_good)
     return (
         select(*columns).where(*earlier).order_by(jobs.c.created_at.desc()).limit(request.history)
