@@ -14,8 +14,9 @@ from sluiceway.errors import InvalidRequest
 from sluiceway.formatting import counted
 from sluiceway.jobs.requests import build_request, check_route
 from sluiceway.jobs.templates import Templates
-from sluiceway.runs.cells import as_text, is_empty
+from sluiceway.runs.cells import is_empty
 from sluiceway.runs.options import RunOptions
+from sluiceway.runs.prompts import require_text
 from sluiceway.runs.rows import BadLine, Entry, Layout, Source, Spool, Wanted
 from sluiceway.runs.text import UnreadableLine
 from sluiceway.schemas import Json, Request
@@ -56,6 +57,7 @@ class Checker:
     def check(self, source: Source) -> Spool:
         """Return every row, or raise one `InvalidRequest` for all bad lines. Close the result."""
         source.layout.has_samples = self._options.samples is not None
+        source.layout.prefix = self._options.prefix or ""
         source.layout.embeds = bool(self._options.embed)
         with ExitStack() as on_failure:
             spool = on_failure.enter_context(Spool(source.layout))
@@ -170,7 +172,7 @@ def _to_embed(fields: Json) -> Json:
     [(column, cell)] = fields["variables"].items()
     if is_empty(cell):
         raise InvalidRequest(f"its {column!r} is empty, and an empty text has no vector")
-    return {"texts": [as_text(cell)], "key": fields.get("key"), "cache": False}
+    return {"texts": [require_text(cell)], "key": fields.get("key"), "cache": False}
 
 
 def _given(fields: Json) -> Json:

@@ -12,8 +12,9 @@ from sluiceway.config import Settings
 from sluiceway.config.strict_json import parse_json, parse_json_at
 from sluiceway.errors import InvalidRequest
 from sluiceway.jobs.requests import ELSEWHERE, FIELDS
-from sluiceway.runs.cells import as_text, as_variable, is_empty, normalized
+from sluiceway.runs.cells import as_text, is_empty, normalized
 from sluiceway.runs.openai_batch import BatchLines, is_batch_line
+from sluiceway.runs.prompts import is_conversation, messages_of, template_value
 from sluiceway.runs.rows import BadLine, Entry, Layout, Wanted
 from sluiceway.runs.text import BOM, LONGEST_LINE, UNDECODED, UnreadableLine, wrong_encoding
 from sluiceway.schemas import Json
@@ -67,7 +68,8 @@ class Objects:
         members = {str(name): value for name, value in item.items()}
         has_prompt = any(name in members for name in PROMPT_FIELDS)
         if variables := self._wanted.variables:
-            fields: Json = {"variables": {v: as_variable(_member(members, v)) for v in variables}}
+            values = {name: template_value(name, _member(members, name)) for name in variables}
+            fields: Json = {"variables": values}
             carried = members
         elif not has_prompt and is_batch_line(members):
             return Entry(number, self._batch_fields(members))
@@ -110,12 +112,16 @@ def _split(members: Json) -> tuple[Json, Json]:
     """Separate the request fields from the members that are only data."""
     fields, carried = {}, {}
     for name, value in members.items():
-        if name in ROW_FIELDS or name in ELSEWHERE:
+        if name == "model" and "job_id" in members:  # An earlier run's answer column.
+            carried[name] = value
+        elif name in ROW_FIELDS or name in ELSEWHERE:
             fields[name] = None if isinstance(value, float) and is_empty(value) else value
         elif advice := _mistake(name):
             raise InvalidRequest(f"{name}: unknown field, {advice}")
         else:
             carried[name] = value
+    if is_conversation(fields.get("prompt")) and "messages" not in fields:
+        fields["messages"] = messages_of(fields.pop("prompt"))
     return fields, carried
 
 

@@ -30,6 +30,7 @@ class RunOptions:
     embed: str | None = None
     dimensions: Count | None = None
     key_column: str | None = None
+    prefix: Name | None = None
     sheet: str | None = None
     encoding: str | None = None
     limit: Count | None = None

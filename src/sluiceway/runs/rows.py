@@ -72,6 +72,7 @@ class Layout:
     shows_request: bool = False  # Whether a table of answers begins with `key` and `prompt`.
     arrow_schema: Any = None  # A Parquet input's types.
     data_fields: list[str] = field(default_factory=list)
+    prefix: str = ""  # Before the name of each answer column.
     has_samples: bool = False
     embeds: bool = False  # Whether each row is one text, whose answer is its vector.
     has_vectors: bool = False  # Whether any row is an embedding job.
@@ -90,7 +91,7 @@ class Wanted(NamedTuple):
     variables: set[str]  # The template's, or the one to embed. With none, a row has its prompt.
     key_column: str | None
 
-    def columns(self, prompt: str = "prompt") -> set[str]:
+    def columns(self, prompt: str) -> set[str]:
         return {*(self.variables or [prompt]), *filter(None, [self.key_column])}
 
 

@@ -6,17 +6,17 @@ CSV and TSV are read here. Workbooks, Parquet and frames supply their rows to th
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
 from sluiceway.errors import InvalidRequest
-from sluiceway.runs.cells import as_text, as_variable, is_empty, normalized
+from sluiceway.runs.cells import as_text, is_empty, normalized
+from sluiceway.runs.prompts import is_conversation, messages_of, prompt_text, template_value
 from sluiceway.runs.rows import BadLine, Entry, Layout, Wanted
 from sluiceway.runs.text import BOM, LONGEST_LINE, UnreadableLine
-from sluiceway.schemas import Json
 
 DELIMITERS = ",;\t|"
 HEAD_LINES = 50  # How far down the header may be.
@@ -39,7 +39,7 @@ class Table:
         self.layout, self._records, self._key_column = layout, records, wanted.key_column
         present = set(map(normalized, layout.columns))
         prompt = "messages" if "messages" in present and "prompt" not in present else "prompt"
-        _require(layout.columns, wanted.columns(prompt), "It has")
+        _require(layout.columns, wanted, "It has")
         self._variables = self._locate({name: name for name in wanted.variables})
         names = () if wanted.variables else (prompt, *TEXT_FIELDS, *NAME_FIELDS, *NUMBER_FIELDS)
         key = {"key": wanted.key_column} if wanted.key_column else {}
@@ -74,15 +74,16 @@ class Table:
         return positions
 
     def _entry(self, line: int, cells: Sequence[Any]) -> Entry:
-        fields: Json = {
-            name: _field(name, cells[at])
-            for name, at in self._fields.items()
-            if not is_empty(cells[at])
-        }
+        given = {name: cells[at] for name, at in self._fields.items() if not is_empty(cells[at])}
+        if is_conversation(given.get("prompt")):
+            given["messages"] = given.pop("prompt")
+        fields = {name: _field(name, cell) for name, cell in given.items()}
         if self._key_column and "key" not in fields:
             raise InvalidRequest(f"its key, in the column {self._key_column!r}, is empty")
         if self._variables:
-            fields["variables"] = {n: as_variable(cells[at]) for n, at in self._variables.items()}
+            fields["variables"] = {
+                name: template_value(name, cells[at]) for name, at in self._variables.items()
+            }
         elif "prompt" not in fields and "messages" not in fields:
             raise InvalidRequest("its prompt is empty")
         return Entry(line, fields, cells)
@@ -133,7 +134,7 @@ class Sheet(Table):
 
 def find_header(candidates: Iterable[Header], wanted: Wanted, unit: str) -> Header:
     """Choose the first row that has every wanted column. Anything above it is taken for a title."""
-    headers, names = [], wanted.columns()
+    headers = []
     for header in candidates:
         while header.columns and is_empty(header.columns[-1]):
             header.columns.pop()
@@ -142,9 +143,9 @@ def find_header(candidates: Iterable[Header], wanted: Wanted, unit: str) -> Head
     if not headers:
         raise InvalidRequest("it is empty")
     best = min(
-        headers, key=lambda h: (len(_missing(h.columns, names)), h.first_line, -len(h.columns))
+        headers, key=lambda h: (len(_missing(h.columns, wanted)), h.first_line, -len(h.columns))
     )
-    _require(best.columns, names, f"{unit.capitalize()} {best.first_line} has")
+    _require(best.columns, wanted, f"{unit.capitalize()} {best.first_line} has")
     counts = Counter(name.strip().casefold() for name in best.columns if name.strip())
     if repeated := [name for name, count in counts.items() if count > 1]:
         raise InvalidRequest(f"{unit} {best.first_line}: two columns are named {repeated[0]!r}")
@@ -182,13 +183,14 @@ def _csv_records(lines: Iterable[str], header: Header) -> Records:
         raise UnreadableLine(line, f"a quote is out of place ({error}): {QUOTING}") from None
 
 
-def _missing(columns: Sequence[str], names: Collection[str]) -> list[str]:
+def _missing(columns: Sequence[str], wanted: Wanted) -> list[str]:
     present = set(map(normalized, columns))
+    names = wanted.columns("messages" if "messages" in present else "prompt")
     return sorted(name for name in names if normalized(name) not in present)
 
 
-def _require(columns: Sequence[str], names: Collection[str], it_has: str) -> None:
-    if missing := _missing(columns, names):
+def _require(columns: Sequence[str], wanted: Wanted, it_has: str) -> None:
+    if missing := _missing(columns, wanted):
         advice = "; name the prompts' column so, or give --template" if "prompt" in missing else ""
         found = ", ".join(repr(name[:40]) for name in columns[:20])
         raise InvalidRequest(
@@ -198,10 +200,10 @@ def _require(columns: Sequence[str], names: Collection[str], it_has: str) -> Non
 
 def _field(name: str, cell: Any) -> Any:
     if name == "messages":
-        return _without_nulls(cell)
-    text = as_text(cell)
+        return messages_of(cell)
     if name in TEXT_FIELDS:
-        return text
+        return prompt_text(name, cell)
+    text = as_text(cell)
     if name in NAME_FIELDS:
         return text.strip().lower() if name == "priority" else text.strip()
     if name == "max_tokens" and THOUSANDS.fullmatch(text.strip()):
@@ -210,10 +212,3 @@ def _field(name: str, cell: Any) -> Any:
         return float(text.replace(",", "."))
     except ValueError:
         raise InvalidRequest(f"{name}: {text[:40]!r} is not a plain number") from None
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives each object in a column the members of all, and fills the gaps with nulls."""
-    if isinstance(value, dict):
-        return {name: _without_nulls(each) for name, each in value.items() if each is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
