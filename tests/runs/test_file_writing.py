@@ -63,22 +63,22 @@ def test_openai_form(capsys):
 
 
 def test_answers_stand_beside_the_input_without_clashing(tmp_path):
-    layout = Layout(["id", "Answer", "State"], data_fields=["id", "error", "tags", "score"])
+    layout = Layout(["n", "Note", "Region"], data_fields=["id", "error", "tags", "score"])
     data = {"id": 1, "error": False, "tags": ["é"], "score": -0.5}
     results = [(row("007", "x", "TX"), reply("a\nb", data=data)), (row("8", "", ""), REFUSED)]
     good, failed = table(tmp_path / "out.csv", layout, results)
     assert list(good.items())[:9] == [
-        ("id", "007"),
-        ("Answer", "x"),
-        ("State", "TX"),
-        ("reply_answer", "a\nb"),
-        ("data_id", "1"),
+        ("n", "007"),
+        ("Note", "x"),
+        ("Region", "TX"),
+        ("answer", "a\nb"),
+        ("id", "1"),
         ("data_error", "false"),
         ("tags", '["é"]'),
         ("score", "-0.5"),
-        ("reply_state", "succeeded"),
+        ("state", "succeeded"),
     ]
-    assert (failed["reply_answer"], failed["error"]) == ("", "refusal: It said no")
+    assert (failed["answer"], failed["error"]) == ("", "refusal: It said no")
 
 
 @pytest.mark.parametrize("formula", ["=1+1", "+A1", "-1+1", "@SUM(A1)", "\t=1", "\n=1"])

@@ -16,7 +16,9 @@ from sluiceway.testing.simulator import Answer
 from tests.support.analyst import sluiceway
 from tests.support.waiting import wait_until
 
-TICKETS = {"Ticket ID": ["007", "008", "009"], "text": ["Late", None, "Rude"], "state": [1, 2, 3]}
+pytestmark = pytest.mark.in_process
+
+TICKETS = {"Ticket ID": ["007", "008", "009"], "text": ["Late", None, "Rude"], "stars": [1, 2, 3]}
 KINDS = {
     "dicts": lambda columns: pd.DataFrame(columns).to_dict("records"),  # With NaN for None.
     "pandas": pd.DataFrame,
@@ -67,9 +69,9 @@ def test_the_same_type_comes_back_and_a_rerun_pays_only_for_what_failed(client, 
     assert type(out) is type(rows)
     assert list(records(rows)[0]) == list(TICKETS)
     good, _, failed = records(out)
-    assert list(good)[:7] == [*TICKETS, "answer", "team", "tags", "reply_state"]
+    assert list(good)[:7] == [*TICKETS, "answer", "team", "tags", "state"]
     assert (good["Ticket ID"], good["team"], list(good["tags"])) == ("007", "post", ["a"])
-    assert (good["cost_usd"], failed["reply_state"]) == (Decimal("0.000011"), "failed")
+    assert (good["cost_usd"], failed["state"]) == (Decimal("0.000011"), "failed")
     assert pd.isna(failed["team"])
     assert sorted(r.prompt for r in sim.requests) == [
         "Classify .",

@@ -1,6 +1,7 @@
 """`client.run`: the runner of `sluiceway run`, for rows that are in memory."""
 
 import asyncio
+import re
 import threading
 import warnings
 from collections.abc import Callable
@@ -8,15 +9,19 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from sluiceway.errors import InvalidRequest
+from sluiceway.client.answers import JobRef
+from sluiceway.errors import InvalidRequest, JobFailed
 from sluiceway.formatting import counted
+from sluiceway.jobs.requests import model_class
 from sluiceway.jobs.services import Services
-from sluiceway.runs.answers import answer_table
+from sluiceway.runs.answers import Results, answer_table
 from sluiceway.runs.checking import Checker
-from sluiceway.runs.frames import open_rows
+from sluiceway.runs.columns import replaced_columns
+from sluiceway.runs.frames import Dicts, Frame, open_rows
 from sluiceway.runs.options import RunOptions, new_name, replay_name
 from sluiceway.runs.progress import Screen
-from sluiceway.runs.runner import Backend, Runner, SharedWorkers, Stopped
+from sluiceway.runs.rows import Layout
+from sluiceway.runs.runner import Backend, RowRunner, SharedWorkers, Stopped
 from sluiceway.runs.summary import Summary, outcomes
 
 ONLY_FOR_FILES = ("sheet", "encoding")
@@ -50,6 +55,7 @@ def run_rows(
         source = open_rows(rows, checker.wanted, services.settings)
         spool = checker.check(source)
     with spool:
+        layout = _checked_layout(source)
         for warning in spool.warnings:
             screen.warn(warning)
         if dry_run:
@@ -59,9 +65,9 @@ def run_rows(
                 spool, services.settings, options, services.db, screen
             ).as_json()
         with reserve(options.run):
-            summary = _run(Runner(backend, spool, options, screen, stop), options.run, screen)
-        results = summary.count(outcomes(services, spool), spool.layout)
-        with answer_table(source.answer_layout(), results) as table:
+            summary = _run(RowRunner(backend, spool, options, screen, stop), options.run, screen)
+        results = _validated(services, outcomes(services, spool), source, options)
+        with answer_table(layout, summary.count(results, spool.layout)) as table:
             answered = source.with_answers(table, [row.line for row in spool])
     screen.console.print(summary.as_table())
     if summary.missing:
@@ -98,7 +104,40 @@ def _options(backend: Backend, name: str | None, given: dict[str, Any]) -> RunOp
     return options
 
 
-def _run(runner: Runner, name: str, screen: Screen) -> Summary:
+def _checked_layout(source: Dicts | Frame) -> Layout:
+    """Return the layout of the answers, or refuse a column that is in their way."""
+    layout = source.answer_layout()
+    try:
+        replaced_columns(layout)
+    except InvalidRequest as error:
+        raise InvalidRequest(re.sub(r"--prefix (.+)$", r"prefix='\1'", str(error))) from None
+    return layout
+
+
+def _validated(
+    services: Services, results: Results, source: Dicts | Frame, options: RunOptions
+) -> Results:
+    """Put each answer through its Pydantic class's own validators, as `submit` and `map` do."""
+    for row, outcome in results:
+        own = source.own_schema(row.line)
+        model = model_class(own if isinstance(own, dict | type) else options.schema)
+        if model is None:
+            yield row, outcome
+            continue
+        ref = JobRef.submitted(outcome.job_id, (row.request, model), lambda: services)
+        try:
+            reply = ref.validated(outcome)
+        except JobFailed as error:
+            yield row, error
+        else:  # Columns hold the answer's JSON values, and not the class's objects.
+            is_fallback = reply.source == "fallback"
+            yield (
+                row,
+                reply.model_copy(update={"data": row.request.fallback}) if is_fallback else outcome,
+            )
+
+
+def _run(runner: RowRunner, name: str, screen: Screen) -> Summary:
     try:
         return runner.run()
     except (KeyboardInterrupt, Stopped):

@@ -12,16 +12,21 @@ from typing import IO, Any, NamedTuple
 
 from sluiceway.errors import JobFailed
 from sluiceway.runs.cells import EXACT_FLOATS, as_text, encodable, normalized
+from sluiceway.runs.columns import (
+    OPTIONAL,
+    REPLY_TYPES,
+    STATUS_TYPES,
+    Place,
+    answer_names,
+    replaced_columns,
+    unused_name,
+)
 from sluiceway.runs.rows import Layout, Row, state_of
 from sluiceway.store.finished import JobResult
 
 Results = Iterable[tuple[Row, JobResult]]
-Place = tuple[str, str | int]  # A column's group (`request`, `input`, `data`, `reply`) and name.
 
-REPLY_TYPES = {"source": str, "degraded": bool, "model": str, "finish_reason": str}
-STATUS_TYPES = {"state": str, "error": str, **REPLY_TYPES, "cost_usd": Decimal, "job_id": str}
-OPTIONAL = ("reasoning", "logprobs", "annotations", "vectors")  # Only if some reply has them.
-VECTOR_STATUS = ("state", "error", "model", "job_id")  # The rest are a whole job's, not a row's.
+USUAL_TYPES = {"sample": int, "vector": array, **STATUS_TYPES}  # Of a column with no value in it.
 
 
 class LargeInt:
@@ -63,6 +68,7 @@ class AnswerTable:
                     self._types[place].add(_type_of(value))
             pickle.dump(cells, file)
             self._length += 1
+        self.replaced = replaced_columns(layout)
         self.columns = self._columns()
 
     def __len__(self) -> int:
@@ -75,29 +81,22 @@ class AnswerTable:
             yield [cells.get(column.place) for column in self.columns]
 
     def _columns(self) -> list[Column]:
-        layout, taken = self.layout, set(map(normalized, self.layout.columns))
-
-        def added(group: str, name: str, usual_type: Any = str) -> Column:
-            place = (group, name)
-            return Column(unused_name(name, group, taken), place, self._type(place, usual_type))
-
+        layout, answers = self.layout, answer_names(self.layout)
+        taken = set(map(normalized, [*layout.columns, *answers.values()]))
         shown = ("text",) if layout.embeds else ("key", "prompt")
-        request = [added("request", name) for name in shown if layout.shows_request]
-        given = [
-            Column(name, ("input", at), self._type(("input", at), str))
-            for at, name in enumerate(layout.columns)
-        ]
-        if layout.embeds:
-            vector = added("reply", "vector", array)
-            return [*request, *given, vector, *(added("reply", name) for name in VECTOR_STATUS)]
-        sample = [added("reply", "sample", int)] if layout.has_samples else []
-        answer = added("reply", "answer")
-        status = [added("reply", name, usual) for name, usual in STATUS_TYPES.items()]
-        data = [added("data", name) for name in layout.data_fields]
-        optional = [added("reply", name) for name in OPTIONAL if ("reply", name) in self._types]
-        return [*request, *given, *sample, answer, *data, *status, *optional]
+        names: dict[Place, str] = {
+            ("request", name): unused_name(name, "request", taken)
+            for name in shown
+            if layout.shows_request
+        }
+        kept = (at for at in range(len(layout.columns)) if at not in self.replaced)
+        names |= {("input", at): layout.columns[at] for at in kept}
+        absent = {("reply", name) for name in OPTIONAL} - self._types.keys()
+        names |= {place: name for place, name in answers.items() if place not in absent}
+        return [Column(name, place, self._type(place)) for place, name in names.items()]
 
-    def _type(self, place: Place, usual: Any) -> Any:
+    def _type(self, place: Place) -> Any:
+        usual = USUAL_TYPES.get(str(place[1]), str) if place[0] == "reply" else str
         types = self._types.get(place) or {usual}
         if types <= {int, LargeInt}:
             return int
@@ -110,14 +109,6 @@ class AnswerTable:
 def answer_table(layout: Layout, results: Results) -> Iterator[AnswerTable]:
     with TemporaryFile() as file:
         yield AnswerTable(layout, results, file)
-
-
-def unused_name(name: str, prefix: str, taken: set[str]) -> str:
-    """Prefix the name until it is free, and add it to the normalized names that are `taken`."""
-    while normalized(name) in taken:
-        name = f"{prefix}_{name}"
-    taken.add(normalized(name))
-    return name
 
 
 def _cells(layout: Layout, row: Row, outcome: JobResult) -> dict[Place, Any]:

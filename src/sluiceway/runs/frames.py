@@ -52,14 +52,23 @@ class Dicts(Objects):
     def __iter__(self) -> Iterator[Entry | BadLine]:
         return map(_without_cells, super().__iter__())
 
+    def own_schema(self, position: int) -> Any:
+        """The `schema` that this row sets for itself. Under a template, that name is only data."""
+        return None if self._wanted.variables else self._rows[position].get("schema")
+
     def answer_layout(self) -> Layout:
         names = {str(n): None for row in self._rows if isinstance(row, Mapping) for n in row}
         return replace(self.layout, columns=list(names), shows_request=False)
 
     def with_answers(self, table: AnswerTable, positions: list[int]) -> list[dict[Any, Any]]:
+        replaced = {table.layout.columns[at] for at in table.replaced}
         return [
             {
-                **self._rows[position],
+                **{
+                    name: cell
+                    for name, cell in self._rows[position].items()
+                    if name not in replaced
+                },
                 **{
                     column.name: _native(value)
                     for column, value in zip(table.columns, values, strict=True)
@@ -79,6 +88,9 @@ class Frame(Table):
     def __iter__(self) -> Iterator[Entry | BadLine]:
         return map(_without_cells, super().__iter__())
 
+    def own_schema(self, position: int) -> None:
+        """A table's rows cannot set a schema."""
+
     def answer_layout(self) -> Layout:
         return self.layout
 
@@ -88,7 +100,8 @@ class Frame(Table):
         frame = (
             self._frame if positions == list(range(len(self._frame))) else self._frame[positions]
         )
-        return frame.with_columns(added).to_native()
+        replaced = [frame.columns[at] for at in table.replaced]
+        return frame.drop(replaced).with_columns(added).to_native()
 
     def _used_cells(self) -> Records:
         """Only the columns that requests are made from are converted to Python's values."""

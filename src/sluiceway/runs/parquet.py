@@ -1,5 +1,6 @@
 """Reading and writing Parquet, a few rows at a time. This needs the `tables` extra."""
 
+import json
 from array import array
 from collections.abc import Iterator
 from datetime import date, datetime
@@ -60,10 +61,12 @@ def write_parquet(file: IO[bytes], table: AnswerTable) -> None:
     given = table.layout.arrow_schema
     kept = [given is not None and column.is_input for column in table.columns]
     fields = [
-        given.field(at) if kept[at] else pa.field(_name(column, at), ARROW_TYPES[column.type])
+        given.field(column.place[1])
+        if kept[at]
+        else pa.field(_name(column, at), ARROW_TYPES[column.type])
         for at, column in enumerate(table.columns)
     ]
-    schema = pa.schema(fields, metadata=_pandas_index(given))
+    schema = pa.schema(fields, metadata=_pandas_metadata(given, table.replaced))
     with pq.ParquetWriter(file, schema) as writer:
         group: list[Any] = []
         for rows in _chunks(table):
@@ -81,10 +84,16 @@ def _name(column: Column, at: int) -> str:
     return encodable(column.name.strip()) or f"column_{at + 1}"
 
 
-def _pandas_index(given: Any) -> dict[bytes, bytes] | None:
-    """Other metadata, such as a data set's list of features, would not fit the new columns."""
-    metadata = (given and given.metadata) or {}
-    return {b"pandas": metadata[b"pandas"]} if b"pandas" in metadata else None
+def _pandas_metadata(given: Any, replaced: set[int]) -> dict[str, str] | None:
+    """Keep pandas' index, and its types for the columns that stay.
+
+    Other metadata, such as a data set's list of features, would not fit the new columns.
+    """
+    if not (pandas := given and given.pandas_metadata):
+        return None
+    gone = {given.names[at] for at in replaced}
+    columns = [column for column in pandas["columns"] if column["name"] not in gone]
+    return {"pandas": json.dumps(pandas | {"columns": columns})}
 
 
 def _chunks(table: AnswerTable) -> Iterator[list[list[Any]]]:

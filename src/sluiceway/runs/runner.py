@@ -63,7 +63,7 @@ class SharedWorkers:
         return None if found else "No worker is running. Start one with `sluiceway worker`."
 
 
-class Runner:
+class RowRunner:
     def __init__(
         self,
         backend: Backend,

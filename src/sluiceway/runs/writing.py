@@ -18,8 +18,9 @@ from sluiceway.errors import InvalidRequest, JobFailed, SluicewayError
 from sluiceway.extras import require_extra
 from sluiceway.formatting import escape_formula
 from sluiceway.runs import openai_batch
-from sluiceway.runs.answers import VECTOR_STATUS, AnswerTable, Results, answer_table, unused_name
+from sluiceway.runs.answers import AnswerTable, Results, answer_table
 from sluiceway.runs.cells import as_text, normalized, to_json
+from sluiceway.runs.columns import VECTOR_STATUS, replaced_columns, unused_name
 from sluiceway.runs.reading import OTHER_WORKBOOKS, STANDARD_STREAM
 from sluiceway.runs.rows import Layout, state_of
 from sluiceway.schemas import Json, Reply
@@ -32,6 +33,7 @@ FORMAT_BY_SUFFIX: dict[str, OutputFormat] = {
     ".parquet": "parquet",
     ".xlsx": "xlsx",
 }
+JSON_FORMATS = ("jsonl", "openai")
 BINARY_FORMATS = ("parquet", "xlsx")
 OTHER_FORMATS = (
     *(
@@ -89,11 +91,13 @@ class Output:
             )
         if self.format == "xlsx" and rows > WORKBOOK_ROWS:
             raise InvalidRequest(f"A workbook holds {WORKBOOK_ROWS:,} rows: write .parquet or .csv")
+        if self.format not in JSON_FORMATS:
+            replaced_columns(layout)  # Refuses a column of the user's own with an answer's name.
 
     def write(self, layout: Layout, results: Results) -> list[str]:
         """Return any warnings. If `results` raises, an existing file stays as it was."""
         self.check(layout)
-        if self.format in ("jsonl", "openai"):
+        if self.format in JSON_FORMATS:
             lines = _openai_lines if self.format == "openai" else _json_lines
             with _open_text(self.path, "utf-8") as text:
                 text.writelines(to_json(line) + "\n" for line in lines(layout, results))

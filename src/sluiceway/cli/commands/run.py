@@ -31,7 +31,7 @@ from sluiceway.runs.progress import Screen
 from sluiceway.runs.reading import read_file
 from sluiceway.runs.results import StoredResults
 from sluiceway.runs.rows import Spool
-from sluiceway.runs.runner import Backend, Runner, SharedWorkers
+from sluiceway.runs.runner import Backend, RowRunner, SharedWorkers
 from sluiceway.runs.summary import Summary, outcomes
 from sluiceway.runs.writing import Output, OutputFormat
 from sluiceway.schemas import PRIORITIES
@@ -81,6 +81,7 @@ output_options = filters.together(
 @click.option("--deadline", metavar="T", help="When unanswered rows fail: in 8h, or at 07:00.")
 @click.option("--batch", is_flag=True, help="Use the provider's batch API, at half price.")
 @click.option("--key-column", metavar="NAME", help="The column that names each row.")
+@click.option("--prefix", metavar="TEXT", help="Put this before the answer columns' names.")
 @click.option("--sheet", metavar="NAME", help="Which sheet of a workbook to read.")
 @click.option("--encoding", metavar="NAME", help="The file's encoding, if it is an unusual one.")
 @click.option("--max-usd", metavar="X", callback=_allowance, help="A budget for the whole run.")
@@ -148,6 +149,7 @@ class RunCommand:
 
     def dry_run(self) -> None:
         with self._read() as spool, closing(Database(self.settings.database_url)) as db:
+            self.output.check(spool.layout, len(spool))
             earlier = db if self.can_resume else None
             found = estimate.dry_run(spool, self.settings, self.options, earlier, self.screen)
         click.echo(json.dumps(found.as_json()) if self.as_json else "\n".join(found.lines()))
@@ -160,7 +162,7 @@ class RunCommand:
             spool = resources.enter_context(self._read())
             self.output.check(spool.layout, len(spool))
             backend = open_backend()
-            runner = Runner(backend, spool, self.options, self.screen)
+            runner = RowRunner(backend, spool, self.options, self.screen)
             try:
                 summary = runner.run()
                 answers = summary.count(outcomes(backend.services, spool), spool.layout)
@@ -210,7 +212,7 @@ class RunCommand:
             self.screen.warn(warning)
         return spool
 
-    def _report(self, summary: Summary, runner: Runner, seconds: float) -> None:
+    def _report(self, summary: Summary, runner: RowRunner, seconds: float) -> None:
         screen, path = self.screen, self.output.path
         if not self.as_json:
             where = f" The results are in {path}." if path else ""
