@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
@@ -15,6 +16,7 @@ LOOSE = {
 }
 
 
+@pytest.mark.in_process
 def test_each_line_is_sent_as_written_and_answered_in_its_own_form(stack):
     stack.start()
     bodies = {

@@ -4,7 +4,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from urllib.parse import urlsplit
 
 import psutil
@@ -13,6 +12,8 @@ import redis
 
 from sluiceway.embedded.redis_server import embedded_redis
 from sluiceway.errors import Unavailable
+from tests.support.analyst import TIMEOUT_S, is_alive
+from tests.support.waiting import wait_until
 
 OWNER = """
 import signal, sys
@@ -25,7 +26,7 @@ with embedded_redis() as url:
 """
 
 
-@pytest.fixture(params=["redis-server", "fakeredis"])
+@pytest.fixture(params=["redis-server", pytest.param("fakeredis", marks=pytest.mark.slow)])
 def back_end(request, monkeypatch, tmp_path):
     if request.param == "fakeredis":
         monkeypatch.setenv("PATH", str(tmp_path))
@@ -44,16 +45,9 @@ def owner(back_end):
 
 
 def first_reply(url, command):
-    with socket.create_connection(("127.0.0.1", urlsplit(url).port), timeout=5) as connection:
+    with socket.create_connection(("127.0.0.1", urlsplit(url).port), TIMEOUT_S) as connection:
         connection.sendall(command)
         return connection.recv(100)
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 @pytest.mark.parametrize("protocol", [2, 3])
@@ -91,10 +85,7 @@ def test_nothing_outlasts_a_killed_owner(owner):
     family = psutil.Process(owner.pid).children(recursive=True)
     assert family
     owner.kill()
-    give_up = time.monotonic() + 10
-    while any(map(is_alive, family)):
-        assert time.monotonic() < give_up
-        time.sleep(0.02)
+    wait_until(lambda: not any(map(is_alive, family)), TIMEOUT_S, "its processes to end")
 
 
 def test_an_earlier_url_is_served_again_and_empty(back_end):

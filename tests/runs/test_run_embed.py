@@ -20,6 +20,8 @@ from tests.support.analyst import parsed, save, sluiceway
 from tests.support.batches import QUICK
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.in_process
+
 SIZE = 8
 
 

@@ -62,6 +62,7 @@ def test_a_table_is_answered_and_replayed(analyst):
     assert sorted(each.prompt for each in analyst.sim.requests) == ["Triage: Café", "Triage: Tea"]
 
 
+@pytest.mark.slow
 def test_fakeredis_serves_where_there_is_no_redis_server(analyst):
     save("in.jsonl", *(f"Row {number}" for number in range(250)))
     run = analyst.start("run", "in.jsonl", "-o", "out.jsonl", PATH=str(analyst.folder))
@@ -74,6 +75,7 @@ def test_fakeredis_serves_where_there_is_no_redis_server(analyst):
 
 
 @pytest.mark.usefixtures("redis_server")  # Skips without the program.
+@pytest.mark.slow
 def test_its_redis_keeps_nothing_for_a_finished_row_that_is_not_cached(analyst):
     spy, given = analyst.folder / "redis-server", analyst.folder / "redis.conf"
     spy.write_text(f"#!/bin/sh\ncat > {given}\nexec {shutil.which('redis-server')} {given}\n")
@@ -87,7 +89,7 @@ def test_its_redis_keeps_nothing_for_a_finished_row_that_is_not_cached(analyst):
 
     told = dict(line.split(" ", 1) for line in given.read_text().splitlines())
     with Redis("127.0.0.1", int(told["port"]), password=told["requirepass"]) as redis:
-        wait_until(lambda: redis.dbsize() < 25, 10, "the rows' keys to go")
+        wait_until(lambda: redis.dbsize() < 25, TIMEOUT_S, "the rows' keys to go")
 
 
 def test_a_simulation_touches_nothing_that_is_configured(analyst):
@@ -113,6 +115,7 @@ def test_a_simulation_touches_nothing_that_is_configured(analyst):
     assert not Path(".sluiceway").exists()
 
 
+@pytest.mark.slow
 def test_a_killed_simulation_leaves_no_store(analyst):
     analyst.configure({"rpm": 1})
     (scratch := analyst.folder / "scratch").mkdir()
@@ -123,6 +126,7 @@ def test_a_killed_simulation_leaves_no_store(analyst):
     assert list(scratch.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_ctrl_c_lets_calls_end_and_says_how_to_go_on(analyst):
     analyst.sim.configure(latency=1)
     analyst.configure({"rpm": 60})
@@ -149,6 +153,7 @@ def test_ctrl_c_lets_calls_end_and_says_how_to_go_on(analyst):
     assert analyst.sim.totals.calls == 200
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_cuts_calls_off_and_books_them(analyst):
     analyst.configure(worker={"shutdown_grace": 3600})
     analyst.sim.configure(default="timeout")
@@ -169,6 +174,7 @@ def test_a_second_ctrl_c_cuts_calls_off_and_books_them(analyst):
 
 
 @pytest.mark.parametrize(("part", "name"), [("worker_main", "worker"), ("supervisor.py", "Redis")])
+@pytest.mark.slow
 def test_the_death_of_a_part_is_noticed(analyst, part, name):
     analyst.configure(worker={"shutdown_grace": 0})
     analyst.sim.configure(default="timeout")

@@ -10,6 +10,8 @@ import pytest
 from tests.support.analyst import Analyst, parsed, save, sluiceway
 from tests.support.stack import PENNY
 
+pytestmark = pytest.mark.slow
+
 ROWS = int(os.environ.get("KILLED_RUN_ROWS", 150))
 SLOTS = max(20, ROWS // 50)
 

@@ -20,6 +20,8 @@ from sluiceway.testing.simulator import Answer
 from tests.support.analyst import parsed, save, sluiceway
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.in_process
+
 
 @pytest.fixture(scope="module")
 def _started(shared_stack):
@@ -113,6 +115,7 @@ def test_standard_input(sim):
 def test_results_while_a_run_waits_and_a_deadline_that_ends_it(sim, shared_stack):
     sim.on("Stuck", "timeout")
     path = Path(save("in.jsonl", {"key": "a", "prompt": "Quick"}, "Stuck")).absolute()
+    before = time.time()
     run = shared_stack.spawn("run", path, "--run", "partly", "--deadline", "1h")
     wait_until(lambda: "1 result, and 1 more" in sluiceway("results", "partly").stderr, 60)
 
@@ -120,7 +123,7 @@ def test_results_while_a_run_waits_and_a_deadline_that_ends_it(sim, shared_stack
     _, line = Path("so-far.csv").read_text().splitlines()
     assert line.startswith("a,Quick,Simulated answer to: Quick,succeeded")
     query = "SELECT deadline_at FROM sluiceway_jobs WHERE run = 'partly' AND finished_at IS NULL"
-    assert shared_stack.sql(query)[0][0] == pytest.approx(time.time() + 3600, abs=120)
+    assert before - 1 < shared_stack.sql(query)[0][0] - 3600 < time.time() + 1
     run.kill()
 
 
@@ -155,19 +158,20 @@ def test_a_missing_extra_is_named_before_anything_is_paid_for(sim, monkeypatch, 
     assert "sluiceway[tables]" in result.stderr
 
 
-def deadline_in(deadline):
-    return RunOptions(run="r", deadline=deadline).deadline_at("Asia/Tokyo") - time.time()
+def deadline_at(deadline):
+    return RunOptions(run="r", deadline=deadline).deadline_at("Asia/Tokyo")
 
 
 def test_a_deadline_is_a_span_or_a_time():
-    later = datetime.now(UTC) + timedelta(hours=23)
+    later = datetime.now(UTC).replace(second=0, microsecond=0) + timedelta(hours=23)
     in_tokyo = later + timedelta(hours=9)
     times = (later, later.isoformat(), f"{in_tokyo:%Y-%m-%d %H:%M}", f"{in_tokyo:%H:%M}")
-    for deadline in ("23h", "22h 60m", 23 * 3600, timedelta(hours=23), *times):
-        assert deadline_in(deadline) == pytest.approx(23 * 3600, abs=90)
+    assert set(map(deadline_at, times)) == {later.timestamp()}
+    for span in ("23h", "22h 60m", 23 * 3600, timedelta(hours=23)):
+        assert time.time() - 0.001 < deadline_at(span) - 23 * 3600 < time.time() + 0.001
 
 
 @pytest.mark.parametrize("deadline", ["soon", "25:00", "0s", "2001-01-01", "9" * 30, float("nan")])
 def test_a_bad_deadline(deadline):
     with pytest.raises(InvalidRequest, match="deadline: "):
-        deadline_in(deadline)
+        deadline_at(deadline)

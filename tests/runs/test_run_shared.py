@@ -13,6 +13,8 @@ from tests.support.analyst import TIMEOUT_S, parsed, save, sluiceway
 from tests.support.stack import PENNY
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.in_process
+
 
 @pytest.fixture(autouse=True)
 def _in_its_own_folder(monkeypatch, tmp_path):
@@ -113,6 +115,8 @@ def test_with_no_worker_it_says_so_and_ctrl_c_says_how_to_cancel(stack):
     assert stack.sql("SELECT state FROM sluiceway_jobs") == [("cancelled",)] * 2
 
 
+@pytest.mark.slow
+@pytest.mark.real_workers
 def test_it_waits_out_an_absent_redis_database_and_worker(stack, redis_server, postgres_server):
     run = stack.spawn("run", save("in.jsonl", "a", "b"), "-o", "out.jsonl")
     wait_until(lambda: "No worker is running" in run.log, TIMEOUT_S)
@@ -130,6 +134,7 @@ def test_it_waits_out_an_absent_redis_database_and_worker(stack, redis_server, p
     assert [row["state"] for row in parsed(Path("out.jsonl").read_text())] == ["succeeded"] * 2
 
 
+@pytest.mark.slow
 def test_an_embedded_run_adopts_the_jobs_that_no_worker_took(stack):
     run = stack.spawn("run", save("in.jsonl", "a", "b"), "--run", "r")
     wait_until(lambda: "No worker is running" in run.log, TIMEOUT_S)
