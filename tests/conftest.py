@@ -102,7 +102,7 @@ def _stack_class(request):
 @pytest.fixture
 def stack(request, tmp_path, redis_server, database_url):
     with _stack_class(request)(tmp_path, redis_server.url, database_url) as stack:
-        if not stack.is_migrated:
+        if database_url.startswith("sqlite"):
             stack.migrate()
         yield stack
 

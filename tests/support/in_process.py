@@ -8,10 +8,9 @@ from unittest import mock
 
 from sluiceway import Settings
 from sluiceway.jobs.services import Services
-from sluiceway.redis.limiter import Limiter
-from sluiceway.store.database import Database
 from sluiceway.testing.in_process import InProcessWorker
 from tests.support.stack import Stack
+from tests.support.waiting import wait_until
 
 
 class InProcessStack(Stack):
@@ -21,12 +20,12 @@ class InProcessStack(Stack):
     """
 
     def __init__(self, *servers):
-        self.workers, self._skipped, self._log = [], 0, io.StringIO()
+        self.workers, self._running = [], []
+        self._skipped, self._log = 0, io.StringIO()
         super().__init__(*servers)
         # Clients and commands open their own services, and all of them must agree on the time.
-        for part in (Database, Limiter):
-            on_our_clock = partialmethod(part.__init__, clock=self.now)
-            self.enter_context(mock.patch.object(part, "__init__", on_our_clock))
+        on_our_clock = partialmethod(Services.__init__, clock=self.now)
+        self.enter_context(mock.patch.object(Services, "__init__", on_our_clock))
         self._capture(logging.getLogger("sluiceway"))
 
     def now(self):
@@ -36,12 +35,25 @@ class InProcessStack(Stack):
     def advance(self, seconds):
         """Skip ahead. The simulator's clock, and the timeouts of running calls, do not move."""
         self._skipped += seconds
+        self.tick()
+
+    def advance_until(self, condition, step):
+        """Skip `step` seconds at a time until the condition holds, and return its value."""
+        return wait_until(lambda: condition() or self.advance(step), 60, what=condition)
+
+    def tick(self):
+        """Have each running worker make one pass of maintenance."""
+        for worker in self._running:
+            worker.engine.tick()
 
     def worker(self, concurrency=100):
         """Start a worker with the present settings. Its `close` stops it."""
         name = f"worker-{len(self.workers)}"
-        self.workers.append(InProcessWorker(Services(Settings()), name, concurrency))
-        return self.enter_context(self.workers[-1])
+        worker = self.enter_context(InProcessWorker(Services(Settings()), name, concurrency))
+        self.workers.append(worker)
+        self._running.append(worker)
+        worker.callback(self._running.remove, worker)
+        return worker
 
     @property
     def logs(self):

@@ -5,13 +5,13 @@ import os
 import signal
 import subprocess
 from contextlib import ExitStack
+from functools import cached_property
 from unittest import mock
 
 import redis
 import sqlalchemy
 
 from sluiceway import Client, Settings
-from sluiceway.models import VERSION_TABLE
 from sluiceway.store.database import Database
 from sluiceway.tasks import app
 from sluiceway.testing.simulator import Simulator, Usage
@@ -44,8 +44,6 @@ class Stack(ExitStack):
         self.callback(app.services.close)
         self.sim = self.simulator()
         self.configure()
-        url = Settings().database_url
-        self._engine = sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool)
 
     def simulator(self, **options):
         """Another provider. A good reply uses 10 tokens in and 20 out."""
@@ -68,10 +66,6 @@ class Stack(ExitStack):
         (self.folder / "settings.json").write_text(json.dumps(basics | settings, default=str))
         app.services.close()  # `generate` reads them again.
         self.client = self.enter_context(Client())
-
-    @property
-    def is_migrated(self):
-        return sqlalchemy.inspect(self._engine).has_table(VERSION_TABLE)
 
     def migrate(self):
         database = Database(Settings().database_url)
@@ -115,6 +109,14 @@ class Stack(ExitStack):
     @property
     def logs(self):
         return "".join(process.log for process in self.processes)
+
+    @cached_property
+    def _engine(self):
+        """It keeps its connection, since tests poll with `sql` and connecting costs far more."""
+        url = Settings(database_url=self.database_url).database_url
+        engine = sqlalchemy.create_engine(url, pool_pre_ping=True)
+        self.callback(engine.dispose)
+        return engine
 
     def _end(self, process):
         # A worker's orderly stop takes a second, and has tests of its own.
