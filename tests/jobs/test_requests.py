@@ -14,6 +14,8 @@ from sluiceway.tasks import generate
 from sluiceway.testing import fake
 from sluiceway.testing.simulator import Answer
 
+pytestmark = pytest.mark.in_process
+
 
 class Label(BaseModel):
     name: str
@@ -151,7 +153,7 @@ def test_oversized_requests_are_refused_within_caps_on_memory_and_cpu(stack):
     assert done.returncode == 0, done.stderr
     refusals = done.stdout.splitlines()
     assert len(refusals) == 18
-    limits = ("20 MB", "16 KB", "64 levels", "255 characters")
+    limits = ("20 MB", "16 KB", "256 KB", "1,000,000 values", "64 levels", "255 characters")
     assert [line for line in refusals if not any(limit in line for limit in limits)] == []
     assert stack.client.jobs() == []
 

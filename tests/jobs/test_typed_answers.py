@@ -1,5 +1,6 @@
 """Structured output and `map`, through a real worker."""
 
+import json
 import logging
 from datetime import date
 from decimal import Decimal
@@ -14,6 +15,8 @@ from sluiceway.tasks import generate
 from sluiceway.testing import fake
 from sluiceway.testing.simulator import Answer
 from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.in_process
 
 
 class Distance(BaseModel):
@@ -218,13 +221,12 @@ def test_an_items_fields_win_over_the_shared_ones(caplog):
 
 
 def test_a_check_that_is_too_slow_is_final_and_holds_up_no_other_account(stack):
-    branch = {"type": "array", "items": {"$ref": "#"}}
-    exponential = {"anyOf": [{"type": "object"}, {"allOf": [branch] * 2}]}
-    stack.sim.on("Nest", Answer("[" * 60 + "]" * 60))
+    backtracking = {"type": "string", "pattern": "(?=.*z)a"}  # Each start reads to the end.
+    stack.sim.on("Nest", Answer(json.dumps("a" * 60_000)))
     # With one call at a time, a check that kept its permit would hold up the others too.
     providers = {name: stack.provider(max_concurrency=1) for name in ("main", "spare")}
     client = stack.start(providers=providers)
-    slow = [client.submit(f"Nest {n}", schema=exponential, account="a") for n in range(4)]
+    slow = [client.submit(f"Nest {n}", schema=backtracking, account="a") for n in range(4)]
     wait_until(lambda: stack.sim.totals.calls == 4)
 
     other = client.submit("How far?", schema=Distance, account="b")

@@ -18,12 +18,6 @@ HELLO = [{"role": "user", "content": "Hello"}]
 TOOL = {"type": "function", "function": {"name": "look", "parameters": {}}}
 CALL = {"id": "c1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
 CUSTOM_CALL = {"id": "c2", "type": "custom", "custom": {"name": "sql", "input": "SELECT 1"}}
-DRAFT_7 = "http://json-schema.org/draft-07/schema#"
-DOUBLING = {
-    "$ref": "#/$defs/0",
-    "$defs": {"40": {}}
-    | {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(40)},
-}
 FULL_CHAT = {
     "messages": [
         {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]},
@@ -53,10 +47,7 @@ FULL_RESPONSES = {
 
 
 def accepted(form, body):
-    fields = guards.checked(form.fields(body))
-    if "schema" in fields:
-        guards.check_schema(fields["schema"])
-    return build_request(fields, Templates([]))
+    return build_request(guards.checked(form.fields(body)), Templates([]))
 
 
 def part(**members):
@@ -101,13 +92,7 @@ def test_our_own_fields_and_unlisted_parameters_are_refused_by_name(name):
         (part(type="file", file={"file_id": "file-1"}), "file_id"),
         (part(type="file", file={"file_data": "https://example.com/a.pdf"}), "base64"),
         (part(type="video_url", video_url={"url": "data:,"}), "video_url"),
-        (schema(pattern=r"^(?=a)(a+)+$"), "look-around"),
-        (schema(x={"pattern": r"(a+)+\1"}, **{"$ref": "#/x"}), "back-reference"),
-        (schema(patternProperties={"(?=a)(a+)+$": {}}), "look-around"),
-        (schema(items={"$schema": DRAFT_7, "pattern": "(a+)+$"}), r"\$schema"),
-        (schema(unevaluatedProperties=False), "unevaluatedProperties"),
-        (schema(**DOUBLING), "too long"),
-        (schema(enum=["x" * 64_000]), "64 KB"),
+        (schema(enum=["x" * 256_000]), "256 KB"),
     ],
 )
 def test_what_a_hold_cannot_bound_or_could_stall_a_worker_is_refused(body, named):

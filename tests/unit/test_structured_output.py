@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from sluiceway.policy.strict import strict_form
-from sluiceway.policy.structured import TooSlow, check_data, check_schema, read_data, wrapped
+from sluiceway.policy.structured import check_data, read_data, wrapped
 from sluiceway.testing.simulator import Simulator
+from sluiceway.validation import check_schema
 
 DRAFT_4 = "http://json-schema.org/draft-04/schema#"
 
@@ -71,8 +72,8 @@ def test_the_answer_is_found(text):
         ('{"legs": [{"km": 1}, ', "not valid JSON"),
         ('{"a": oops, "b": {"km": 1}}', "not valid JSON"),
         ('{answer: {"km": 1}}', "not valid JSON"),
-        ('{"trip": {"km": 1}}', "'km' is a required property"),
-        ('Like {"km": 1}:\n```json\n{"km": "far"}\n```', r"at \$.km: 'far' is not of type"),
+        ('{"trip": {"km": 1}}', '"km" is a required property'),
+        ('Like {"km": 1}:\n```json\n{"km": "far"}\n```', r'at \$.km: "far" is not of type'),
         ('{"km": 1, "x": NaN}', "NaN"),
         ('{"km": 1e999}', "NaN"),
         ('{"km": 1, "\\ud800": 1}', "surrogate"),
@@ -96,10 +97,14 @@ def test_any_json_value_can_be_the_answer(form, value):
     "piece", ["{", "[", '{"', '["\\', "[]", "<think>", "</think>", "`", "``` ", '```"', "{ ", "{a"]
 )
 def test_reading_takes_linear_time(piece):
-    started = time.process_time()
-    with pytest.raises(ValueError, match=r"JSON|levels|not of type"):
-        read_data(piece * 100_000, KM)
-    assert time.process_time() - started < 3
+    def seconds(pieces):
+        started = time.thread_time()
+        with pytest.raises(ValueError, match=r"JSON|levels|not of type"):
+            read_data(piece * pieces, KM)
+        return time.thread_time() - started
+
+    # Ten times the text would take a hundred times as long, if each piece were read for each other.
+    assert seconds(50_000) < 40 * seconds(5_000) + 0.05
 
 
 values = st.recursive(
@@ -122,7 +127,7 @@ def test_data_comes_back_unchanged(value, escaped):
         ({"type": "text"}, "not a JSON Schema"),
         ({"properties": {"a": {"pattern": "("}}}, r"at \$.properties.a.pattern"),
         ({"$schema": "http://json-schema.org/draft-03/schema#"}, "too old"),
-        ({"$schema": DRAFT_4, "patternProperties": {"(": {}}}, "not a 'regex'"),
+        ({"$schema": DRAFT_4, "patternProperties": {"(": {}}}, 'not a "regex"'),
         ({"$schema": 7}, "not a JSON Schema"),
         ({"const": {1, 2}}, "not a JSON Schema"),
         ([], "not a JSON Schema"),
@@ -132,6 +137,7 @@ def test_data_comes_back_unchanged(value, escaped):
         (holding(a={"$ref": "#/required"}), "not a JSON Schema"),
         (holding(a={"$ref": "#/parts/b"}) | {"parts": {"b": {"$ref": "b.json"}}}, "not local"),
         ({"$ref": "#"}, "its own definition"),
+        ({"$ref": "#/$defs/a", "$defs": {"a": {"$ref": "#/$defs/a"}}}, "its own definition"),
     ],
 )
 def test_a_bad_schema_is_refused(schema, problem):
@@ -175,7 +181,7 @@ def test_formats_are_checked(name, good, bad):
 
 
 def test_a_problem_is_told_briefly():
-    with pytest.raises(ValueError, match=r"^at \$.km: .{,90} is not of type 'integer'$"):
+    with pytest.raises(ValueError, match=r'^at \$.km: .{,90} is not of type "integer"$'):
         check_data({"km": "far" * 10_000}, KM)
 
 
@@ -239,19 +245,9 @@ def test_a_pattern_is_searched_for(pattern, good, bad):
         check_data([bad], schema)
 
 
-def test_an_answer_that_would_take_exponential_time_to_check_is_refused():
-    branch = {"type": "array", "items": {"$ref": "#"}}
-    with pytest.raises(ValueError, match="too long"):
-        read_data("[" * 60 + "]" * 60, {"anyOf": [{"type": "object"}, {"allOf": [branch] * 2}]})
-
-
-def test_a_quick_check_takes_neither_a_new_schema_nor_a_long_answer():
-    schema = {"title": "Never seen before"}
-    with pytest.raises(TooSlow):
-        read_data("1", schema, quickly=True)
-    assert read_data("1", schema) == read_data("1", schema, quickly=True) == 1
-    with pytest.raises(TooSlow):
-        read_data(json.dumps("x" * 100_000), schema, quickly=True)
+def test_a_problem_inside_an_optional_model_is_named():
+    with pytest.raises(ValueError, match=r'^at \$.inside.inside: "name" is a required property'):
+        check_data({"name": "a", "inside": {"name": "b", "inside": {}}}, Place.model_json_schema())
 
 
 def test_unique_items_are_compared_as_json_and_not_each_with_each():

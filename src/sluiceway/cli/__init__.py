@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from sluiceway import validation
 from sluiceway.errors import SluicewayError
 
 BAD_INPUT, INTERRUPTED = 2, 130
@@ -48,6 +49,8 @@ class Commands(click.Group):
             ctx.exit(BAD_INPUT)
         except KeyboardInterrupt:
             ctx.exit(INTERRUPTED)
+        finally:
+            validation.close_idle()  # A command leaves no process behind.
 
 
 @click.group("sluiceway", cls=Commands)

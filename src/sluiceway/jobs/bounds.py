@@ -8,9 +8,12 @@ from sluiceway.errors import InvalidRequest
 
 MAX_REQUEST_BYTES = 20_000_000
 MAX_METADATA_BYTES = 16_384
+MAX_SCHEMA_BYTES = 256_000
+# Each value costs a worker's event loop some time, however small it is, and a list or dict more.
+MAX_VALUES = 1_000_000
+MAX_CONTAINERS = 100_000
 MAX_DEPTH = 64
 MAX_INTEGER_BITS = 4096  # Python refuses to write out a number that is much longer.
-WORTH_REMEMBERING = 256  # Bytes.
 CONTAINERS = (dict, list, tuple)
 
 
@@ -18,6 +21,8 @@ def check_bounds(fields: Mapping[str, Any]) -> None:
     """Refuse what is not plain JSON within the limits."""
     if "metadata" in fields:
         _Walk(MAX_METADATA_BYTES, "16 KB").field("metadata", fields["metadata"])
+    if "schema" in fields:
+        _Walk(MAX_SCHEMA_BYTES, "256 KB").field("schema", fields["schema"])
     walk = _Walk(MAX_REQUEST_BYTES, "20 MB for a request")
     for name, value in fields.items():
         walk.field(name, value)
@@ -28,8 +33,7 @@ class _Walk:
 
     def __init__(self, max_bytes: int, limit: str) -> None:
         self._left, self._limit = max_bytes, limit
-        # A small value can name one part millions of times over, so each is walked only once.
-        self._sizes: dict[tuple[int, int], int] = {}
+        self._values = self._containers = 0
 
     def field(self, name: str, value: Any) -> None:
         self._field = name
@@ -42,15 +46,18 @@ class _Walk:
             self._left -= _scalar_size(self._field, node, self._left)
         elif depth >= MAX_DEPTH:
             raise InvalidRequest(f"{self._field}: nested more than {MAX_DEPTH} levels deep")
-        elif known := self._sizes.get((id(node), depth)):
-            self._left -= known
         else:
             self._enter(node, depth)
         if self._left < 0:
             raise InvalidRequest(f"{self._field}: over the limit of {self._limit}")
 
     def _enter(self, node: Any, depth: int) -> None:
-        before = self._left
+        # These counts also stop the walk of a small value that names one part millions of times.
+        self._values += len(node)
+        self._containers += 1
+        if self._values > MAX_VALUES or self._containers > MAX_CONTAINERS:
+            limit = f"{MAX_VALUES:,} values or {MAX_CONTAINERS:,} lists and objects"
+            raise InvalidRequest(f"{self._field}: over the limit of {limit} for a request")
         self._left -= 2 + len(node)
         for child in node:
             if isinstance(node, dict):
@@ -58,8 +65,6 @@ class _Walk:
                     raise InvalidRequest(f"{self._field}: keys must be text")
                 self._visit(node[child], depth + 1)
             self._visit(child, depth + 1)
-        if before - self._left >= WORTH_REMEMBERING:
-            self._sizes[id(node), depth] = before - self._left
 
 
 def _scalar_size(field: str, value: Any, left: int) -> int:

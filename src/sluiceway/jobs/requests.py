@@ -12,8 +12,9 @@ from sluiceway.config.sections import RESERVED_PARAMS
 from sluiceway.errors import InvalidRequest
 from sluiceway.jobs.bounds import check_bounds
 from sluiceway.jobs.templates import Templates
-from sluiceway.policy.structured import check_data, check_schema
+from sluiceway.policy.structured import check_data
 from sluiceway.schemas import MAX_TEXTS, Json, Request
+from sluiceway.validation import check_schema
 
 TEXT_FIELDS = ("prompt", "system", "template", "system_template")
 FIELDS = frozenset(

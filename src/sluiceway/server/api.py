@@ -164,8 +164,6 @@ class Api:
         return Accepted(self._services, caller.key.account, job_id, abandon)
 
     def _build(self, fields: Json) -> Request:
-        if "schema" in fields:
-            guards.check_schema(fields["schema"])
         request = build_request(fields, self._services.templates)
         check_route(request, self._services.settings)
         guards.check_cap(request, self._services.settings)

@@ -11,13 +11,11 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import durationpy
-from pydantic_core import to_json
 
 from sluiceway.config import Settings
 from sluiceway.errors import InvalidRequest
 from sluiceway.openai_format.common import a_list, an_object, providers_named, reasoning_params
 from sluiceway.openai_format.errors import ApiError
-from sluiceway.policy.structured import is_linear
 from sluiceway.schemas import PRIORITIES, Json, Request
 from sluiceway.store.keys import ApiKey
 
@@ -57,10 +55,6 @@ PARTS = {
 }
 PUBLIC_NAME = re.compile(r"([a-z0-9_-]+\.)+(?!(local|localhost|internal|lan|svc)$)[a-z][a-z0-9-]+")
 MAX_CAP = 1_000_000
-MAX_SCHEMA_BYTES = 64_000
-MAX_PATTERNS = 50
-# These take jsonschema past our own matcher and time limit. `$schema` is harmless only at the root.
-UNBOUNDED_KEYWORDS = frozenset({"$schema", "unevaluatedProperties", "unevaluatedItems"})
 
 
 def usable_routes(key: ApiKey, settings: Settings) -> list[str]:
@@ -136,35 +130,6 @@ def check_cap(request: Request, settings: Settings) -> None:
     limit = min([MAX_CAP, *(each.tpm for each in providers if each.tpm)])
     if (request.max_tokens or 0) > limit:
         raise InvalidRequest(f"max_tokens: over the limit of {limit:,.0f} for this model")
-
-
-def check_schema(schema: Json) -> None:
-    """Refuse a schema that could take a worker long to check an answer against."""
-    if len(to_json(schema)) > MAX_SCHEMA_BYTES:
-        raise InvalidRequest("schema: over the limit of 64 KB")
-    patterns = set(_patterns({name: schema[name] for name in schema if name != "$schema"}))
-    if len(patterns) > MAX_PATTERNS:
-        raise InvalidRequest(f"schema: over the limit of {MAX_PATTERNS} patterns")
-    for pattern in patterns:
-        if not is_linear(pattern):
-            raise InvalidRequest(
-                f"schema: the pattern {pattern[:60]!r} is not supported. A pattern must be valid, "
-                "with no look-around, back-reference or very large repeat."
-            )
-
-
-def _patterns(node: Any) -> Iterator[str]:
-    """Look everywhere, since a `$ref` can make a schema of any part."""
-    if isinstance(node, dict):
-        for keyword in UNBOUNDED_KEYWORDS.intersection(node):
-            raise InvalidRequest(f"schema: `{keyword}` is not supported there")
-        if isinstance(by_pattern := node.get("patternProperties"), dict):
-            yield from by_pattern
-        if isinstance(pattern := node.get("pattern"), str):
-            yield pattern
-        node = list(node.values())
-    for child in node if isinstance(node, list) else ():
-        yield from _patterns(child)
 
 
 def _check_tool_choice(choice: Any) -> None:
