@@ -16,6 +16,7 @@ BatchOperation = Literal["upload", "create", "list", "retrieve", "cancel", "resu
 class Options:
     latency: float = 0.0  # Seconds before an answer starts. Errors come at once.
     chunk_delay: float = 0.0  # Seconds between the pieces of streamed text.
+    held: bool = False  # Replies wait, after their delay, for as long as this is set.
     api_key: str | None = None  # Unset: any key will do.
     models: tuple[str, ...] = ("simulated",)  # Only listed: any model is answered.
     vendor: str | None = None  # Whose rules apply to OpenAI's formats. Unset: anything goes.

@@ -131,8 +131,7 @@ class Provider:
         id_header = "request-id" if path == MESSAGES else "x-request-id"
         headers = {id_header: f"req_{completion.id}", **self._limit_headers(path), **step.headers}
         chunk_delay = options.chunk_delay if step.chunk_delay is None else step.chunk_delay
-        if delay := options.latency if step.delay is None else step.delay:
-            await asyncio.sleep(delay)
+        await self._wait(options.latency if step.delay is None else step.delay)
         self._limits.charge_output(completion.usage.output_tokens, self._token_rule(path))
         wire = _WRITERS[path]
         delivery = Delivery(request, record, wire, completion, headers, step.damage, chunk_delay)
@@ -196,10 +195,15 @@ class Provider:
         return Raw(200, {"object": "list", "data": models, "has_more": False})
 
     async def _send_raw(self, raw: Raw, request: web.BaseRequest, record: Record) -> web.Response:
-        if raw.delay:
-            await asyncio.sleep(raw.delay)
+        await self._wait(raw.delay)
         record.status = raw.status
         return raw_response(raw, request, **self._limit_headers(request.path))
+
+    async def _wait(self, delay: float) -> None:
+        if delay:
+            await asyncio.sleep(delay)
+        while self.options.held:  # noqa: ASYNC110 - Options are plain values.
+            await asyncio.sleep(0.005)
 
     def _limit_headers(self, path: str) -> dict[str, str]:
         if not self.options.limit_headers:
