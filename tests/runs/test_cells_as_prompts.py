@@ -128,6 +128,13 @@ def test_bytes_inside_messages_are_refused(request_of):
         request_of("arrow", {"messages": [{"role": "user", "content": [part]}]})
 
 
+def test_a_rows_own_template_cannot_print_bytes_either(request_of, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLUICEWAY_TEMPLATES", str(tmp_path))
+    (tmp_path / "own.j2").write_text("Describe {{ photo }}")
+    with pytest.raises(InvalidRequest, match="'photo' holds binary data"):
+        request_of("dicts", {"template": "own.j2", "variables": {"photo": JPEG}})
+
+
 def test_an_image_object_is_refused_and_a_long_array_is_printed_whole(request_of):
     class Image:
         def tobytes(self):

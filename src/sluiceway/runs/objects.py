@@ -14,7 +14,7 @@ from sluiceway.errors import InvalidRequest
 from sluiceway.jobs.requests import ELSEWHERE, FIELDS
 from sluiceway.runs.cells import as_text, is_empty, normalized
 from sluiceway.runs.openai_batch import BatchLines, is_batch_line
-from sluiceway.runs.prompts import is_conversation, messages_of, template_value
+from sluiceway.runs.prompts import guarded, is_conversation, messages_of, template_value
 from sluiceway.runs.rows import BadLine, Entry, Layout, Wanted
 from sluiceway.runs.text import BOM, LONGEST_LINE, UNDECODED, UnreadableLine, wrong_encoding
 from sluiceway.schemas import Json
@@ -122,6 +122,8 @@ def _split(members: Json) -> tuple[Json, Json]:
             carried[name] = value
     if is_conversation(fields.get("prompt")) and "messages" not in fields:
         fields["messages"] = messages_of(fields.pop("prompt"))
+    if isinstance(variables := fields.get("variables"), Mapping):  # For the row's own template.
+        fields["variables"] = {name: guarded(name, each) for name, each in variables.items()}
     return fields, carried
 
 

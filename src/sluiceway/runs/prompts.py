@@ -40,8 +40,13 @@ class Messages(list[Any]):
 
 
 def template_value(column: str, cell: Any) -> Any:
-    """Return a cell as a template's variable, with the parts that are not text guarded."""
-    value = _guarded(column, cell if isinstance(cell, bytes) else as_variable(cell))
+    """Return a cell as a template's variable."""
+    return guarded(column, cell if isinstance(cell, bytes) else as_variable(cell))
+
+
+def guarded(column: str, value: Any) -> Any:
+    """Wrap the parts of a value that are not text, so that printing them is refused."""
+    value = _without_binary(column, value)
     if is_conversation(value):
         value = Messages(value)
         value.column = column
@@ -49,7 +54,7 @@ def template_value(column: str, cell: Any) -> Any:
 
 
 def require_text(value: Any) -> str:
-    """Return a `template_value` as text, or raise `InvalidRequest` if it is guarded."""
+    """Return a `template_value` as text, or raise `InvalidRequest` if it is not text."""
     repr(value)  # The guards raise here, however deep they are.
     return as_text(value)
 
@@ -87,7 +92,7 @@ def _is_message(value: Any) -> bool:
     return has_words and "role" in value
 
 
-def _guarded(column: str, value: Any) -> Any:
+def _without_binary(column: str, value: Any) -> Any:
     if isinstance(value, bytes | bytearray | memoryview):
         return _decoded(column, bytes(value))
     if getattr(value, "ndim", 0) and hasattr(value, "tolist"):
@@ -95,9 +100,9 @@ def _guarded(column: str, value: Any) -> Any:
     elif hasattr(value, "tobytes") and not hasattr(value, "ndim"):  # Such as Pillow's images.
         return Binary(column)
     if type(value) is dict:
-        return {name: _guarded(column, each) for name, each in value.items()}
+        return {name: _without_binary(column, each) for name, each in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_guarded(column, each) for each in value)
+        return type(value)(_without_binary(column, each) for each in value)
     return value
 
 
