@@ -15,6 +15,8 @@ from tests.support.operator import await_state, report, sluiceway
 from tests.support.stack import KEY, PENNY
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.in_process
+
 
 def forget_providers(stack):
     """An operator's shell, which has the two addresses and nothing else."""
@@ -122,7 +124,7 @@ def test_a_refused_retry_can_be_made_later(stack):
     stack.configure(queues={"medium": {"max_depth": 1}})
     worker = stack.worker()
     assert stack.client.submit("Hello", fallback="Sorry", key="k").result(30).degraded
-    worker.stop()
+    worker.close()
     in_the_way = stack.client.submit("Another")
 
     assert "max_depth" in sluiceway("retry", "--degraded", "--all", exit_code=2).stderr
@@ -163,6 +165,7 @@ def test_pause_holds_jobs_until_resume_and_cancel_takes_only_its_filter(stack):
         slow.result(30)
 
 
+@pytest.mark.real_workers
 @pytest.mark.on_both_databases
 def test_check_fails_for_a_queue_with_no_worker_and_for_abandoned_jobs(stack):
     assert report("status", "--check")["ok"]

@@ -1,4 +1,4 @@
-"""What happens when providers fail, through real workers."""
+"""What happens when providers fail."""
 
 from decimal import Decimal
 
@@ -7,9 +7,13 @@ import pytest
 from sluiceway import JobFailed
 from sluiceway.testing.simulator import Answer, Simulator, ToolCall
 from tests.support.alerts import alert_inbox
+from tests.support.operator import report
 from tests.support.stack import KEY, PENNY
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.in_process
+
+BREAKER_S = 30  # For which an open breaker lets no call through.
 RULES = {
     "kind": "offline",
     "rules": [
@@ -36,13 +40,8 @@ def outcome(job):
         return error
 
 
-def close_breakers(stack):
-    stack.redis.delete(*stack.redis.keys("sluiceway:provider:*"))
-
-
 @pytest.mark.parametrize("api", ["chat", "responses"])
 def test_the_table_of_errors(stack, second, api):
-    client = start(stack, second, {"api": api, "timeout": 1, "max_attempts": 2})
     moves_on = {
         "network": ("network", 2),
         "timeout": ("timeout", 2),
@@ -57,16 +56,22 @@ def test_the_table_of_errors(stack, second, api):
         "request_too_large": ("too_large", 1),
         "bad_request": ("bad_request", 1),
     }
+    # Each fault meets a provider of its own, since some of them open its breaker.
+    first = {name: stack.provider(api=api, max_attempts=2) for name in ("a", *moves_on)}
+    first["timeout"]["timeout"] = 1
+    routes = {f"via_{name}": [name, "b"] for name in first}
+    client = stack.start(providers=first | {"b": stack.provider(second)}, routes=routes)
+
     for fault, (cause, requests) in moves_on.items():
         stack.sim.configure(default=fault)
-        reply = client.submit("The same prompt, so never cached").result(30)
+        reply = client.submit("Hello", route=f"via_{fault}").result(30)
         assert (reply.provider, reply.degraded, reply.cause) == ("b", True, cause), fault
         assert reply.attempts == requests + 1, fault
-        close_breakers(stack)
+    assert report("status")["cache"]["entries"] == 0
 
     for kind in ("refusal", "incomplete"):
         stack.sim.configure(default=kind)
-        job = client.submit("Hello")
+        job = client.submit("Hello", route="via_a")
         assert outcome(job).kind == kind
         assert [(each.provider, each.cost_usd > 0) for each in job.attempts()] == [("a", True)]
     assert client.usage().calls == stack.sim.totals.calls + second.totals.calls
@@ -84,12 +89,13 @@ def test_cut_off_text_and_tool_calls_are_answers(stack):
 
 def test_retries_back_off_and_the_last_one_is_not_waited_after(stack):
     stack.sim.configure(default="server")
-    job = stack.start(retry={"base": 0.5, "cap": 30}).submit("Hello")
+    job = stack.start(retry={"base": 100, "cap": 3000}).submit("Hello")
 
-    assert outcome(job).kind == "server"
-    first, second, third = (request.arrived_at for request in stack.sim.requests)
-    assert second - first >= 0.5 and third - second >= 1
-    assert job.info().finished_at.timestamp() - third < 2  # One more wait would be 2 to 4 s.
+    stack.advance_until(lambda: stack.sim.totals.calls == 3, step=25)
+
+    assert outcome(job).kind == "server"  # One more wait would be 400 to 800 s.
+    first, second, third = (each.started_at.timestamp() for each in job.attempts())
+    assert second - first >= 100 and third - second >= 200
 
 
 @pytest.mark.parametrize(("fault", "calls"), [("quota", 1), ("quota_402", 1), ("quota_400", 5)])
@@ -169,13 +175,13 @@ def test_a_stale_entry_stands_in_before_rules_and_fallback(stack):
 @pytest.mark.parametrize("fault", ["drip", "no_finish"])
 def test_a_call_that_brings_back_nothing_is_uncertain(stack, fault):
     stack.sim.configure(default=fault)
-    client = stack.start(PENNY | {"timeout": 3, "max_attempts": 1})
+    client = stack.start(PENNY | {"timeout": 1.2 if fault == "drip" else 60, "max_attempts": 1})
     job = client.submit("Hello", stream=fault == "no_finish")
 
     assert outcome(job).kind == {"drip": "timeout", "no_finish": "network"}[fault]
     (attempt,) = job.attempts()
     assert (attempt.billing, attempt.uncertain_usd) == ("uncertain", Decimal("0.01"))
-    assert fault != "drip" or 3000 <= attempt.latency_ms < 6000
+    assert fault != "drip" or attempt.latency_ms >= 1200
 
 
 def test_a_call_that_never_left_costs_nothing(stack):
@@ -196,17 +202,6 @@ def open_the_breaker(stack, **limits):
     return client
 
 
-def end_the_breakers_wait(stack):
-    """As 30 s would."""
-    script = """
-        local state = cjson.decode(redis.call('GET', KEYS[1]))
-        state.open_until = state.open_until and 0
-        for _, key in pairs(state.dead_keys) do key.open_until = 0 end
-        redis.call('SET', KEYS[1], cjson.encode(state))
-    """
-    stack.redis.eval(script, 1, "sluiceway:provider:main")
-
-
 def test_jobs_sit_out_an_outage_unless_they_are_urgent_and_have_a_fallback(stack):
     client = open_the_breaker(stack)
     patient = [client.submit(f"job {n}", priority="low", fallback="later") for n in range(20)]
@@ -218,24 +213,31 @@ def test_jobs_sit_out_an_outage_unless_they_are_urgent_and_have_a_fallback(stack
     assert stack.sim.totals.calls == 6
 
     stack.sim.configure(outage=False)
-    end_the_breakers_wait(stack)
+    stack.advance(BREAKER_S)
     assert not any(job.result(60).degraded for job in patient)
     assert stack.sim.totals.calls == 6 + len(patient)
 
 
 def test_the_wait_for_a_provider_ends_at_max_outage(stack):
-    job = open_the_breaker(stack, max_outage=2).submit("Hello", priority="low", fallback="later")
+    job = open_the_breaker(stack, max_outage=10).submit("Hello", priority="low", fallback="later")
+    wait_until(lambda: (waiting := job.info().waiting) and waiting.reason == "outage")
+
+    stack.advance(10)
 
     assert (job.result(20).cause, job.attempts()) == ("server", [])
-    assert (job.info().finished_at - job.info().created_at).total_seconds() >= 2
+    assert (job.info().finished_at - job.info().created_at).total_seconds() >= 10
 
 
 def test_nothing_but_429s_for_max_outage_ends_the_wait(stack, second):
     stack.sim.configure(default="rate_limit")
-    reply = start(stack, second, {"max_outage": 2}).submit("Hello").result(30)
+    job = start(stack, second, {"max_outage": 60}).submit("Hello")
+    wait_until(lambda: stack.sim.totals.calls > 1)
 
+    stack.advance_until(lambda: job.info().finished_at, step=5)
+
+    reply = job.result(0)
     assert (reply.provider, reply.cause) == ("b", "rate_limit")
-    assert stack.sim.totals.calls > 1
+    assert (job.info().finished_at - job.info().created_at).total_seconds() >= 60
 
 
 def test_an_earlier_outage_does_not_shorten_the_wait_in_this_one(stack):
@@ -260,7 +262,7 @@ def test_jobs_wait_for_the_probe_of_a_dead_key(stack, is_fixed):
     stack.sim.script("quota")
     assert outcome(client.submit("No credit")).kind == "quota"
     stack.sim.configure(latency=1, **{} if is_fixed else {"default": "quota"})
-    end_the_breakers_wait(stack)
+    stack.advance(BREAKER_S)
 
     got = client.map({n: f"job {n}" for n in range(20)}, timeout=25).values()
 

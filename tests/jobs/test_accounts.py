@@ -19,6 +19,8 @@ from tests.support.operator import await_state, report, sluiceway
 from tests.support.stack import PENNY
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.in_process
+
 
 @pytest.fixture(scope="module")
 def stack(shared_stack):

@@ -13,6 +13,8 @@ from sluiceway import AsyncClient, InvalidRequest, JobFailed, JobNotFound
 from sluiceway.testing.simulator import Answer
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.in_process
+
 
 class Label(BaseModel):
     name: str
@@ -71,6 +73,7 @@ def test_every_method(stack):
     asyncio.run(main())
 
 
+@pytest.mark.real_workers
 def test_hundreds_of_waits_share_a_few_connections_and_threads(stack):
     def in_use():
         ((sql,),) = stack.sql(

@@ -1,4 +1,4 @@
-"""A budget is a ceiling, over real workers. A penny job holds and costs $0.01."""
+"""A budget is a ceiling. A penny job holds and costs $0.01."""
 
 import socket
 from collections import Counter
@@ -121,12 +121,14 @@ def test_the_flex_tier_halves_a_bill(stack):
 
 
 def test_an_alert_address_that_hangs_delays_no_job(stack):
+    stack.sim.configure(latency=0)
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         url = f"http://127.0.0.1:{deaf.getsockname()[1]}/secret-path"
         budget = {"accounts": {"*": {"daily_usd": 0.01}}}
         client = stack.start(PENNY, budget=budget, alerts_url=url)
         # Twenty alerts, each of which waits five seconds for an answer.
-        assert all(client.submit("Hello", account=f"a{n}").result(4) for n in range(10))
+        assert all(client.submit("Hello", account=f"a{n}").result(30) for n in range(10))
+        assert stack.logs.count("Could not post an alert") < 9  # No job waited for the one before.
     wait_until(lambda: "Could not post an alert" in stack.logs)
     assert "secret-path" not in stack.logs
 

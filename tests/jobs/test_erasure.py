@@ -8,7 +8,7 @@ from sluiceway.testing.simulator import Answer, Raw
 from tests.support.operator import await_state, report
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.on_both_databases
+pytestmark = [pytest.mark.in_process, pytest.mark.on_both_databases]
 
 SECRET = "Rumpelstiltskin"
 READERS = {

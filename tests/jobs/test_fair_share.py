@@ -9,6 +9,8 @@ from tests.support.operator import sluiceway
 from tests.support.stack import PENNY
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.in_process
+
 
 def callers(sim):
     return [request.prompt.split()[0] for request in sim.requests if request.prompt]
@@ -19,7 +21,7 @@ def callers(sim):
 def test_another_account_gets_the_next_free_slot(stack, route):
     stack.sim.configure(latency=1.5)
     stack.configure(providers={"main": stack.provider(), "idle": stack.provider()})
-    stack.worker("--concurrency", 8)
+    stack.worker(concurrency=8)
     submit_many(stack.client, 300, "flood", account="a")
     wait_until(lambda: stack.sim.totals.in_flight == 8)
 
@@ -32,21 +34,23 @@ def test_another_account_gets_the_next_free_slot(stack, route):
 
 
 def test_tokens_are_shared_by_weight_whatever_the_jobs_sizes(stack):
-    stack.configure({"tpm": 240_000, "tpm_counts": "sum"}, accounts={"small": {"weight": 2}})
+    # The bucket holds little more than one large job, so the order of calls is that of release.
+    limits = {"tpm": 36_000, "tpm_counts": "sum", "burst": 2}
+    stack.configure(limits, accounts={"small": {"weight": 2}})
     stack.client.set_limits("large", weight=1)
     sluiceway("pause", "main")
     stack.worker()
     submit_many(stack.client, 30, "large", account="large", max_tokens=1000)
-    submit_many(stack.client, 300, "small", account="small", max_tokens=198)
-    wait_until(lambda: count(stack, "state = 'waiting'") == 330)
+    submit_many(stack.client, 600, "small", account="small", max_tokens=48)
+    wait_until(lambda: count(stack, "state = 'waiting'") == 630)
 
     sluiceway("resume", "main")
-    wait_until(lambda: callers(stack.sim).count("large") >= 17, 60)
+    stack.advance_until(lambda: callers(stack.sim).count("large") >= 8, step=0.5)
 
     order = callers(stack.sim)
     large = [index for index, name in enumerate(order) if name == "large"]
-    small_calls = order[large[4] : large[16]].count("small")
-    assert small_calls * 201 / (12 * 1002) == pytest.approx(2, rel=0.25)
+    small_calls = order[large[2] : large[7]].count("small")
+    assert small_calls * 51 / (5 * 1002) == pytest.approx(2, rel=0.25)
 
 
 @pytest.mark.on_both_databases
@@ -159,15 +163,18 @@ def test_accounts_that_wait_for_their_holds_send_no_more_jobs_through_the_worker
 
 
 def test_a_thousand_waiting_accounts_are_all_found_without_being_announced(stack):
-    seed = stack.client.submit("Hello")
-    multiply(stack, seed, 1000, account="'account-' || copy", line="'format:99'")
+    stack.configure(providers={"idle": stack.provider(), "main": stack.provider()})
+    sluiceway("pause", "idle")
+    stuck, seed = (stack.client.submit("Hello", route=route) for route in ("idle", "main"))
+    multiply(stack, stuck, 1000, account="'account-' || copy")
     multiply(stack, seed, 3, id="id || '+' || copy", account="'zebra-' || copy")
     stack.worker()
 
     wait_until(lambda: count(stack, "state = 'succeeded'") == 4)
-    assert count(stack, "passes > 0") == 4
+    assert count(stack, f"passes > 0 AND id <> '{stuck.id}'") == 4
 
 
+@pytest.mark.real_workers
 def test_a_worker_for_low_jobs_takes_the_quota_that_medium_ones_cannot_use(stack):
     stack.sim.on("medium", "timeout")
     stack.configure({"rpm": 600})
@@ -181,6 +188,7 @@ def test_a_worker_for_low_jobs_takes_the_quota_that_medium_ones_cannot_use(stack
     assert {reply.source for reply in low.values()} == {"provider"}
 
 
+@pytest.mark.real_workers
 def test_a_provider_that_hangs_does_not_shut_out_another(stack):
     stack.sim.configure(default="timeout")
     other = stack.simulator()

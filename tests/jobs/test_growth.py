@@ -13,7 +13,7 @@ from tests.support.operator import await_state, report
 from tests.support.stack import PENNY
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.on_both_databases
+pytestmark = [pytest.mark.in_process, pytest.mark.on_both_databases]
 
 QUESTION = 'Question with "quotes", a \\, a \0 and a 🌊.\n' + "Why so long? " * 20
 ANSWER = 'Answer with "quotes".\n' + "It just is. " * 20
@@ -168,6 +168,7 @@ def _stop_after_each_batch():
     periodic.PRUNE_S = 0
 
 
+@pytest.mark.real_workers
 def test_one_beat_deletes_more_than_its_task_has_time_for(stack):
     stack.configure(delete_after_days=A_MOMENT)
     stack.sql(

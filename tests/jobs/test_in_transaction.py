@@ -16,6 +16,8 @@ from sluiceway.store.database import Database
 from tests.support.operator import fetch, free_port
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.in_process
+
 
 class Abort(Exception):
     pass

@@ -8,6 +8,8 @@ from sluiceway.jobs.bounds import MAX_REQUEST_BYTES
 from sluiceway.jobs.requests import build_request
 from sluiceway.jobs.templates import Templates
 
+pytestmark = pytest.mark.in_process
+
 
 def build(fields):
     return build_request(fields, Templates([])), None

@@ -1,12 +1,14 @@
-"""Quota, priority and fair share, over real workers and by the simulator's books."""
+"""Quota, priority and fair share, by the simulator's books."""
 
 import pytest
 
 from sluiceway import JobFailed, QueueFull
 from sluiceway.testing.simulator import Answer, Raw
-from tests.support.backlog import count
+from tests.support.backlog import count, submit_many
 from tests.support.stack import PENNY
 from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.in_process
 
 
 def submit(client, count, name="job", **fields):
@@ -17,6 +19,10 @@ def failure_of(job):
     with pytest.raises(JobFailed) as caught:
         job.result(30)
     return caught.value
+
+
+def started_at(job):
+    return job.attempts()[-1].started_at.timestamp()
 
 
 def prompts(sim):
@@ -30,10 +36,10 @@ def test_high_goes_first_and_accounts_share_the_rest(stack):
     client.map({n: f"batch {n}" for n in range(1000)}, priority="low", account="night", timeout=0)
     wait_until(lambda: count(stack, "state IN ('queued', 'running')") < 10, 60)
 
-    others = submit(client, 10, "other", priority="low", account="day")
+    submit_many(client, 10, "other", priority="low", account="day")
     urgent = client.submit("urgent", priority="high")
     sent_before = stack.sim.totals.calls
-    for job in (*others, urgent):
+    for job in (*client.jobs(account="day"), urgent):
         job.result(30)
 
     order = prompts(stack.sim)
@@ -43,6 +49,7 @@ def test_high_goes_first_and_accounts_share_the_rest(stack):
     assert count(stack, "state = 'waiting' AND attempts > 0") <= stack.sim.totals.rate_limited
 
 
+@pytest.mark.real_workers
 @pytest.mark.on_both_databases
 def test_queued_jobs_start_in_strict_priority(stack):
     for priority in ("low", "medium", "high"):
@@ -56,6 +63,7 @@ def test_queued_jobs_start_in_strict_priority(stack):
     assert jobs[0].info().priority == "high"
 
 
+@pytest.mark.real_workers
 def test_a_high_job_starts_while_slow_calls_fill_every_slot(stack):
     stack.sim.on("slow", "timeout")
     stack.worker("--concurrency", 5)
@@ -68,42 +76,48 @@ def test_a_high_job_starts_while_slow_calls_fill_every_slot(stack):
 
 def test_three_workers_share_one_token_bucket(stack):
     stack.sim.configure(use_whole_cap=True, usage=None)
-    client = stack.start(PENNY | {"tpm": 60_000})
+    client = stack.start(PENNY | {"tpm": 2000})  # A job takes 30 s of it.
     stack.worker()
     stack.worker()
-    jobs = submit(client, 100)
-    wait_until(lambda: stack.sim.totals.calls >= 7, 40)
+    began, jobs = stack.now(), submit(client, 100)
 
-    first, *_, seventh = [request.arrived_at for request in stack.sim.requests[:7]]
-    assert 4 < seventh - first < 12  # One a second, and not three.
+    for calls in range(1, 8):
+        wait_until(lambda calls=calls: count(stack, "state = 'succeeded'") >= calls)
+        wait_until(lambda: not count(stack, "state IN ('queued', 'running')"))
+        assert stack.sim.totals.calls <= 1 + (stack.now() - began + 5) / 30
+        waiting = jobs[-1].info().waiting
+        stack.advance(30)
+
     assert count(stack, "state = 'failed'") == 0
-    waiting = jobs[-1].info().waiting
     assert waiting.reason == "tpm" and "main" in waiting.message
-    assert 70 < waiting.ahead < waiting.seconds < 110
+    assert 70 < waiting.ahead < waiting.seconds / 30 < 110
 
 
 def test_a_request_over_the_bucket_goes_and_one_over_the_limit_fails(stack):
-    stack.sim.configure(tpm=60_000)
-    client = stack.start({"tpm": 60_000})
+    stack.sim.configure(tpm=6000)
+    client = stack.start({"tpm": 6000})
     first = client.submit("A", max_tokens=5000)
     first.result(20)
-    second = client.submit("B", max_tokens=70_000)
+    second = client.submit("B", max_tokens=7000)
+    wait_until(lambda: second.status() == "waiting")
+
+    stack.advance(50)
 
     assert failure_of(second).kind == "too_large"
-    a, b = stack.sim.requests
-    assert 3 < b.arrived_at - a.arrived_at < 10
+    assert started_at(second) - started_at(first) > 30
 
 
 def test_jobs_past_their_deadline_fail_and_use_no_quota(stack):
-    client = stack.start({"rpm": 60})
-    jobs = client.map({n: f"job {n}" for n in range(30)}, deadline=2, timeout=20)
+    client = stack.start({"rpm": 0.1})
+    submit_many(client, 30, deadline=300)
+    wait_until(lambda: count(stack, "state = 'waiting'") == 29 and count(stack, "source <> ''"))
 
-    late = [entry for entry in jobs.values() if isinstance(entry, JobFailed)]
-    assert len(late) >= 27 and {entry.kind for entry in late} == {"deadline"}
-    assert stack.sim.totals.calls <= 3
-    assert count(stack, "attempts > 0") <= 3
-    assert count(stack, "finished_at - created_at > 6") == 0
-    assert client.submit("late").result(10).source == "provider"
+    stack.advance(300)  # Half of the way to the next call.
+
+    wait_until(lambda: count(stack, "error = 'deadline'") == 29)
+    assert stack.sim.totals.calls == count(stack, "attempts > 0") == 1
+    stack.advance(300)
+    assert client.submit("late").result(20).source == "provider"
 
 
 def test_a_queues_deadline_stops_a_call_under_way(stack):
@@ -119,7 +133,7 @@ def test_a_queues_deadline_stops_a_call_under_way(stack):
 def test_a_provider_at_its_limit_holds_up_no_other(stack):
     free = stack.simulator()
     stack.configure(providers={"slow": stack.provider(rpm=6), "free": stack.provider(free)})
-    stack.worker("--concurrency", 3)
+    stack.worker(concurrency=3)
     submit(stack.client, 250, route="slow")
 
     assert stack.client.submit("Hello", route="free").result(30).provider == "free"
@@ -137,7 +151,7 @@ def test_a_bulk_submit_publishes_no_more_than_the_quota_takes_at_once(stack):
 
 def test_what_stands_in_the_queues_is_in_proportion_to_the_free_slots(stack):
     stack.sim.configure(default="timeout")
-    stack.worker("--concurrency", 30)
+    stack.worker(concurrency=30)
     wait_until(lambda: stack.redis.exists("sluiceway:offer"))
 
     for account in range(5):
@@ -180,17 +194,16 @@ def test_an_unset_limit_fails_no_job(stack, headers):
 
 
 def test_a_429_pauses_every_worker_for_the_stated_time(stack):
-    stack.sim.script(Raw.error(429, "Slow down", headers={"retry-after": "3"}))
+    stack.sim.script(Raw.error(429, "Slow down", headers={"retry-after": "50"}))
     client = stack.start()
     stack.worker()
     first = client.submit("first")
     wait_until(lambda: first.attempts() and first.status() == "waiting")
 
     assert first.info().waiting.reason == "rate_limit"
-    for job in (first, *submit(client, 10)):
-        job.result(20)
-    refused, *later = stack.sim.requests
-    assert min(request.arrived_at for request in later) - refused.arrived_at >= 3
+    refused_at, jobs = started_at(first), [first, *submit(client, 10)]
+    stack.advance_until(lambda: count(stack, "state = 'succeeded'") == 11, step=5)
+    assert min(map(started_at, jobs)) - refused_at >= 50
 
 
 def test_nonsense_in_limit_headers_teaches_nothing(stack):
@@ -203,6 +216,7 @@ def test_nonsense_in_limit_headers_teaches_nothing(stack):
     assert all(job.result(20) for job in submit(client, 30))
 
 
+@pytest.mark.real_workers
 def test_permits_come_back_after_timeouts_and_a_killed_worker(stack):
     stack.sim.on("stuck", "timeout")
     limits = {"max_concurrency": 5, "timeout": 1, "max_attempts": 1}

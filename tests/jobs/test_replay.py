@@ -6,19 +6,19 @@ import tracemalloc
 import pytest
 from click.testing import CliRunner
 
-from sluiceway import Client, JobFailed, Settings
+from sluiceway import Client, JobFailed
 from sluiceway.cli import main
-from sluiceway.jobs import control
-from sluiceway.jobs.services import Services
 from sluiceway.policy.identity import fingerprint, name_within
 from sluiceway.policy.recorded import Recorded
 from sluiceway.runs.recording import write_recording
 from sluiceway.schemas import Reply, Request
-from sluiceway.store.queries import JobFilter
-from sluiceway.tasks import app, generate
+from sluiceway.tasks import generate
 from sluiceway.testing import fake
 from sluiceway.testing.simulator import Answer
 from tests.support import FIXTURES
+from tests.support.operator import report
+
+pytestmark = pytest.mark.in_process
 
 FORMAT_1 = FIXTURES / "recording-format-1.jsonl"
 OWN = {"job_id", "source", "attempts", "cost_usd"}
@@ -109,6 +109,7 @@ def test_a_run_replays_in_any_order_for_nothing_and_so_does_its_file(stack):
     assert (stack.sim.totals.calls, client.usage()) == (calls, spent)
 
 
+@pytest.mark.real_workers
 def test_a_recording_of_format_1_replays_on_a_worker_with_no_provider(stack, monkeypatch):
     stack.configure(providers={})
     assert replay_command("import", FORMAT_1).stdout == "Imported the run 'story': 8 jobs.\n"
@@ -174,9 +175,7 @@ def test_gaps_keep_their_place_and_a_key_gives_its_latest_job(stack):
     erased.result(30)
     client.submit(**roll, run="r").result(30)
     latest = client.submit("Latest", key="k", run="r").result(30)
-    services = Services(Settings())
-    stack.callback(services.close)
-    control.erase(services, JobFilter(id=erased.id))
+    report("erase", erased.id)
 
     said = export("r", file := stack.folder / "r.jsonl")
     assert "5 jobs. 2 had not ended or were erased" in said
@@ -252,7 +251,7 @@ def test_a_recording_survives_being_saved_by_windows(stack):
 def test_the_failures_of_an_imported_recording_are_not_retried(stack):
     replay_command("import", FORMAT_1)
     assert stack.client.jobs(state="failed")
-    assert control.retry(app.services.open(), JobFilter(state="failed")) == {}
+    assert report("retry", "--all")["jobs"] == {}
 
 
 def test_a_recording_is_imported_in_flat_memory(stack):
@@ -278,9 +277,9 @@ def test_diff_shows_the_first_call_at_which_runs_part(tmp_path, monkeypatch):
         for name, prompt in calls:
             model.client.map({name: prompt}, run=run)
         done = replay_command("diff", "base", run, "--json")
-        report = json.loads(done.stdout)
-        assert done.exit_code == (0 if report["same"] else 1)
-        found = report["parting"]
+        compared = json.loads(done.stdout)
+        assert done.exit_code == (0 if compared["same"] else 1)
+        found = compared["parting"]
         return found and (found["call"], found["part"], found["entity"], found["difference"])
 
     a, b, c = ("a", "One"), ("b", "Two\n" + far + "end"), ("c", {"prompt": "Three", "key": "k"})

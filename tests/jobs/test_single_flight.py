@@ -8,6 +8,8 @@ from sluiceway import JobFailed
 from sluiceway.testing.simulator import Answer, Raw
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.in_process
+
 
 def followers(stack, count, **fields):
     """Twins of a leader whose call is under way, once they all wait for it."""
@@ -50,6 +52,7 @@ def test_a_degraded_answer_is_shared_as_degraded_and_never_cached(stack):
     assert client.submit("same").result(20).source == "provider"
 
 
+@pytest.mark.real_workers
 @pytest.mark.parametrize("fate", ["fails", "is cancelled", "dies"])
 def test_a_follower_takes_over_when_the_leader(stack, fate):
     stack.sim.script(Raw(400, "no", delay=3) if fate == "fails" else "timeout")

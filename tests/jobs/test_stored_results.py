@@ -37,6 +37,7 @@ def test_a_long_countdown_with_a_link_outlives_every_worker(stack):
     assert host.notes("link") == [reply]
 
 
+@pytest.mark.in_process
 @pytest.mark.on_both_databases
 def test_nul_in_any_text_is_kept_and_spoils_no_batch(stack):
     prompts = ["a NUL \0 here", "one in the reply", r"six: \u0000", *(f"#{n}" for n in range(9))]
@@ -73,12 +74,13 @@ def test_one_key_from_ten_processes_is_one_job(stack):
     assert stack.sim.totals.calls == len(stack.client.jobs()) == 1
 
 
+@pytest.mark.in_process
 def test_results_are_read_from_sql_once_redis_has_forgotten_them(stack):
     stack.sim.on("Bad", "bad_request")
     stack.start()
     good, bad = generate.delay("Good"), generate.delay("Bad")
     reply, error = good.get(timeout=30), bad.get(timeout=30, propagate=False)
-    stack.processes[0].stop()
+    stack.workers[0].close()
     assert 0 < stack.redis.ttl(f"celery-task-meta-{good.id}") <= 3600
 
     stack.redis.flushall()
@@ -89,6 +91,7 @@ def test_results_are_read_from_sql_once_redis_has_forgotten_them(stack):
     assert app.AsyncResult(bad.id).get(timeout=10, propagate=False).args == error.args
 
 
+@pytest.mark.in_process
 @pytest.mark.on_both_databases
 def test_a_cancel_that_races_the_reply_gives_one_outcome_and_books_the_call(stack):
     stack.sim.configure(usage=None, use_whole_cap=True)

@@ -11,6 +11,8 @@ from sluiceway import JobFailed, StreamRestarted
 from sluiceway.testing.simulator import Answer, Simulator
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.in_process
+
 # Its second piece never comes, so a test decides what happens in mid-stream.
 STALLS = Answer("Wrong beginning and no end", chunk_delay=600)
 STORY = "Жили-были 🦀 and " + "so on " * 20
@@ -99,6 +101,7 @@ def test_another_call_is_never_spliced_onto_the_first(stack):
     assert jobs["Wrong elsewhere"].result(0).degraded
 
 
+@pytest.mark.real_workers
 def test_the_text_is_whole_though_redis_comes_back_empty_in_mid_stream(stack, redis_server):
     stack.sim.script(Answer(STORY, chunk_delay=0.05))
     job = stack.start().submit("Hello", stream=True)

@@ -17,6 +17,8 @@ from tests.support.operator import await_state, report, sluiceway
 from tests.support.stack import KEY, PENNY
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.in_process
+
 
 def age_the_jobs(stack):
     """Spares waiting until they are old enough to be judged."""
@@ -69,7 +71,7 @@ def test_no_rightful_wait_is_stuck_and_each_is_named(stack):
 def test_full_slots_are_not_stuck_until_their_calls_outlive_the_timeout(stack):
     stack.configure(worker={"lease": 5})
     stack.sim.configure(default=HANG)
-    stack.worker("--concurrency", 2)
+    stack.worker(concurrency=2)
     for number in range(5):
         stack.client.submit(f"Job {number}")
     wait_until(lambda: waits() == {"default": "a free slot"})
@@ -92,7 +94,7 @@ def test_waiting_for_holds_a_newer_worker_or_isolation_is_not_stuck(stack):
     stack.sql(change.format(waits_in.format("format:99")), account="later")
     stack.sql(change.format(waits_in.format("isolation:")), account="suspect")
     stack.redis.flushall()
-    stack.worker("--concurrency", 50)
+    stack.worker(concurrency=50)
     for number in range(2):
         client.submit(f"Held {number}", account="tight")
     expected = {
@@ -138,6 +140,7 @@ def test_a_stall_is_found_although_every_worker_looks_well(stack):
     assert report("status", "--check")["ok"]
 
 
+@pytest.mark.real_workers
 def test_a_held_lock_is_named_and_a_monitor_needs_two_looks(stack):
     stack.configure(worker={"lease": 60})
     stack.worker().signal(signal.SIGSTOP)
@@ -173,6 +176,7 @@ def test_it_leads_with_a_dead_key_and_shows_the_limits_that_the_workers_use(stac
     assert KEY not in str(status)
 
 
+@pytest.mark.real_workers
 def test_a_failure_is_logged_with_its_names_and_an_open_breaker_raises_an_alert(stack):
     stack.sim.configure(outage=True)
     with alert_inbox() as (url, alerts):
