@@ -17,7 +17,7 @@ from sluiceway.providers.http import transport
 from sluiceway.providers.lenient import as_object, as_objects, as_text
 from sluiceway.schemas import Json
 
-MAX_RESULT = 100 * 2**20  # One line of results. A line of 2,048 long vectors has 34 MB.
+MAX_RESULT = 220 * 2**20  # One line of results. A live reply of 2,048 vectors may be as large.
 CLOCK_SKEW_S = 600  # Between our database and the provider.
 OVERLOADED = 529
 

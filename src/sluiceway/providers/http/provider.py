@@ -20,6 +20,8 @@ from sluiceway.providers.openai.embeddings import MAX_VECTOR_BYTES, Embeddings
 from sluiceway.schemas import Json
 
 PROBE_TIMEOUT = 15
+# It is final, since another call would be paid for in full and most likely be as large.
+TOO_LARGE = Fault("invalid_response", "The reply is over 20 MB", is_final=True)
 
 
 class HttpProvider:
@@ -41,8 +43,7 @@ class HttpProvider:
         try:
             response = await self._exchange(body, relay)
         except transport.ReplyTooLarge:
-            fault = Fault("invalid_response", "The reply is over 20 MB")
-            return self._adapter.failed("uncertain", fault)
+            return self._adapter.failed("uncertain", TOO_LARGE)
         except transport.TRANSPORT_ERRORS as error:
             unsent = isinstance(error, transport.CONNECT_ERRORS)
             fault = Fault("network", transport.describe(error))

@@ -1,6 +1,7 @@
 """Reading a reply that comes as server-sent events, and relaying its pieces as they arrive."""
 
 import asyncio
+import json
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
@@ -16,6 +17,8 @@ from sluiceway.schemas import Event
 
 DONE = "[DONE]"
 LINGER_S = 10  # How long a stream may stay open once its answer has ended.
+PIECE_BYTES = 32  # About what it takes to keep one piece, besides its text.
+MEASURE_EVERY = 2**20  # The fewest bytes of events between two measurements of an answer.
 
 
 class Relay:
@@ -26,9 +29,11 @@ class Relay:
         self._text: list[str] = []
         self._half = ""  # A server may cut between the two escapes of one emoji.
         self.has_output = False
+        self.size = 0  # Of all pieces so far, which Redis keeps for the readers.
 
     def add(self, event: Event) -> None:
         self.has_output = self.has_output or bool(event.text)
+        self.size += PIECE_BYTES + len(event.text) + len(event.name or "") + len(event.id or "")
         text, self._half = self._half + event.text, ""
         if "\ud800" <= text[-1:] <= "\udbff":
             text, self._half = text[:-1], text[-1]
@@ -54,9 +59,12 @@ def is_stream(content_type: str, asked_for_one: bool) -> bool:
 async def follow(reply: aiohttp.ClientResponse, parser: StreamParser, relay: Relay) -> str | None:
     """Feed the stream to the parser. Return why it broke off, if it did.
 
-    Reading goes on past the end of the answer, because the usage comes after it.
+    Reading goes on past the end of the answer, because the usage comes after it. Raises
+    `ReplyTooLarge` if the answer would be too large unstreamed. The events' framing, which is often
+    fifty times the answer, does not count.
     """
     problem = "it closed with no finish reason"
+    room = transport.MAX_REPLY  # The answer cannot pass the limit before this much more arrives.
     with suppress(TimeoutError):
         async with asyncio.timeout(None) as timeout:
             try:
@@ -67,19 +75,31 @@ async def follow(reply: aiohttp.ClientResponse, parser: StreamParser, relay: Rel
                         break
                     for piece in parser.add(as_object(event)):
                         relay.add(piece)
+                    if (room := room - len(data)) < 0 or relay.size > transport.MAX_REPLY:
+                        room = _room_left(parser, relay)
                     if (parser.finished or data == DONE) and timeout.when() is None:
                         timeout.reschedule(asyncio.get_running_loop().time() + LINGER_S)
+            except httpx2.SSEError:  # One event is over `max_event_size`.
+                raise transport.ReplyTooLarge from None
             except transport.TRANSPORT_ERRORS as error:
                 problem = transport.describe(error)
     return None if parser.finished else problem
 
 
+def _room_left(parser: StreamParser, relay: Relay) -> int:
+    """Measure the answer so far, which is slow, and return how much may arrive unmeasured."""
+    size = max(relay.size, len(json.dumps(parser.reply(), ensure_ascii=False)))
+    if size > transport.MAX_REPLY:
+        raise transport.ReplyTooLarge
+    return max(transport.MAX_REPLY - size, MEASURE_EVERY)
+
+
 def _events(reply: aiohttp.ClientResponse) -> httpx2.EventSource:
     async def body() -> AsyncIterator[bytes]:
-        async for chunk in transport.chunks(reply):
+        async for chunk in reply.content.iter_any():
             yield chunk
         yield b"\n\n"  # Some servers leave out the blank line that ends the last event.
 
     headers = {"content-type": "text/event-stream; charset=utf-8-sig"}
     response = httpx2.Response(200, headers=headers, content=body(), request=httpx2.Request("", ""))
-    return httpx2.EventSource(response, max_event_size=None)  # `chunks` bounds the whole stream.
+    return httpx2.EventSource(response, max_event_size=transport.MAX_REPLY)

@@ -6,7 +6,6 @@ the environment to any address.
 
 import json
 import socket
-from collections.abc import AsyncGenerator
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import cached_property
 from ipaddress import ip_address
@@ -27,7 +26,7 @@ HEADERS = {
 MAX_REPLY = 20 * 2**20
 MAX_ERROR = 2**16
 # uvicorn and llama.cpp drop an idle connection after 5 s. A request that met the drop would be
-# booked as uncertain, so we close it first.
+# recorded as uncertain, so we close it first.
 MAX_IDLE_S = 4
 # A NAT or a balancer forgets a connection that is silent while the model thinks. TCP_KEEPALIVE is
 # macOS's name for TCP_KEEPIDLE.
@@ -111,24 +110,15 @@ def headers_of(reply: aiohttp.ClientResponse) -> dict[str, str]:
     return {name.lower(): value for name, value in reply.headers.items()}
 
 
-async def chunks(
-    reply: aiohttp.ClientResponse, most: int = MAX_REPLY
-) -> AsyncGenerator[bytes, None]:
-    """The body, decompressed a bounded piece at a time."""
-    if (reply.content_length or 0) > most:
-        raise ReplyTooLarge
-    size = 0
-    async for chunk in reply.content.iter_any():
-        size += len(chunk)
-        if size > most:
-            raise ReplyTooLarge
-        yield chunk
-
-
 async def read(reply: aiohttp.ClientResponse, most: int = MAX_REPLY) -> bytes:
     """The whole body of a success, or as much of an error's as is useful and arrives."""
     if reply.status < 300:
-        return b"".join([chunk async for chunk in chunks(reply, most)])
+        chunks, size = [], 0
+        async for chunk in reply.content.iter_any():  # Decompressed a bounded piece at a time.
+            if (size := size + len(chunk)) > most:
+                raise ReplyTooLarge
+            chunks.append(chunk)
+        return b"".join(chunks)
     body = b""
     with suppress(*TRANSPORT_ERRORS):
         while len(body) < MAX_ERROR and (chunk := await reply.content.read(MAX_ERROR - len(body))):
