@@ -1,9 +1,11 @@
 """Embeddings go through the same pipeline as chat. A token costs a micro-dollar here."""
 
 import asyncio
+import base64
 import json
 import os
 import pickle
+import struct
 import subprocess
 import sys
 from decimal import Decimal
@@ -16,6 +18,8 @@ from sluiceway.tasks import embed, generate
 from sluiceway.testing.simulator import Answer, Raw, vector_for
 from tests.support import ROOT
 from tests.support.operator import report, sluiceway
+
+pytestmark = pytest.mark.in_process
 
 SIZE = 96
 
@@ -118,10 +122,11 @@ def test_the_asynchronous_client(stack):
 
 
 def test_jobs_fit_the_token_bucket(stack):
-    texts = [f"{n:03} " + "word " * 40 for n in range(150)]  # Twice the bucket.
+    texts = [f"{n:03} " + "word " * 40 for n in range(150)]  # Twice the bucket of 4,000.
     assert stack.client.embed(texts, route="slow", timeout=30).vectors == expected(texts)
-    assert max(each.input_tokens for each in stack.slow.requests) < 4000
-    assert all(each.status in (200, 429) for each in stack.slow.requests)
+    billed = [each for each in stack.slow.requests if each.usage]
+    assert 4000 / 8 < max(each.input_tokens for each in billed) <= 4000 / 4
+    assert sorted(text for each in billed for text in each.body["input"]) == texts
 
 
 def test_refused_texts_are_named_and_the_same_run_pays_only_for_what_is_missing(stack, sent):
@@ -183,7 +188,7 @@ def test_a_fault_of_the_whole_request_fails_after_few_calls(stack, texts, fields
         [{"index": 0, "embedding": [1.0]}],
         [{"index": 0, "embedding": [1.0]}, {"index": 0, "embedding": [2.0]}],
         [{"index": 0, "embedding": [1.0]}, {"index": 1, "embedding": [1.0, 2.0]}],
-        [{"index": 0, "embedding": [1.0]}, {"index": 1, "embedding": [None]}],
+        [{"index": 0, "embedding": [1.0]}, {"index": 1, "embedding": ["1.0"]}],
         [{"index": 0, "embedding": "AAAA"}, {"index": 1, "embedding": "not base64"}],
         "nothing",
     ],
@@ -194,6 +199,37 @@ def test_a_reply_without_one_good_vector_for_each_text_is_asked_for_again(stack,
     assert job.result(20).vectors == expected("ab")
     first = job.attempts()[0]
     assert (first.error, first.billing) == ("invalid_response", "billed")
+
+
+def reply_with(*vectors):
+    data = [{"index": index, "embedding": each} for index, each in enumerate(vectors)]
+    return Raw(200, {"data": data, "usage": {"prompt_tokens": 2}})
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        [1.0, float("nan")],
+        [float("-inf"), 1.0],
+        [1e39, 1.0],  # Too large for float32.
+        [None, None],
+        base64.b64encode(struct.pack("<2f", 1, float("nan"))).decode(),
+    ],
+)
+def test_a_text_whose_vector_is_not_finite_fails_alone(stack, bad):
+    largest = [2.0**127, -(2.0**127)]
+    stack.vectors.script(reply_with(largest, bad, [0.5, 1]))
+    with pytest.raises(JobFailed, match=r"^invalid_response: 1 text.*not finite") as raised:
+        stack.client.embed(numbered("overflow", 3))
+    assert raised.value.vectors == [largest, None, [0.5, 1]]
+
+
+def test_a_job_with_no_finite_vector_fails_after_one_call(stack):
+    stack.vectors.script(reply_with([None], [None]))
+    job = stack.client.submit(texts=numbered("none", 2))
+    with pytest.raises(JobFailed, match="not finite"):
+        job.result(20)
+    assert [each.billing for each in job.attempts()] == ["billed"]
 
 
 def test_a_server_that_sends_floats_works_and_one_that_ignores_dimensions_is_caught(stack):
@@ -246,7 +282,7 @@ def test_a_run_replays_also_from_its_export_and_erasing_removes_the_vectors(stac
     stack.client.embed(texts[:10], run="recorded")
     vectors = stack.client.embed(texts, run="recorded").vectors
     (file := stack.folder / "recorded.jsonl").write_text(
-        stack.command("replay", "export", "recorded").stdout
+        sluiceway("replay", "export", "recorded").stdout
     )
     sluiceway("replay", "import", file, "--run", "copy")
     assert report("replay", "diff", "recorded", "copy")["same"]
@@ -284,6 +320,7 @@ def test_in_a_chain_and_from_another_celery_app(stack):
         assert foreign.get(timeout=20)["vectors"] == expected(["a lock"])
 
 
+@pytest.mark.slow
 def test_the_search_example_finds_the_passage_and_embeds_the_folder_once(stack, sent, tmp_path):
     (tmp_path / "locks.md").write_text("Locks lift boats between levels.\n\nGates hold water back.")
     (tmp_path / "bread.md").write_text("Yeast makes dough rise overnight.")

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from sluiceway import ConfigError, Settings
 from sluiceway.policy.calls import Fault, Response, Tokens
+from sluiceway.policy.embeddings import NOT_FINITE
 from sluiceway.policy.kinds import kind_of
 from sluiceway.policy.money import to_usd
 from sluiceway.policy.recovery import RetryState
@@ -51,8 +52,12 @@ def test_only_an_embedding_price_may_leave_out_the_output():
         Settings(providers={"chat": CHAT | {"price": {"input": 1}}})
 
 
-@given(st.lists(st.booleans(), min_size=1, max_size=30).filter(any))
-def test_each_good_text_is_bought_once_and_each_bad_one_is_named(is_good):
+FATES = st.sampled_from(["good", "refused", "not finite"])
+
+
+@given(st.lists(FATES, min_size=1, max_size=30).filter(lambda fates: "good" in fates))
+def test_each_text_is_bought_at_most_once_and_each_bad_one_is_named(fates):
+    is_good = [fate == "good" for fate in fates]
     request = Request(messages=[], texts=[str(n) for n in range(len(is_good))])
     kind, provider = kind_of(request), Settings(providers={"a": SMALL}).providers["a"]
     state, bought, calls = RetryState(), [], 0
@@ -63,14 +68,17 @@ def test_each_good_text_is_bought_once_and_each_bad_one_is_named(is_good):
             calls + 1,
         )
         response = Response("rejected", Fault("too_large", "too long"))
-        if all(is_good[n] for n in part):
-            response = Response("billed", vectors=[struct.pack("<f", n) for n in part])
+        if all(fates[n] != "refused" for n in part):
+            rows = [struct.pack("<f", n) if is_good[n] else b"" for n in part]
+            response = (
+                Response("billed", vectors=rows) if any(rows) else Response("billed", NOT_FINITE)
+            )
             bought += part
         state = kind.advance(request, state, response) or state
 
     vectors = kind.answer(state, response, provider)["embedding"].tolist()
     assert vectors == [[n] if good else None for n, good in enumerate(is_good)]
-    assert bought == [n for n, good in enumerate(is_good) if good]
+    assert bought == [n for n, fate in enumerate(fates) if fate != "refused"]
     assert calls <= 3 * len(is_good)
 
 

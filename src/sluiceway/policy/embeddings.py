@@ -4,6 +4,8 @@ A provider refuses a whole call over one text, and seldom says which. So after a
 goes through its texts in parts, from the first: the next part is half as long after a refusal, and
 twice as long after a success. A text that is refused by itself is recorded and skipped. Refused
 calls are free, and each text is paid for once.
+
+A text whose vector is not finite numbers counts as refused too. It is an empty row in the response.
 """
 
 from dataclasses import replace
@@ -18,6 +20,8 @@ from sluiceway.schemas import FrozenModel, Json, Request, Text, Vectors
 MAY_BLAME_A_TEXT: frozenset[Kind] = frozenset({"too_large", "bad_request", "refusal"})
 # If this many texts in a row are each a bad request before any succeeds, the request is at fault.
 MAX_SUSPECTS = 8
+# It is final, since a model that overflows on a text does so every time.
+NOT_FINITE = Fault("invalid_response", "The vector is not finite numbers", is_final=True)
 
 
 class _Parts(FrozenModel):
@@ -50,21 +54,22 @@ class Embeddings:
             return None
         parts, sent = _parts(request, state), len(_next_texts(request, state))
         so_far = parts.vectors
-        if not fault:
-            vectors = _pack(response.vectors, so_far)
+        if not fault or fault == NOT_FINITE:
+            vectors = _pack(response.vectors or [b""] * sent, so_far)
             tokens = parts.input_tokens + response.tokens.input
-            changes: Json = {"size": 2 * sent, "vectors": vectors, "input_tokens": tokens}
+            changes: Json = {"size": 2 * sent, "input_tokens": tokens}
         elif not _may_blame_a_text(fault, so_far):
             return None
         elif sent > 1:
-            changes = {"size": sent // 2}
-        elif len(so_far.refused) + 1 == len(request.texts):  # Every text, so the job fails.
-            return None
+            vectors, changes = so_far, {"size": sent // 2}
         else:
             refused = so_far.refused | {so_far.count: fault.message}
             vectors = so_far.model_copy(update={"refused": refused})
-            changes = {"size": 1, "vectors": vectors, "cause": fault.kind}
-        return replace(state, parts=parts.model_copy(update=changes).model_dump(mode="json"))
+            changes = {"size": 1, "cause": fault.kind}
+        if len(vectors.refused) == len(request.texts):  # Every text, so the job fails.
+            return None
+        parts = parts.model_copy(update=changes | {"vectors": vectors})
+        return replace(state, parts=parts.model_dump(mode="json"))
 
     def needs_more(self, request: Request, state: RetryState) -> bool:
         return bool(state.parts and _next_texts(request, state))
@@ -72,11 +77,15 @@ class Embeddings:
     def answer(self, state: RetryState, response: Response, provider: ProviderSettings) -> Json:
         # The configured name, since equal providers of a pool may each report another.
         fields: Json = {"text": "", "model": provider.model}
-        if not state.parts:
-            return fields | {"embedding": _pack(response.vectors, Vectors(dimensions=0))}
-        parts = _Parts.model_validate(state.parts)
-        fields |= {"embedding": parts.vectors, "input_tokens": parts.input_tokens}
-        return fields | ({"degraded": True, "cause": parts.cause} if parts.cause else {})
+        if state.parts:
+            parts = _Parts.model_validate(state.parts)
+            vectors, cause = parts.vectors, parts.cause
+            fields["input_tokens"] = parts.input_tokens
+        else:
+            vectors, cause = _pack(response.vectors, Vectors(dimensions=0)), None
+        if vectors.refused:
+            fields |= {"degraded": True, "cause": cause or NOT_FINITE.kind}
+        return fields | {"embedding": vectors}
 
 
 def _parts(request: Request, state: RetryState) -> _Parts:
@@ -98,4 +107,6 @@ def _may_blame_a_text(fault: Fault, so_far: Vectors) -> bool:
 
 def _pack(rows: list[bytes], earlier: Vectors) -> Vectors:
     float32 = b"".join([earlier.float32, *rows])
-    return Vectors(dimensions=len(rows[0]) // 4, float32=float32, refused=earlier.refused)
+    empty = {at: NOT_FINITE.message for at, row in enumerate(rows, earlier.count) if not row}
+    dimensions = max(map(len, rows)) // 4 or earlier.dimensions
+    return Vectors(dimensions=dimensions, float32=float32, refused=earlier.refused | empty)

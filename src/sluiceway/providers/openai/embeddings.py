@@ -1,10 +1,12 @@
 """OpenAI's embeddings API."""
 
 import binascii
+import math
 from array import array
 from typing import Any
 
 from sluiceway.policy.calls import Call, Fault
+from sluiceway.policy.embeddings import NOT_FINITE
 from sluiceway.providers.lenient import as_object, as_objects
 from sluiceway.providers.openai.chat import ChatStream
 from sluiceway.providers.usage import read_usage
@@ -58,8 +60,10 @@ class Embeddings:
         elif wanted and size != wanted:
             problem = f"The provider ignores `dimensions`: it gave {size:,} in place of {wanted}"
             parsed.fault = Fault("bad_request", problem)
+        elif any(usable := [each if _is_finite(each) else b"" for each in vectors]):
+            parsed.vectors = usable
         else:
-            parsed.vectors = vectors
+            parsed.fault = NOT_FINITE
         return parsed
 
 
@@ -68,6 +72,15 @@ def _packed(vector: Any) -> bytes:
     try:
         if isinstance(vector, str):
             return binascii.a2b_base64(vector, strict_mode=True)
+        if None in vector:  # JSON has no NaN, so many servers write null.
+            vector = [math.nan] * len(vector)
         return array("f", vector).tobytes()
     except (ValueError, TypeError, OverflowError):
         return b""
+
+
+def _is_finite(float32: bytes) -> bool:
+    # NaN and the infinities end in one of two bytes. Looking for those is the quick test.
+    last_bytes = float32[3::4]
+    is_suspect = 0x7F in last_bytes or 0xFF in last_bytes
+    return not is_suspect or all(map(math.isfinite, array("f", float32)))
