@@ -1,14 +1,19 @@
 """A provider's account of a batch may be late, short or wrong. The ledger still bounds the bill."""
 
+import asyncio
 import json
 from collections import Counter
 
 import pytest
 
+from sluiceway import JobFailed
+from sluiceway.providers.openai.batches import OpenAIBatches
+from sluiceway.testing.simulator import vector_for
 from sluiceway.testing.simulator.batches import Batches
 from tests.support.batches import (
     BATCH_USD,
     LIVE_USD,
+    TIMEOUT,
     await_batches,
     both_vendors,
     check_books,
@@ -20,6 +25,8 @@ from tests.support.batches import (
 )
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.in_process
+
 DAY = 24 * 3600
 
 
@@ -29,6 +36,7 @@ class Misreport:
     def __init__(self):
         self.lines = lambda lines: lines
         self.batch = {}  # Members that replace those of each batch object.
+        self.is_stalled, self.downloads = False, 0
 
     def apply(self, reply):
         if isinstance(reply, str):
@@ -45,6 +53,9 @@ def misreport(monkeypatch):
 
     def play_wrongly(self, request, operation, handler, arguments):
         async def handle(*given):
+            misreport.downloads += operation == "results"
+            while operation == "results" and misreport.is_stalled:  # noqa: ASYNC110 - Two threads.
+                await asyncio.sleep(0.01)
             return misreport.apply(await handler(*given))
 
         return play(self, request, operation, handle, arguments)
@@ -73,9 +84,11 @@ def test_lines_that_come_twice_do_not_stand_in_for_missing_ones(stack, misreport
     check_uncertain(stack, queue_up(stack, lambda: submit(stack, 10)), 5)
 
 
-@both_vendors
-@pytest.mark.parametrize("counts", [None, {"total": 0, "completed": 0, "failed": 0}])
-def test_a_short_output_with_no_counts_is_uncertain(stack, misreport, kind, counts):
+@pytest.mark.parametrize(
+    ("kind", "counts"),
+    [("anthropic", None), ("openai", None), ("openai", {"total": 3, "completed": 2, "failed": 0})],
+)
+def test_a_short_output_is_uncertain(stack, misreport, kind, counts):
     misreport.lines, misreport.batch = lambda lines: lines[1:], {"request_counts": counts}
     start(stack, kind, provider={"max_outage": 0})
     check_uncertain(stack, queue_up(stack, lambda: submit(stack, 3)), 1)
@@ -166,9 +179,51 @@ def test_a_batch_whose_reply_was_lost_is_found_with_no_metadata_or_counts(stack,
     misreport.lines = lambda lines: []
     misreport.batch = {"metadata": None, "request_counts": None}
     stack.sim.script_batch("create", "network")
-    start(stack, kind, provider={"timeout": 0.5})
+    start(stack, kind)
     jobs = submit(stack, 1)
-    wait_until(lambda: stack.sim.batch_operations.count("results") >= 2)
+    wait_until(lambda: misreport.downloads or stack.sim.batch_operations.count("list") > 2)
+    stack.advance(TIMEOUT + 1)
+    before = misreport.downloads
+    wait_until(lambda: misreport.downloads >= before + 3)
     misreport.lines = lambda lines: [lines[0] | {"custom_id": "9" * 20}, *lines]
     assert [each.attempts for each in replies(jobs)] == [1]
+    check_books(stack)
+
+
+def test_a_text_whose_vector_is_not_finite_fails_alone(stack, misreport):
+    def overflow(lines):
+        for line in lines:
+            line["response"]["body"]["data"][0]["embedding"] = [float("nan")] * 8
+        return lines
+
+    misreport.lines = overflow
+    stack.sim.configure(dimensions=8)
+    start(stack, provider={"api": "embeddings"})
+    some, alone = (stack.client.submit(texts=each, batch=True) for each in (["a", "b"], ["c"]))
+
+    reply = some.result(60)
+    assert (reply.vectors, reply.batched) == ([None, vector_for("b", 8)], True)
+    assert (reply.degraded, reply.cause) == (True, "invalid_response")
+    with pytest.raises(JobFailed, match="not finite"):
+        alone.result(60)
+    assert len(stack.sim.requests) == 2
+
+
+def test_batches_that_end_together_are_downloaded_four_at_a_time(stack, misreport, monkeypatch):
+    def await_answers_in(count):
+        query = "SELECT count(*) FROM sluiceway_batches WHERE done > 0"
+        wait_until(lambda: stack.sql(query) == [(count,)], 30, f"{count} batches to be seen ended")
+
+    monkeypatch.setattr(OpenAIBatches, "max_lines", 1)
+    misreport.is_stalled = True
+    start(stack)
+    jobs = submit(stack, 5)
+    await_answers_in(5)
+    # While one more is packed, sent and polled, the fifth has had time to begin its download.
+    jobs += submit(stack, 1, "Later")
+    await_answers_in(6)
+
+    assert misreport.downloads == 4
+    misreport.is_stalled = False
+    assert all(reply.batched for reply in replies(jobs))
     check_books(stack)

@@ -1,7 +1,6 @@
 """Jobs that go through a provider's batch API."""
 
 import json
-import time
 from collections import Counter
 from decimal import Decimal
 
@@ -9,17 +8,14 @@ import pytest
 from pydantic import BaseModel
 
 from sluiceway import InvalidRequest, JobFailed
-from sluiceway.providers.openai.batches import OpenAIBatches
 from sluiceway.testing.simulator import Answer, Raw, Usage, vector_for
 from sluiceway.worker.batches import packing
 from tests.support.api import Server, says
 from tests.support.batches import (
     BATCH_USD,
     LIVE_USD,
-    QUICK,
     both_vendors,
     check_books,
-    configure,
     queue_up,
     replies,
     start,
@@ -32,7 +28,10 @@ from tests.support.operator import await_state, report, sluiceway
 from tests.support.stack import PENNY
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.in_process
+
 DAY = 24 * 3600
+DEADLINE, MARGIN = 600, 300  # The tests skip the clock, and so never race these.
 
 
 class Label(BaseModel):
@@ -41,6 +40,21 @@ class Label(BaseModel):
 
 def listed(stack):
     return json.loads(sluiceway("batches", "--json").stdout)
+
+
+def withdraw_for_the_deadline(stack):
+    stack.advance(DEADLINE - MARGIN)
+    wait_until(lambda: "cancel" in stack.sim.batch_operations, 30, "the batch to be withdrawn")
+
+
+def await_a_round_of_packing(stack, provider="main"):
+    """Wait until the packer has looked at every job that now waits for this provider.
+
+    It comes to a low job last. This one is too dear for a batch, so it goes live and fails there.
+    """
+    dear = {"priority": "low", "account": "probe", "max_tokens": 10_000, "route": provider}
+    (probe,) = queue_up(stack, lambda: submit(stack, 1, "Probe", **dear), [provider])
+    await_state(probe, "failed")
 
 
 @pytest.mark.on_both_databases
@@ -164,8 +178,10 @@ def test_an_expired_batch_keeps_what_it_finished(stack, kind):
 @both_vendors
 def test_a_deadline_withdraws_its_own_batch_and_no_other(stack, kind):
     stack.sim.configure(batch_share=0.6)
-    start(stack, kind)
-    jobs = queue_up(stack, lambda: submit_due(stack, 10, deadline=8) + submit(stack, 5, "Later"))
+    start(stack, kind, batches={"margin": MARGIN})
+    jobs = queue_up(stack, lambda: submit_due(stack, 10, DEADLINE) + submit(stack, 5, "Later"))
+    wait_for_lines(stack, 9)
+    withdraw_for_the_deadline(stack)
     assert Counter(each.batched for each in replies(jobs[:10])) == {True: 6, False: 4}
     assert sorted((each.size, each.status) for each in stack.sim.batches) == [
         (5, "in_progress"),
@@ -177,10 +193,13 @@ def test_a_deadline_withdraws_its_own_batch_and_no_other(stack, kind):
     check_books(stack)
 
 
-def test_when_the_provider_is_slow_to_withdraw_the_deadline_is_met_and_both_are_booked(stack):
+def test_when_the_provider_is_slow_to_withdraw_the_deadline_is_met_and_both_are_recorded(stack):
     stack.sim.configure(batch_share=0.6, batch_cancel_latency=600)
-    start(stack)
-    jobs = queue_up(stack, lambda: submit_due(stack, 5, deadline=7))
+    start(stack, batches={"margin": MARGIN})
+    jobs = queue_up(stack, lambda: submit_due(stack, 5, DEADLINE))
+    wait_for_lines(stack, 3)
+    withdraw_for_the_deadline(stack)
+    stack.advance(MARGIN * 2 / 3)
     assert not any(each.batched for each in replies(jobs))
     assert stack.client.usage().held_usd > 0
     stack.sim.advance(600)
@@ -189,10 +208,13 @@ def test_when_the_provider_is_slow_to_withdraw_the_deadline_is_met_and_both_are_
     assert costs == {LIVE_USD + BATCH_USD: 3, LIVE_USD: 2}
 
 
-def test_a_line_that_is_booked_during_its_jobs_live_call_counts_in_the_jobs_cost(stack):
+def test_a_line_that_is_recorded_during_its_jobs_live_call_counts_in_the_jobs_cost(stack):
     stack.sim.configure(batch_share=0.5, batch_cancel_latency=600, latency=1.5)
-    start(stack, batches={"margin": 9})
-    jobs = queue_up(stack, lambda: submit_due(stack, 2, deadline=14))
+    start(stack, batches={"margin": MARGIN})
+    jobs = queue_up(stack, lambda: submit_due(stack, 2, DEADLINE))
+    wait_for_lines(stack, 1)
+    withdraw_for_the_deadline(stack)
+    stack.advance(MARGIN * 2 / 3)
     wait_until(lambda: stack.sim.totals.in_flight == 2, 30, "the live calls")
     stack.sim.advance(600)
     replies(jobs)
@@ -200,7 +222,7 @@ def test_a_line_that_is_booked_during_its_jobs_live_call_counts_in_the_jobs_cost
     assert sorted(job.info().cost_usd for job in jobs) == [LIVE_USD, LIVE_USD + BATCH_USD]
 
 
-def test_cancelled_jobs_withdraw_their_batch_and_what_ran_is_booked(stack):
+def test_cancelled_jobs_withdraw_their_batch_and_what_ran_is_recorded(stack):
     stack.sim.configure(batch_share=0.5)
     start(stack)
     jobs = queue_up(stack, lambda: submit(stack, 4))
@@ -232,7 +254,7 @@ def test_holds_stay_within_the_share_in_fair_order_while_live_jobs_go_on(stack):
     jobs = queue_up(stack, lambda: submit(stack, 8, account="a") + submit(stack, 2, account="b"))
     wait_until(lambda: stack.sim.batches)
     assert not stack.client.submit("Live").result(20).batched
-    time.sleep(1)  # Long enough for a second batch, which there must not be.
+    await_a_round_of_packing(stack)
     held = {name: each.held_usd for name, each in stack.client.usage(by="account").items()}
     assert held == {"a": Decimal("0.01"), "b": Decimal("0.01"), "default": 0}
     stack.sim.configure(batch_share=1)
@@ -240,14 +262,10 @@ def test_holds_stay_within_the_share_in_fair_order_while_live_jobs_go_on(stack):
     assert max(each.size for each in stack.sim.batches) == 4
 
 
-def _four_lines_a_batch():
-    OpenAIBatches.max_lines, packing.READ_AT_ONCE = 4, 3
-
-
-def test_an_account_that_has_used_its_share_does_not_hide_the_jobs_behind_it(stack):
+def test_an_account_that_has_used_its_share_does_not_hide_the_jobs_behind_it(stack, monkeypatch):
+    monkeypatch.setattr(packing, "READ_AT_ONCE", 3)
     stack.sim.configure(batch_share=0)
-    configure(stack, provider=PENNY, budget={"accounts": {"a": {"daily_usd": "0.02"}}})
-    stack.worker(alter=_four_lines_a_batch)
+    start(stack, provider=PENNY, budget={"accounts": {"a": {"daily_usd": "0.02"}}})
 
     def both():
         return submit(stack, 8, account="a") + submit(stack, 1, account="b", priority="low")
@@ -256,23 +274,6 @@ def test_an_account_that_has_used_its_share_does_not_hide_the_jobs_behind_it(sta
     wait_until(lambda: sum(each.size for each in stack.sim.batches) == 3)
     held = {name: each.held_usd for name, each in stack.client.usage(by="account").items()}
     assert held == {"a": Decimal("0.01"), "b": Decimal("0.005")}
-
-
-def test_batches_that_end_together_are_downloaded_four_at_a_time(stack):
-    stack.sim.configure(batch_share=0)
-    stack.sim.script_batch("results", *[Answer(delay=2)] * 4)
-    configure(stack)
-    stack.worker(alter=_four_lines_a_batch)
-    jobs = queue_up(stack, lambda: submit(stack, 24))
-    wait_until(lambda: sum(each.size for each in stack.sim.batches) == 24)
-
-    ended_at = time.monotonic()
-    stack.sim.configure(batch_share=1)
-    wait_until(lambda: stack.sim.batch_operations.count("results") > 4)
-
-    assert time.monotonic() - ended_at >= 2
-    assert all(reply.batched for reply in replies(jobs))
-    check_books(stack)
 
 
 def test_the_batches_of_two_providers_keep_to_one_share(stack):
@@ -285,7 +286,8 @@ def test_the_batches_of_two_providers_keep_to_one_share(stack):
 
     queue_up(stack, on_both, providers)
     wait_until(lambda: stack.sim.batches)
-    time.sleep(1)  # Long enough for the other's batch.
+    for name in providers:
+        await_a_round_of_packing(stack, name)
     assert stack.client.usage().held_usd == Decimal("0.02")
 
 
@@ -300,7 +302,7 @@ def test_jobs_leave_a_provider_that_fails_over_or_has_lost_its_batch_api(stack):
 
     sluiceway("pause", "main")
     (left,) = wait_for_batch(stack, submit(stack, 1, "Left"))
-    worker.stop()
+    worker.close()
     providers["main"]["batch"] = False
     start(stack, **settings)
     sluiceway("resume", "main")
@@ -321,19 +323,21 @@ def test_a_pause_does_not_strand_a_job_that_was_taken_out_of_its_batch(stack):
 
 
 def test_jobs_that_keep_falling_due_do_not_stop_the_packing_of_others(stack):
-    start(stack)
-    stack.client.submit("Shows how quick a live call is.").result(20)
+    start(stack, batches={"margin": MARGIN})
     sluiceway("pause", "main")
-    held = [stack.client.submit("Hi.", batch=True, account="a", entity=str(n)) for n in range(250)]
-    wait_for_batch(stack, held + submit(stack, 1, account="b"))
-    sluiceway("pause", "--account", "a")
-    # From now on one of these falls due in every tick, for ten seconds.
-    deadline = f"{time.time() + QUICK['margin']} + 0.04 * CAST(entity AS integer)"
-    stack.sql(f"UPDATE sluiceway_jobs SET deadline_at = {deadline} WHERE account = 'a'")
+    due, other = wait_for_batch(stack, submit(stack, 2))
+    # The database ignores each attempt to send this job live, so it is due in every tick.
+    stack.sql("CREATE FUNCTION skip() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END'")
+    stack.sql(
+        "CREATE TRIGGER skip BEFORE UPDATE ON sluiceway_jobs FOR EACH ROW "
+        "WHEN (OLD.deadline_at IS NOT NULL) EXECUTE FUNCTION skip()"
+    )
+    deadline = stack.now() + MARGIN
+    stack.sql("UPDATE sluiceway_jobs SET deadline_at = :at WHERE id = :id", at=deadline, id=due.id)
     sluiceway("resume", "main")
 
-    wait_until(lambda: stack.sim.batches)
-    assert stack.sql("SELECT id FROM sluiceway_jobs WHERE line = 'batch:main' AND account = 'a'")
+    assert other.result(60).batched
+    assert due.status() == "waiting"
 
 
 def test_a_spent_budget_fails_the_rest_and_is_never_passed(stack):
@@ -367,7 +371,7 @@ def test_batches_keep_to_the_enqueued_tokens_that_are_set(stack):
 def test_a_refusal_that_may_pass_is_waited_out_and_one_that_lasts_sends_jobs_live(stack):
     stack.sim.script_batch("upload", "unavailable")
     stack.sim.script_batch("create", "rate_limit", "rate_limit")
-    start(stack, provider={"max_outage": 0.3})
+    start(stack, provider={"max_outage": 0})
     (reply,) = replies(submit(stack, 1))
     assert (reply.batched, reply.attempts) == (True, 1)
     stack.sim.script_batch("create", *[Raw.error(404, "No batches here")] * 100)
@@ -385,7 +389,7 @@ def test_an_open_batch_is_read_and_priced_as_it_was_packed(stack):
     worker = start(stack, providers=providers({}, {"model": "old"}))
     jobs = [*submit(stack, 1), stack.client.submit(texts=["Text"], batch=True)]
     wait_until(lambda: [each["state"] for each in listed(stack)] == ["running"] * 2)
-    worker.stop()
+    worker.close()
     dearer = {"model": "new", "price": {"input": 50, "output": 50}}
     start(stack, providers=providers(dearer | {"api": "responses"}, dearer))
     stack.sim.configure(batch_share=1)
@@ -402,7 +406,7 @@ def test_status_names_a_batch_whose_provider_is_gone_and_one_with_batch_off_coll
     worker = start(stack)
     kept, cancelled, late = queue_up(stack, lambda: submit(stack, 3))
     (batch,) = wait_until(lambda: [each for each in listed(stack) if each["state"] == "running"])
-    worker.stop()
+    worker.close()
 
     worker = start(stack, providers={"renamed": stack.provider()})
     (problem,) = report("status", "--check", exit_code=1)["problems"]
@@ -411,7 +415,7 @@ def test_status_names_a_batch_whose_provider_is_gone_and_one_with_batch_off_coll
     stack.sql("UPDATE sluiceway_jobs SET deadline_at = 1 WHERE id = :id", id=late.id)
     await_state(late, "failed")
     assert (late.info().error, cancelled.status()) == ("deadline", "cancelled")
-    worker.stop()
+    worker.close()
 
     start(stack, provider={"batch": False})
     assert report("status", "--check")["ok"]

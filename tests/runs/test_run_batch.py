@@ -23,6 +23,7 @@ def analyst(tmp_path):
         yield analyst
 
 
+@pytest.mark.slow
 def test_a_killed_run_collects_its_batch_even_after_its_deadline(analyst):
     sim, command = analyst.sim, ["run", "in.jsonl", "--batch", "--run", "night", "-o", "out.jsonl"]
     sim.configure(batch_share=0)

@@ -7,7 +7,8 @@ import pytest
 from tests.support.operator import sluiceway
 from tests.support.waiting import wait_until
 
-QUICK = {"linger": 0.3, "poll": 0.1, "margin": 3}
+QUICK = {"linger": 0.2, "poll": 0.1, "margin": 3}
+TIMEOUT = 60
 LIVE_USD = Decimal("0.000011")  # The simulator's 10 tokens in and 20 out, at the stack's price.
 BATCH_USD = LIVE_USD / 2
 
@@ -15,7 +16,7 @@ both_vendors = pytest.mark.parametrize("kind", ["openai", "anthropic"])
 
 
 def configure(stack, kind="openai", batches=None, provider=None, **settings):
-    provider = {"kind": kind, "timeout": 5} | (provider or {})
+    provider = {"kind": kind, "timeout": TIMEOUT} | (provider or {})
     stack.configure(provider, batches=QUICK | (batches or {}), **settings)
 
 
@@ -49,8 +50,9 @@ def queue_up(stack, submitting, providers=("main",)):
 
 
 def wait_for_batch(stack, jobs):
-    query = "SELECT count(*) FROM sluiceway_jobs WHERE line LIKE 'batch:%' AND state = 'waiting'"
-    wait_until(lambda: stack.sql(query) == [(len(jobs),)], 60, "all jobs to wait for a batch")
+    query = "SELECT id FROM sluiceway_jobs WHERE line LIKE 'batch:%' AND state = 'waiting'"
+    wanted = {(job.id,) for job in jobs}
+    wait_until(lambda: wanted <= set(map(tuple, stack.sql(query))), 60, "jobs to wait for a batch")
     return jobs
 
 
@@ -60,6 +62,12 @@ def replies(jobs):
 
 def wait_for_lines(stack, count):
     wait_until(lambda: sum(each.ran for each in stack.sim.batches) >= count, 30, "lines to run")
+
+
+def time_out_the_creation(stack, number):
+    """Wait until this request to create a batch has failed, and skip the time allowed for it."""
+    wait_until(lambda: stack.sim.batch_operations.count("create") == number)
+    stack.advance(TIMEOUT + 1)
 
 
 def await_batches(stack):
