@@ -71,7 +71,7 @@ def test_another_programs_batch_of_the_same_size_is_left_alone(stack):
     stack.sim.script_batch("create", "bad_gateway")
     start(stack, "anthropic")
     jobs = submit(stack, 1)
-    time_out_the_creation(stack, 1)
+    time_out_the_creation(stack, 2)  # The first was theirs.
     assert replies(jobs)[0].text.endswith("Ticket 0.")
     wait_until(lambda: stack.sim.stored == [theirs.id])
 

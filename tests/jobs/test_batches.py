@@ -317,6 +317,7 @@ def test_a_pause_does_not_strand_a_job_that_was_taken_out_of_its_batch(stack):
     # As if a worker had died while it looked at the job's deadline.
     died = "line = 'batch:main+over', turn = NULL, state = 'running', lease = 'x', lease_until = 1"
     stack.sql(f"UPDATE sluiceway_jobs SET {died}, published_at = NULL")
+    stack.tick()
     await_state(job, "waiting")
     sluiceway("resume", "--account", "a")
     assert job.result(20).batched
@@ -455,6 +456,7 @@ def test_a_batch_that_waits_out_a_refusal_is_not_bought_after_a_cancel_or_a_paus
     check_books(stack)
 
 
+@pytest.mark.slow
 def test_an_http_caller_asks_for_a_batch_by_a_header(stack):
     start(stack)
 

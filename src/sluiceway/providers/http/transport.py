@@ -1,7 +1,8 @@
 """HTTP to one provider: its address and headers, pooled connections, and replies of bounded size.
 
-No vendor's SDK is used here. They rebuild each request, retry on their own, and send the keys in
-the environment to any address.
+No vendor's SDK is used, not even for files and batches. The SDKs read an error's body whole however
+large it is, retry on their own, and send keys and headers from the environment to any address.
+Guarding against that takes more code than they replace.
 """
 
 import json
