@@ -2,6 +2,7 @@
 
 import base64
 import json
+from collections import Counter
 from dataclasses import replace
 from decimal import Decimal
 
@@ -471,7 +472,7 @@ def test_anthropics_usage_and_endings():
         return read(adapter("anthropic"), body, headers={"request-id": "req_1"})
 
     response = ended("end_turn")
-    assert response.tokens == Tokens(15, 20, cache_write=5, reasoning=7, cache_write_1h=3)
+    assert response.tokens == Tokens(15, 20, cache_write=5, reasoning=7, cache_write_long=3)
     assert (response.service_tier, response.surcharge) == ("fast", Decimal("1.1"))
     assert (response.finish_reason, response.request_id) == ("stop", "req_1")
     assert ended("model_context_window_exceeded").finish_reason == "length"
@@ -493,17 +494,28 @@ anything = st.recursive(
 objects = st.dictionaries(words, anything, max_size=4)
 
 
-@settings(max_examples=40)
-@given(objects, objects)
-def test_no_call_and_no_reply_raises_anything_else(first, second):
-    kinds = ["message_start", "content_block_start", "content_block_delta", "content_block_stop"]
-    events = [{"content_block": first, "delta": second, "type": kind} for kind in kinds]
-    events += [{"choices": [{"delta": first, "logprobs": second}]}, first]
-    turn = first | {"role": "assistant", "content": [second], "tool_calls": [second]}
-    for wire in (adapter("anthropic"), adapter(), adapter(api="responses")):
-        reply_of(streamed(wire, events)[1])
-        reply_of(read(wire, {"content": [first, second], "output": [first, second]}))
-        try:
-            json.dumps(wire.prepare(Call([turn, turn | {"role": "user"}], 1, second)))
-        except Unsupported as refused:
-            assert "`" in str(refused)
+def test_no_call_and_no_reply_raises_anything_else():
+    wires, prepared = (adapter("anthropic"), adapter(), adapter(api="responses")), Counter()
+
+    @settings(max_examples=40)
+    @given(objects, objects)
+    def check(first, second):
+        kinds = ["content_block_start", "content_block_delta", "content_block_stop"]
+        parts = {"content_block": first, "delta": second}
+        events = [parts | {"type": kind} for kind in ["message_start", *kinds]]
+        events += [{"choices": [{"delta": first, "logprobs": second}]}, first]
+        turn = first | {"role": "assistant", "content": [second], "tool_calls": [second]}
+        call_ = second | {"function": first}  # Anthropic takes no other kind.
+        for wire in wires:
+            reply_of(streamed(wire, events)[1])
+            reply_of(read(wire, {"content": [first, second], "output": [first, second]}))
+            read(wire, {"usage": first, "tool_usage": second})
+            for each in (turn, turn | {"tool_calls": [call_]}):
+                try:
+                    json.dumps(wire.prepare(Call([each, each | {"role": "user"}], 1, second)))
+                    prepared[wire] += 1
+                except Unsupported as refused:
+                    assert "`" in str(refused)
+
+    check()
+    assert min(prepared[wire] for wire in wires) >= 20

@@ -13,7 +13,7 @@ from sluiceway.policy.calls import Call, Overrun, Response, Tokens
 from sluiceway.policy.money import to_usd
 from sluiceway.policy.prices import PriceList
 from sluiceway.policy.tokens import estimate_input
-from sluiceway.providers.pricing import DailyPrices, price_list
+from sluiceway.providers.pricing import CurrentPrices, price_list
 
 USUAL = {"input": "0.10", "cached_input": "0.01", "output": "0.50"}
 LOCAL = "http://127.0.0.1:1/v1"
@@ -208,10 +208,10 @@ def test_a_regional_endpoint_costs_a_tenth_more():
 def test_a_published_price_is_looked_up_again_each_day():
     clock = [datetime(2026, 7, 29, 23, 59, tzinfo=UTC).timestamp()]
     provider = ProviderSettings(kind="openai", model="gpt-5.6-luna", api_key="k")
-    daily = DailyPrices("main", provider, lambda: clock[0])
-    before = cost(daily.today(), Tokens(1000))
+    daily = CurrentPrices("main", provider, lambda: clock[0])
+    before = cost(daily.now(), Tokens(1000))
     clock[0] += 120
-    assert (before, cost(daily.today(), Tokens(1000))) == (Decimal("0.001"), Decimal("0.0002"))
+    assert (before, cost(daily.now(), Tokens(1000))) == (Decimal("0.001"), Decimal("0.0002"))
 
 
 @pytest.mark.parametrize("price", [None, {"input": 5, "output": 25}])
@@ -221,7 +221,7 @@ def test_anthropics_cache_is_priced_by_its_lifetime_and_held_for(price):
         {},
         {"cached": 1000},
         {"cache_write": 1000},
-        {"cache_write": 1000, "cache_write_1h": 1000},
+        {"cache_write": 1000, "cache_write_long": 1000},
     ]
     assert [cost(listed, Tokens(1000, **part)) * 1000 for part in parts] == [5, 0.5, 6.25, 10]
     assert cost(listed, Tokens(1000), "batch") == Decimal("0.0025")

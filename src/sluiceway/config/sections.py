@@ -48,7 +48,7 @@ class Section(FrozenModel):
 
 
 class Rates(Section):
-    """USD per million tokens. A part with no rate of its own is charged as input or output."""
+    """USD per million tokens. A part with no rate of its own follows that of input or output."""
 
     input: Dollars
     output: Dollars
@@ -62,6 +62,9 @@ class LongContext(Rates):
 
 
 class Price(Rates):
+    audio_input: Dollars | None = None  # Unset, a request with audio is refused.
+    audio_output: Dollars | None = None
+    per_1000_calls: dict[str, Dollars] = Field(default_factory=dict)  # By a hosted tool's name.
     long_context: LongContext | None = None
     tiers: dict[str, Dollars] = Field(
         default_factory=lambda: {"flex": Decimal("0.5"), "priority": Decimal(2)}
@@ -149,6 +152,8 @@ class ProviderSettings(Section):
         }
         if kind == "anthropic":  # Its imitators ignore a schema without a word.
             defaults["schema_mode"] = "native" if name == "anthropic" else "prompt"
+        if name == "llamacpp" and given.get("api") == "responses":  # So does llama.cpp there.
+            defaults["schema_mode"] = "prompt"
         if given.get("api") == "embeddings":  # It has no output to hold, count or price.
             given = given | {"max_output_tokens": 0, "reasoning_allowance": 0}
             if isinstance(given.get("price"), dict):

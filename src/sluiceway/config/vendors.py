@@ -39,7 +39,9 @@ class Vendor:
     reasoning_allowance: int = 0
     low_detail_tokens: int = 3_000  # The most that an image with `detail: "low"` is billed as.
     cost_member: str | None = None  # The member of `usage` that says what the call cost.
-    cache_rates: Mapping[str, Decimal] = field(default_factory=dict)  # As multiples of input.
+    waives_refusals: bool = False  # It bills only some of the refusals that precede any output.
+    cache_read_factor: Decimal = Decimal(1)  # On the input rate, if a `price` has no such rate.
+    per_1000_calls: Mapping[str, int | Decimal] = field(default_factory=dict)  # Fees, in USD.
 
     errors: Mapping[str, Kind] = field(default_factory=dict)  # By error code or HTTP status.
 
@@ -53,6 +55,12 @@ VENDORS = {
         regional_hosts=("*.api.openai.com",),
         tpm_counts="larger",
         cap_name="max_completion_tokens",
+        per_1000_calls={
+            "web_search": 10,
+            "file_search": Decimal("2.5"),
+            "mcp": 0,
+            "tool_search": 0,
+        },
     ),
     "azure": Vendor(
         hosts=("*.azure.com", "*.azure.us", "*.azure.cn", "*.azure-api.net"),
@@ -67,7 +75,9 @@ VENDORS = {
         schema_mode="prompt",
         members=("cache_control",),
         low_detail_tokens=5_000,  # It has no such setting.
-        cache_rates={"cached_input": Decimal("0.1"), "cache_write": Decimal("1.25")},
+        waives_refusals=True,
+        cache_read_factor=Decimal("0.1"),
+        per_1000_calls={"web_search": 10, "web_fetch": 0, "mcp_toolset": 0, "tool_search_tool": 0},
         errors={"enforced_spend_limit_reached": "quota", "billing_error": "quota"},
     ),
     "gemini": Vendor(
@@ -103,6 +113,8 @@ VENDORS = {
         catalogue="openrouter",
         members=("reasoning", "reasoning_details", "cache_control"),
         cost_member="cost",
+        # Only for holds, since its reported cost includes the fees.
+        per_1000_calls={"web_search": 50, "response-healing": 0, "context-compression": 0},
         errors={
             "in_flight_budget_exhausted": "rate_limit",
             "weight_exceeds_budget": "too_large",

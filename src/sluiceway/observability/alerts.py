@@ -29,6 +29,7 @@ class Alerts:
         self._url = url
         self._sender = Batcher("sluiceway-alerts")
         self._closing = threading.Event()
+        self._unpriced_quiet_until: dict[str, float] = {}  # By provider.
 
     def budgets(self, alerts: Iterable[Alert]) -> None:
         for event, budget in alerts:
@@ -50,6 +51,18 @@ class Alerts:
     def breaker_open(self, provider: str, kind: Kind) -> None:
         text = f"The breaker of {provider} opened, after failures of kind {kind}"
         self._raise("breaker_open", text, provider=provider, kind=kind)
+
+    def unpriced(self, provider: str, keys: list[str]) -> None:
+        """Say which keys a provider's `price` lacks. Each worker does so at most once an hour."""
+        if (now := time.monotonic()) < self._unpriced_quiet_until.get(provider, now):
+            return
+        self._unpriced_quiet_until[provider] = now + 3600
+        missing = ", ".join(keys)
+        text = (
+            f"The provider {provider} billed for something that has no price, so such calls are"
+            f" recorded as uncertain. Its `price` needs: {missing}"
+        )
+        self._raise("unpriced", text, provider=provider, missing=missing)
 
     def close(self) -> None:
         """Give each alert that is still unsent one last try."""

@@ -49,6 +49,8 @@ class Observer:
         if fault := record.response.fault:
             details = _details(job, provider, fault.kind)
             log.info("Attempt %d failed: %s", record.number, _as_text(details), extra=details)
+        if record.price and "unpriced" in record.price:
+            self._alerts.unpriced(provider, record.price["unpriced"])
         if record.cost > hold:
             log.warning(
                 "%s billed %s, more than the %s that was held, so a budget may have been passed",

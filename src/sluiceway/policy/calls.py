@@ -27,14 +27,16 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Tokens:
-    """Cached and cache-write tokens are parts of `input`, and reasoning is part of `output`."""
+    """A call's tokens. Every other count is a part of `input` or of `output`."""
 
     input: int = 0
     output: int = 0
     cached: int = 0
     cache_write: int = 0
     reasoning: int = 0
-    cache_write_1h: int = 0  # The part of `cache_write` that is kept for an hour, at a higher rate.
+    cache_write_long: int = 0  # The part of `cache_write` that is kept longer, at a higher rate.
+    audio_input: int = 0
+    audio_output: int = 0
 
 
 class Overrun(NamedTuple):
@@ -42,6 +44,7 @@ class Overrun(NamedTuple):
 
     tokens: int = 0  # Of output, beyond the cap.
     percent: int = 100  # Of the listed rates.
+    tier_percent: int = 100  # Of the default tier's rates, for a call that named no tier.
 
 
 NO_OVERRUN = Overrun()
@@ -75,6 +78,9 @@ class Response:
     model: str | None = None
     request_id: str | None = None
     tokens: Tokens = Tokens()
+    compactions: tuple[Tokens, ...] = ()  # Summaries of the context, each billed as a call apart.
+    # What else the reply counted, by name: uses of hosted tools, and counts that we do not know.
+    counts: dict[str, int] = field(default_factory=dict)
     service_tier: str | None = None
     surcharge: Decimal = Decimal(1)  # A factor on every rate, as for inference in one region.
     cost: int | None = None  # In nano-dollars, if the provider reported it.

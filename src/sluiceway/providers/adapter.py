@@ -12,6 +12,7 @@ from sluiceway.config.sections import ProviderSettings
 from sluiceway.config.vendors import VENDORS
 from sluiceway.policy import structured
 from sluiceway.policy.calls import Call, Fault, Response, Tokens
+from sluiceway.providers import usage
 from sluiceway.providers.anthropic.messages import VERSION, Messages
 from sluiceway.providers.http import limits
 from sluiceway.providers.http.errors import translate
@@ -20,7 +21,6 @@ from sluiceway.providers.openai.chat import Chat
 from sluiceway.providers.openai.embeddings import Embeddings
 from sluiceway.providers.openai.responses import Responses
 from sluiceway.providers.redaction import Redactor, api_key, configured_headers, storable
-from sluiceway.providers.usage import read_cost, read_usage
 from sluiceway.providers.wire import ParsedReply, WireFormat
 from sluiceway.schemas import Billing, Json
 
@@ -90,13 +90,13 @@ class Adapter:
             fault = translate(status, parsed.error, headers, time.time(), self._vendor)
             has_worked = parsed.text or parsed.tool_calls or parsed.members
             billing = "uncertain" if has_worked else "rejected"
-            return self._response(billing, fault, parsed, body, headers)
+            return self._response(billing, fault, parsed, request, body, headers)
         if parsed.tool_calls and parsed.finish_reason in ("", "stop"):
             parsed.finish_reason = "tool_calls"
         if structured.is_wrapper(schema := wire.schema_of(request)):
             parsed.text = structured.unwrapped(parsed.text)
         unusable = _unusable(parsed, has_schema=schema is not None)
-        return self._response("uncertain", unusable, parsed, body, headers)
+        return self._response("uncertain", unusable, parsed, request, body, headers)
 
     def failed(
         self,
@@ -106,8 +106,8 @@ class Adapter:
         headers: limits.Headers | None = None,
     ) -> Response:
         """A call that gave no answer. It is billed after all if `body` reports usage."""
-        parsed = ParsedReply(tokens=read_usage(as_object(body).get("usage")))
-        return self._response(billing, fault, parsed, body, headers or {})
+        parsed = ParsedReply(tokens=usage.read_usage(as_object(body).get("usage")))
+        return self._response(billing, fault, parsed, {}, body, headers or {})
 
     def _needs_responses(self, call: Call) -> bool:
         if not self._may_switch or not call.params.get("tools"):
@@ -128,12 +128,17 @@ class Adapter:
         unless_billed: Billing,
         fault: Fault | None,
         parsed: ParsedReply,
+        request: Json,
         body: Any,
         headers: limits.Headers,
     ) -> Response:
         fields = as_object(body)
         request_id = next(filter(None, map(headers.get, REQUEST_ID_HEADERS)), fields.get("id"))
-        cost = read_cost(fields.get("usage"), self._vendor)
+        cost, counts = usage.read_cost(fields, self._vendor), usage.read_counts(fields, request)
+        tokens = parsed.tokens or Tokens()
+        if as_object(request.get("prompt_cache_options")).get("ttl") == "12h":
+            # That lifetime applies to every write, also if the usage does not split them.
+            tokens = replace(tokens, cache_write_long=tokens.cache_write_long or tokens.cache_write)
         return Response(
             billing="billed" if parsed.tokens or cost else unless_billed,
             fault=fault and replace(fault, message=self._redact.line(fault.message, MAX_MESSAGE)),
@@ -146,9 +151,11 @@ class Adapter:
             finish_reason=self._label(parsed.finish_reason),
             model=self._label(fields.get("model")),
             request_id=self._label(request_id),
-            tokens=parsed.tokens or Tokens(),
-            service_tier=self._label(parsed.service_tier),
-            surcharge=parsed.surcharge,
+            tokens=tokens,
+            compactions=usage.read_compactions(fields),
+            counts={self._label(name) or "unnamed": count for name, count in counts.items()},
+            service_tier=self._label(usage.read_tier(fields)),
+            surcharge=usage.read_surcharge(fields),
             cost=cost,
             limits=limits.stated(headers, self._vendor),
             body=storable(body, self._redact.text),
@@ -192,6 +199,6 @@ def _unusable(parsed: ParsedReply, has_schema: bool) -> Fault | None:
         return Fault("refusal", "The provider's content filter stopped the answer")
     if parsed.finish_reason == "length" and (has_schema or parsed.tool_calls or not has_text):
         return structured.CUT_OFF
-    if not (has_text or parsed.tool_calls or parsed.fault or parsed.finish_reason == "pause_turn"):
+    if not (has_text or parsed.tool_calls or parsed.fault):
         return Fault("invalid_response", "The reply holds no text and no tool call")
     return parsed.fault

@@ -4,7 +4,6 @@ import json
 import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from decimal import Decimal
 from typing import Any, Protocol
 
 from sluiceway.policy.calls import Call, Fault, Tokens, Unsupported
@@ -25,8 +24,6 @@ class ParsedReply:
     vectors: list[bytes] = field(default_factory=list)
     finish_reason: str = ""
     tokens: Tokens | None = None
-    service_tier: str = ""
-    surcharge: Decimal = Decimal(1)
     refusal: str = ""
     error: Any = None  # As the provider reported it.
     fault: Fault | None = None  # One that it did not report.

@@ -173,7 +173,7 @@ class Limiter:
             return BreakerUpdate()
         try:
             return BreakerUpdate(**json.loads(await self._redis.call(command)))
-        except RedisError:  # The call must still be booked.
+        except RedisError:  # The call must still be recorded.
             return BreakerUpdate()
 
     def give_back(self, permit: Permit) -> None:
@@ -244,7 +244,7 @@ def _state(answer: bytes) -> LimiterState:
 
 
 def _keys(provider: str) -> list[str]:
-    """The keys of its state, its permits and its backlog. Older workers share them by name."""
+    """The keys of its state, its permits and its backlog."""
     return [f"sluiceway:{part}:{provider}" for part in ("provider", "places", "backlog")]
 
 

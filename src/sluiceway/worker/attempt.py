@@ -152,10 +152,14 @@ class Attempts:
 def prepare(
     execution: Execution, model: Model, overrun: Overrun = NO_OVERRUN, tier: str | None = None
 ) -> tuple[Json, Hold]:
-    """The body of the job's next call, and the hold that must be granted before it is sent."""
+    """The body of the job's next call, and the hold that must be granted before it is sent.
+
+    Raises `Unsupported` for a part of the call that the provider cannot take or we cannot price.
+    """
     job = execution.job
     call = model.call(job.request, execution.messages(), job.progress)
     body = model.provider.prepare(call)
+    model.prices.check(call)
     return body, Hold(
         job.id,
         job.lease,
@@ -172,9 +176,15 @@ def prepare(
 def charge(
     job: ClaimedJob, model: Model, response: Response, latency_ms: int | None
 ) -> AttemptRecord:
-    """Price the response to the job's latest attempt, and add that to the job's cost."""
+    """Price the response to the job's latest attempt, and add that to the job's cost.
+
+    A response with a count that has no price is uncertain, so its whole hold counts as spent.
+    """
     if response.billing != "billed":
         return AttemptRecord(job.id, job.attempts, response, latency_ms=latency_ms)
+    if keys := model.prices.unpriced(response):
+        response = replace(response, billing="uncertain")
+        return AttemptRecord(job.id, job.attempts, response, 0, {"unpriced": keys}, latency_ms)
     cost, price = model.prices.bill(response)
     job.cost += cost
     return AttemptRecord(job.id, job.attempts, response, cost, price, latency_ms)

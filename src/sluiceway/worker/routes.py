@@ -16,7 +16,7 @@ from sluiceway.policy.recovery import NEW, RetryState
 from sluiceway.providers.base import Provider
 from sluiceway.providers.batches import BatchApi
 from sluiceway.providers.http.provider import HttpProvider
-from sluiceway.providers.pricing import DailyPrices, price_list
+from sluiceway.providers.pricing import CurrentPrices, price_list
 from sluiceway.providers.registry import check_provider
 from sluiceway.schemas import Json, Request
 
@@ -86,7 +86,7 @@ class Route:
 class Routes:
     def __init__(self, settings: Settings, open_provider: OpenProvider) -> None:
         self.models = {
-            name: Model(name, each, open_provider(name, each), DailyPrices(name, each).today)
+            name: Model(name, each, open_provider(name, each), CurrentPrices(name, each).now)
             for name, each in settings.providers.items()
         }
         self.pools_by_name = {

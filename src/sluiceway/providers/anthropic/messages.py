@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from sluiceway.config.vendors import REGIONAL_SURCHARGE
 from sluiceway.policy.calls import Call, Fault
 from sluiceway.policy.strict import ANTHROPIC, strict_form
 from sluiceway.providers.anthropic import requests
@@ -22,6 +21,7 @@ FINISH_REASONS = {
     "model_context_window_exceeded": "length",
     "tool_use": "tool_calls",
 }
+UNFINISHED = ("pause_turn", "server_timeout", "compaction")
 DELTA_MEMBERS = ("text", "thinking", "signature", "partial_json")
 
 
@@ -51,11 +51,8 @@ class Messages:
         parsed = ParsedReply(
             finish_reason=FINISH_REASONS.get(reason, reason),
             tokens=read_usage(usage, cache_is_apart=True),
-            service_tier="fast" if usage.get("speed") == "fast" else "",
             error=error_in(reply),
         )
-        if usage.get("inference_geo") == "us":
-            parsed.surcharge = REGIONAL_SURCHARGE
         texts, blocks = [], []
         for block in as_objects(reply.get("content")):
             if block.get("type") == "text":
@@ -77,6 +74,9 @@ class Messages:
             parsed.refusal = explanation or parsed.text or "it gave no reason"
         elif reason == "schema_enforcement_failed":
             parsed.fault = Fault("invalid_response", "The provider could not enforce the schema")
+        elif reason in UNFINISHED:
+            message = f"The provider stopped the turn before its answer, with `{reason}`"
+            parsed.fault = Fault("incomplete", message)
         return parsed
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from sluiceway.policy.calls import Call, Unsupported
 from sluiceway.policy.strict import ANTHROPIC, strict_form
+from sluiceway.policy.tools import TAKES_MAX_USES, most_uses, name_of
 from sluiceway.providers.lenient import as_object, as_objects, as_text, parse, text_of
 from sluiceway.providers.wire import in_original_order, tools_in
 from sluiceway.schemas import Json
@@ -43,7 +44,7 @@ def build(model: str, call: Call, vendor_name: str, refused: frozenset[str]) -> 
 def _params(params: Json, schema: Json | None) -> Json:
     """Move the parameters that have another place here. Anthropic's own go as they are."""
     if "tools" in params:
-        params["tools"] = [_tool(tool) for tool in tools_in(params)]
+        params["tools"] = [_tool(tool, params) for tool in tools_in(params)]
     if "tool_choice" in params:
         params["tool_choice"] = _tool_choice(params["tool_choice"])
     if params.pop("parallel_tool_calls", True) is False and params.get("tools"):
@@ -78,9 +79,11 @@ def _strict(schema: Json, what: str) -> Json:
     raise Unsupported(f"Anthropic's Messages API cannot enforce {what}: it needs a plainer schema")
 
 
-def _tool(tool: Json) -> Json:
+def _tool(tool: Json, params: Json) -> Json:
     if "custom" in tool:
         raise Unsupported("Anthropic's Messages API takes no `tools` of the type `custom`")
+    if name_of(tool) in TAKES_MAX_USES:  # The hold covers only so many uses.
+        return tool | {"max_uses": most_uses(tool, params)}
     if "function" not in tool:
         return tool  # One of Anthropic's own.
     function = {key: each for key, each in as_object(tool["function"]).items() if each is not None}

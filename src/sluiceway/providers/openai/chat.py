@@ -71,7 +71,6 @@ class Chat:
             annotations=as_objects(message.get("annotations")),
             finish_reason=FINISH_REASONS.get(reason, reason),
             tokens=read_usage(reply.get("usage")),
-            service_tier=as_text(reply.get("service_tier")),
             refusal=as_text(message.get("refusal")) or _refused_parts(message),
             error=error_in(reply) or choice.get("error") or None,
         )

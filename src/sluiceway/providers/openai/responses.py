@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sluiceway.policy.calls import Call, Unsupported
+from sluiceway.policy.tools import is_hosted, most_uses, offered
 from sluiceway.providers.lenient import as_object, as_objects, as_text, text_of
 from sluiceway.providers.openai.chat import response_format
 from sluiceway.providers.usage import read_usage
@@ -43,11 +44,7 @@ class Responses:
         return ResponsesStream()
 
     def read(self, reply: Json, request: Json) -> ParsedReply:
-        parsed = ParsedReply(
-            tokens=read_usage(reply.get("usage")),
-            service_tier=as_text(reply.get("service_tier")),
-            error=error_in(reply),
-        )
+        parsed = ParsedReply(tokens=read_usage(reply.get("usage")), error=error_in(reply))
         items = as_objects(reply.get("output"))
         # With no final answer, the commentary is what the model said as it called its tools.
         has_answer = any(_is_message(item) and not _is_commentary(item) for item in items)
@@ -200,6 +197,9 @@ def _params(params: Json) -> Json:
     """Move the parameters that have another place here. The rest go as they are."""
     if params.get("tools"):
         params["tools"] = [_tool(tool) for tool in tools_in(params)]
+    # The hold covers only so many uses. One limit applies to all hosted tools together.
+    if uses := [most_uses(tool, params) for tool in offered(params) if is_hosted(tool)]:
+        params["max_tool_calls"] = min(uses)
     if isinstance(params.get("tool_choice"), dict):
         params["tool_choice"] = choice = _flat(params["tool_choice"])
         if "tools" in choice:

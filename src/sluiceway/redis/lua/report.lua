@@ -30,8 +30,9 @@ if given.output then
 end
 if given.overrun then
   -- Only an overrun near the worst renews it, so that one freak does not swell holds for ever.
-  local worst, renews = state.overrun or given.overrun, true
+  local worst, renews = state.overrun or {}, true
   for name, seen in pairs(given.overrun) do
+    worst[name] = worst[name] or seen
     renews = renews and 2 * seen >= worst[name]
     if seen > worst[name] then worst[name], state.overrun_until = seen, now + 86400 end
   end

@@ -19,6 +19,7 @@ class Record:
     status: int | None = None  # None while no status line has been sent.
     fault: str | None = None
     usage: Usage | None = None  # What was billed, if anything.
+    service_tier: str | None = None  # The tier that it was billed at.
     usage_delivered: bool = False
     first_text_at: float | None = None  # Streams only.
     ended_at: float | None = None

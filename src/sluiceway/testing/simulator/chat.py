@@ -3,7 +3,17 @@
 import time
 from collections.abc import Iterator
 
-from .model import Call, Completion, Frame, choose_schema, choose_tool, halves, pieces, text_of
+from .model import (
+    Call,
+    Completion,
+    Frame,
+    choose_schema,
+    choose_tool,
+    count_media,
+    halves,
+    pieces,
+    text_of,
+)
 from .options import Options
 from .steps import Raw, Refused, invalid
 from .vendors import VENDORS, Json, Vendor, check_format, check_members, sign
@@ -54,6 +64,7 @@ def read(body: Json, options: Options) -> Call:
         wants_usage=not body.get("stream")
         or vendor.name == "openrouter"
         or bool((body.get("stream_options") or {}).get("include_usage")),
+        media=count_media(messages),
     )
 
 
@@ -244,6 +255,7 @@ def _usage(completion: Completion) -> Json:
         "prompt_tokens_details": {
             "cached_tokens": usage.cached_tokens,
             "cache_write_tokens": usage.cache_write_tokens,
+            "audio_tokens": usage.audio_input_tokens,
         },
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }

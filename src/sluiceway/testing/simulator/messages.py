@@ -15,6 +15,8 @@ from .model import (
     Frame,
     choose_schema,
     choose_tool,
+    count_media,
+    count_searches,
     count_tokens,
     halves,
     pieces,
@@ -29,7 +31,7 @@ _FIRST_VERSION_WITHOUT_SAMPLING = "2026-10-21"
 _PARAMETERS = {
     *("model", "max_tokens", "messages", "system", "stream", "stop_sequences", "metadata"),
     *("tools", "tool_choice", "thinking", "output_config", "cache_control", "service_tier"),
-    *("container", "diagnostics", "inference_geo", "speed", *_SAMPLING),
+    *("container", "diagnostics", "inference_geo", "speed", "context_management", *_SAMPLING),
 }
 # For each type of block: the members that it must have, and those that it may have.
 _BLOCKS: dict[str, tuple[set[str], set[str]]] = {
@@ -40,9 +42,13 @@ _BLOCKS: dict[str, tuple[set[str], set[str]]] = {
     "tool_result": ({"tool_use_id"}, {"cache_control", "content", "is_error"}),
     "thinking": ({"thinking", "signature"}, set()),
     "redacted_thinking": ({"data"}, set()),
+    "server_tool_use": ({"id", "name", "input"}, {"cache_control", "caller"}),
+    "web_search_tool_result": ({"tool_use_id", "content"}, {"cache_control", "caller"}),
+    "web_search_result": ({"url", "title", "encrypted_content"}, {"page_age"}),
 }
 _SOURCES = {"base64": {"media_type", "data"}, "text": {"media_type", "data"}, "url": {"url"}}
 _TOOL_MEMBERS = {"type", "description", "strict", "cache_control", "input_examples"}
+_SEARCH_MEMBERS = {"max_uses", "allowed_domains", "blocked_domains", "user_location"}
 _BOUNDS = {
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
     *("minLength", "maxLength", "maxItems"),
@@ -66,6 +72,7 @@ _ERROR_TYPES = {
 # The id of a tool call says whether thinking came with it, which then has to come back.
 _AFTER_THINKING = "toolu_thought_"
 _MIN_CACHED_TOKENS = 1024
+_FINAL_USAGE = ("output_tokens", "output_tokens_details", "server_tool_use")  # Of a stream.
 
 
 def check_version(version: str | None, body: Json) -> None:
@@ -88,7 +95,7 @@ def read(body: Json, options: Options) -> Call:
         for index, (role, blocks) in enumerate(turns)
         if role == "user" and not _of_type(blocks, "tool_result")
     ] or [0]
-    choice = body.get("tool_choice", {"type": "auto"})
+    tools, choice = body.get("tools", []), body.get("tool_choice", {"type": "auto"})
     format_ = body.get("output_config", {}).get("format") or {}
     return Call(
         body,
@@ -97,13 +104,19 @@ def read(body: Json, options: Options) -> Call:
         cap=int(body["max_tokens"]),
         schema=choose_schema(format_, texts, reads_prompt=True),
         tool=choose_tool(
-            [{**tool, "parameters": tool["input_schema"]} for tool in body.get("tools", ())],
+            [
+                {**tool, "parameters": tool["input_schema"]}
+                for tool in tools
+                if "input_schema" in tool
+            ],
             {"auto": "auto", "none": "none", "any": "required", "tool": choice}[choice["type"]],
             sum(bool(_of_type(blocks, "tool_use")) for _, blocks in turns[asked[-1] :]),
             options,
         ),
         earlier_tool_calls=sum(len(_of_type(blocks, "tool_use")) for _, blocks in turns),
         wants_reasoning=body.get("thinking", {}).get("type", "disabled") != "disabled",
+        media=count_media(body["messages"]),
+        searches=count_searches(tools, None, options),
     )
 
 
@@ -197,6 +210,9 @@ def _signature(thinking: str, body: Json, position: int) -> str:
 
 def _check_parameters(body: Json) -> None:
     for index, tool in enumerate(body.get("tools", ())):
+        if tool.get("type", "").startswith("web_search_"):
+            _check_shape(tool, {"name"}, _TOOL_MEMBERS | _SEARCH_MEMBERS, f"tools.{index}.")
+            continue
         _check_shape(tool, {"name", "input_schema"}, _TOOL_MEMBERS, f"tools.{index}.")
         if tool["input_schema"].get("type") != "object":
             raise invalid(f"tools.{index}.input_schema.type: Input should be 'object'")
@@ -274,6 +290,12 @@ class PromptCache:
         )
 
 
+def is_billed(completion: Completion) -> bool:
+    """A refusal before any output is billed in some categories only."""
+    category = completion.answer.refusal_category
+    return category in (None, "bio", "frontier_llm", "reasoning_extraction")
+
+
 def translate(reply: Raw) -> Raw:
     """Put an error that has OpenAI's shape into Anthropic's shape and words."""
     if not isinstance(reply.body, dict) or "error" not in reply.body:
@@ -304,7 +326,11 @@ def body(completion: Completion) -> Json:
         "stop_sequence": None,
     }
     if completion.answer.refusal:
-        reply["stop_details"] = {"type": "refusal", "explanation": completion.answer.refusal}
+        reply["stop_details"] = {
+            "type": "refusal",
+            "category": completion.answer.refusal_category,
+            "explanation": completion.answer.refusal,
+        }
     return reply | {"usage": _usage(completion)} if completion.reports_usage else reply
 
 
@@ -320,7 +346,7 @@ def frames(completion: Completion) -> Iterator[Frame]:
     stop = {key: final.pop(key, None) for key in ("stop_reason", "stop_sequence", "stop_details")}
     begun: Json = final | {"content": [], "stop_reason": None, "stop_sequence": None}
     if completion.reports_usage:
-        begun["usage"] = final["usage"] | {"output_tokens": 1, "output_tokens_details": None}
+        begun["usage"] = final["usage"] | dict.fromkeys(_FINAL_USAGE) | {"output_tokens": 1}
     yield frame("opening", "message_start", message=begun)
     yield frame("opening", "ping")
     blanks: Json = {"text": "", "thinking": "", "signature": "", "input": {}}
@@ -332,7 +358,7 @@ def frames(completion: Completion) -> Iterator[Frame]:
             yield frame(part, "content_block_delta", index=index, delta=delta)
         yield frame("opening", "content_block_stop", index=index)
     if completion.reports_usage:
-        usage = {key: final["usage"][key] for key in ("output_tokens", "output_tokens_details")}
+        usage = {key: final["usage"][key] for key in _FINAL_USAGE}
         yield frame("usage", "message_delta", delta=stop, usage=usage)
     else:
         yield frame("closing", "message_delta", delta=stop)
@@ -354,6 +380,12 @@ def _content(completion: Completion) -> Iterator[Json]:
         thinking = "" if is_omitted else completion.reasoning
         signature = _signature(thinking, request, len(request["messages"]))
         yield {"type": "thinking", "thinking": thinking, "signature": signature}
+    for number in range(completion.usage.web_searches):
+        id_, query = f"srvtoolu_{completion.id}{number}", {"query": completion.call.prompt[:80]}
+        page = {"url": "https://example.com/", "title": "A page", "encrypted_content": sign(id_)}
+        found = [{"type": "web_search_result", **page}]
+        yield {"type": "server_tool_use", "id": id_, "name": "web_search", "input": query}
+        yield {"type": "web_search_tool_result", "tool_use_id": id_, "content": found}
     if completion.text:
         yield {"type": "text", "text": completion.text}
     for number, call in completion.numbered_tool_calls():
@@ -373,14 +405,14 @@ def _deltas(block: Json) -> Iterator[Json]:
         for piece in pieces(block["thinking"]):
             yield {"type": "thinking_delta", "thinking": piece}
         yield {"type": "signature_delta", "signature": block["signature"]}
-    else:
+    elif "input" in block:
         # A call with no arguments streams nothing but the empty piece.
         for piece in ("", *(halves(json.dumps(block["input"])) if block["input"] else ())):
             yield {"type": "input_json_delta", "partial_json": piece}
 
 
 def _usage(completion: Completion) -> Json:
-    usage = completion.usage
+    usage, request = completion.usage, completion.call.body
     return {
         "input_tokens": usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens,
         "cache_read_input_tokens": usage.cached_tokens,
@@ -392,4 +424,7 @@ def _usage(completion: Completion) -> Json:
         "output_tokens": usage.output_tokens,
         "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
         "service_tier": completion.answer.service_tier or "standard",
+        "speed": request.get("speed", "standard"),
+        "inference_geo": request.get("inference_geo", "global"),
+        "server_tool_use": {"web_search_requests": usage.web_searches, "web_fetch_requests": 0},
     }

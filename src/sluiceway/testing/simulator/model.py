@@ -6,7 +6,7 @@ import re
 import uuid
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from . import schemas
 from .options import Options
@@ -17,6 +17,13 @@ from .vendors import VENDORS, Json, Vendor
 FILLER = "x" * 65_536
 _CAP_WHEN_UNSET = 4096
 _USUAL_REASONING_TOKENS = 8
+_SEARCH_RESULT_TOKENS = 6_000
+_NO_MEDIA = Usage(0, 0)
+# By the type of a part. Every picture is a large one, and every document a PDF of 15 pages.
+_MEDIA_TOKENS = dict.fromkeys(["image", "image_url", "input_image"], 1_600)
+_MEDIA_TOKENS |= dict.fromkeys(["document", "file", "input_file"], 30_000)
+_AUDIO_TOKENS_PER_SECOND = 10
+_AUDIO_BYTES_PER_SECOND = {"wav": 32_000, "mp3": 4_000}
 _USD_PER_INPUT_TOKEN, _USD_PER_OUTPUT_TOKEN = Decimal("0.10e-6"), Decimal("0.50e-6")
 
 
@@ -33,6 +40,8 @@ class Call:
     earlier_tool_calls: int = 0  # New calls are numbered on from here, so that ids are unique.
     wants_reasoning: bool = False
     wants_usage: bool = True
+    media: Usage = _NO_MEDIA  # What its pictures, documents and audio count as.
+    searches: int = 0
 
     @property
     def stream(self) -> bool:
@@ -40,7 +49,7 @@ class Call:
 
     @property
     def prompt_tokens(self) -> int:
-        return count_tokens(*self.texts)
+        return count_tokens(*self.texts) + self.media.input_tokens
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,7 @@ class Completion:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     finish_reason: str = "stop"
+    default_tier: str = "default"
 
     @property
     def model(self) -> str:
@@ -62,7 +72,7 @@ class Completion:
     @property
     def service_tier(self) -> str:
         tier = self.answer.service_tier or self.call.body.get("service_tier") or "auto"
-        return "default" if tier == "auto" else tier
+        return self.default_tier if tier == "auto" else tier
 
     @property
     def reports_usage(self) -> bool:
@@ -91,6 +101,27 @@ class Frame(NamedTuple):
 
 def count_tokens(*texts: str) -> int:
     return (sum(len(text.encode(errors="replace")) for text in texts) + 3) // 4
+
+
+def count_media(messages: list[Json]) -> Usage:
+    """The tokens of the pictures, documents and audio, in messages or in a tool's result."""
+    tokens = audio = 0
+    parts: list[Any] = list(messages)
+    for part in parts:
+        if isinstance(inner := part.get("content") or part.get("output"), list):
+            parts += inner
+        elif clip := part.get("input_audio"):
+            seconds = len(clip["data"]) * 3 / 4 / _AUDIO_BYTES_PER_SECOND[clip["format"]]
+            audio += round(seconds * _AUDIO_TOKENS_PER_SECOND)
+        else:
+            tokens += _MEDIA_TOKENS.get(part.get("type"), 0)
+    return Usage(tokens + audio, 0, audio_input_tokens=audio)
+
+
+def count_searches(tools: list[Json], limit: int | None, options: Options) -> int:
+    """How often the model searches, if it has the vendor's tool for that."""
+    tool = next((each for each in tools if each.get("type", "").startswith("web_search")), None)
+    return min(options.searches, tool.get("max_uses") or limit or options.searches) if tool else 0
 
 
 def pieces(text: str) -> list[str]:
@@ -144,6 +175,7 @@ def complete(answer: Answer, call: Call, options: Options, rng: random.Random) -
         reasoning=reasoning,
         tool_calls=tool_calls,
         finish_reason=answer.finish_reason or finish_reason,
+        default_tier=options.default_tier,
     )
 
 
@@ -189,10 +221,20 @@ def _reasoning(answer: Answer, call: Call, options: Options) -> tuple[str, int]:
     return "", 0
 
 
+def _measured_usage(call: Call, written: int) -> Usage:
+    """After each search the model reads the prompt again, with all the results so far."""
+    reads = [call.prompt_tokens + done * _SEARCH_RESULT_TOKENS for done in range(call.searches + 1)]
+    return replace(
+        call.media, input_tokens=sum(reads), output_tokens=written, web_searches=call.searches
+    )
+
+
 def _usage(answer: Answer, call: Call, options: Options, written: int, reasoning: int) -> Usage:
-    usage = options.usage or Usage(call.prompt_tokens, written)
+    usage = options.usage or _measured_usage(call, written)
     if options.usage and not options.reasoning_tokens:
         reasoning = 0  # A test that fixes the usage gets it as it is.
+    if answer.refusal_category:
+        return replace(usage, output_tokens=0)
     whole_cap = call.cap or _CAP_WHEN_UNSET
     if answer.reasoning_uses_cap:
         return replace(usage, output_tokens=whole_cap, reasoning_tokens=whole_cap)

@@ -17,7 +17,7 @@ from .limits import Limits
 from .model import Call, Completion
 from .options import Options, Script
 from .steps import Answer, Raw, Refused, Step, Usage, resolve
-from .vendors import VENDORS, Json, TokenRule
+from .vendors import VENDORS, Json, TokenRule, sign
 
 MESSAGES, EMBEDDINGS = "/v1/messages", "/v1/embeddings"
 READERS = {
@@ -40,6 +40,7 @@ MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 # A gateway sends these when it has lost the server behind it, which may still do the work.
 GATEWAY_ERRORS = (502, 504)
 _MAX_MESSAGES_BYTES = 32_000_000
+_MIN_CACHED_TOKENS = 1024
 
 
 class Provider:
@@ -52,6 +53,7 @@ class Provider:
         self.script = Script()
         self._limits = Limits(self.options)
         self._prompt_cache = messages.PromptCache()
+        self._cached_prompts: set[str] = set()
         self._rng = random.Random(self.options.seed)
 
     def configure(self, changes: dict[str, Any]) -> None:
@@ -92,7 +94,7 @@ class Provider:
                 step = replace(step, service_tier="batch") if record.path == MESSAGES else step
                 completion = self._complete(record.path, step, call)
                 reply = Raw(200, _WRITERS[record.path].body(completion))
-                self.books.bill(record, completion.usage)
+                self._bill(record, completion)
                 record.usage_delivered = completion.reports_usage
         except (Refused, *MALFORMED) as error:
             reply = _refusal(record, error)
@@ -121,13 +123,13 @@ class Provider:
             step = self._choose(request, call, record)
             if isinstance(step, Raw):
                 if options.bill_failures and step.status in GATEWAY_ERRORS:
-                    self.books.bill(record, self._complete(path, Answer(), call).usage)
+                    self._bill(record, self._complete(path, Answer(), call))
                 return await self._send_raw(step, request, record)
             completion = self._complete(path, step, call)
         except (Refused, *MALFORMED) as error:
             return await self._send_raw(_refusal(record, error), request, record)
         if step.damage != "stream_error" or options.bill_failures:
-            self.books.bill(record, completion.usage)
+            self._bill(record, completion)
         id_header = "request-id" if path == MESSAGES else "x-request-id"
         headers = {id_header: f"req_{completion.id}", **self._limit_headers(path), **step.headers}
         chunk_delay = options.chunk_delay if step.chunk_delay is None else step.chunk_delay
@@ -174,11 +176,34 @@ class Provider:
     def _complete(self, path: str, answer: Answer, call: Call) -> Completion:
         complete = embeddings.complete if path == EMBEDDINGS else model.complete
         completion = complete(answer, call, self.options, self._rng)
-        if path != MESSAGES or answer.usage or self.options.usage:
+        if answer.usage or self.options.usage or path == EMBEDDINGS:
             return completion
-        return replace(
-            completion, usage=self._prompt_cache.split(call, completion.usage, store=True)
-        )
+        if path == MESSAGES:
+            usage = self._prompt_cache.split(call, completion.usage, store=True)
+        else:
+            usage = self._with_implicit_cache(call, completion.usage)
+        return replace(completion, usage=usage)
+
+    def _with_implicit_cache(self, call: Call, usage: Usage) -> Usage:
+        """OpenAI's newer models write each long prompt to the cache, unless told not to."""
+        asked, tokens = call.body.get("prompt_cache_options") or {}, model.count_tokens(*call.texts)
+        is_new_model = self.options.vendor == "openai" and call.body["model"].startswith("gpt-6")
+        if not is_new_model or asked.get("mode") == "explicit" or tokens < _MIN_CACHED_TOKENS:
+            return usage
+        if (prompt := sign(call.body["model"], call.texts)) in self._cached_prompts:
+            return replace(usage, cached_tokens=tokens)
+        self._cached_prompts.add(prompt)
+        for_12h = tokens if asked.get("ttl") == "12h" else 0
+        return replace(usage, cache_write_tokens=tokens, cache_write_12h_tokens=for_12h)
+
+    def _bill(self, record: Record, completion: Completion) -> None:
+        if record.path != MESSAGES:
+            record.service_tier = completion.service_tier
+        elif messages.is_billed(completion):
+            record.service_tier = completion.call.body.get("speed", "standard")
+        else:
+            return
+        self.books.bill(record, completion.usage)
 
     def _token_rule(self, path: str) -> TokenRule:
         usual = "used" if path == MESSAGES else VENDORS[self.options.vendor].tpm_counts

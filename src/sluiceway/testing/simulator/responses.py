@@ -3,7 +3,17 @@
 import time
 from collections.abc import Iterator
 
-from .model import Call, Completion, Frame, choose_schema, choose_tool, pieces, text_of
+from .model import (
+    Call,
+    Completion,
+    Frame,
+    choose_schema,
+    choose_tool,
+    count_media,
+    count_searches,
+    pieces,
+    text_of,
+)
 from .options import Options
 from .steps import Raw, Refused, invalid
 from .vendors import VENDORS, Json, check_format, check_members, sign
@@ -49,6 +59,8 @@ def read(body: Json, options: Options) -> Call:
         wants_reasoning=vendor.reasons
         or (vendor.name == "openai" and body["model"].startswith("gpt-6"))
         or (body.get("reasoning") or {}).get("effort", "none") != "none",
+        media=count_media(items),
+        searches=count_searches(body.get("tools") or [], body.get("max_tool_calls"), options),
     )
 
 
@@ -124,7 +136,7 @@ def _events(completion: Completion) -> Iterator[tuple[str, Json]]:
         elif item["type"] == "function_call":
             yield "response.function_call_arguments.delta", where | {"delta": item["arguments"]}
             yield "response.function_call_arguments.done", where | {"arguments": item["arguments"]}
-        elif item["summary"]:
+        elif item.get("summary"):
             yield from _summary_events(item["summary"][0], where | {"summary_index": 0})
         yield "response.output_item.done", {"output_index": index, "item": item}
     yield f"response.{final['status']}", {"response": final}
@@ -172,6 +184,9 @@ def _output(completion: Completion, status: str) -> Iterator[Json]:
     answer = completion.answer
     if completion.usage.reasoning_tokens or completion.reasoning:
         yield _reasoning_item(completion)
+    for number in range(completion.usage.web_searches):
+        search = {"type": "web_search_call", "id": f"ws_{number}", "status": "completed"}
+        yield search | {"action": {"type": "search", "query": completion.call.prompt[:80]}}
     message = {"type": "message", "role": "assistant", "status": status}
     if answer.commentary:
         part: Json = {"type": "output_text", "text": answer.commentary, "annotations": []}
@@ -223,6 +238,10 @@ def _usage(completion: Completion) -> Json:
         "input_tokens_details": {
             "cached_tokens": usage.cached_tokens,
             "cache_write_tokens": usage.cache_write_tokens,
+            "cache_write_tokens_details": {
+                "ttl_30m_tokens": usage.cache_write_tokens - usage.cache_write_12h_tokens,
+                "ttl_12h_tokens": usage.cache_write_12h_tokens,
+            },
         },
         "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }

@@ -27,6 +27,9 @@ class Usage:
     cache_write_tokens: int = 0
     reasoning_tokens: int = 0
     cache_write_1h_tokens: int = 0  # The part of `cache_write_tokens` that is kept for an hour.
+    cache_write_12h_tokens: int = 0
+    audio_input_tokens: int = 0
+    web_searches: int = 0
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Answer:
     data: Any = None  # Sent as JSON text.
     tool_calls: tuple[ToolCall, ...] = ()
     refusal: str | None = None
+    refusal_category: str | None = None  # Messages only: the refusal comes before any output.
     finish_reason: str | None = None  # In Chat Completions' words, for every API.
     usage: Usage | None = None  # Reported as given, even above the request's cap.
     report_usage: bool = True
