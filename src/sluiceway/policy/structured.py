@@ -17,7 +17,6 @@ CUT_OFF = Fault("incomplete", "The answer was cut off at its limit: raise `max_t
 INSTRUCTION = "Give your final answer as JSON, and nothing else. It must fit this JSON Schema:"
 WRAPPER = "The whole answer goes in `value`."
 WRAPPED = re.compile(r'\s*\{\s*"value"\s*:(.*)\}', re.DOTALL)
-TooSlow = validation.CannotCheck
 
 
 def check_data(data: Any, schema: Json) -> None:
@@ -27,13 +26,11 @@ def check_data(data: Any, schema: Json) -> None:
         raise ValueError(validation.explain(text, schema))
 
 
-def read_data(text: str, schema: Json, quickly: bool = False) -> Any:
+def read_data(text: str, schema: Json) -> Any:
     """The JSON that a model gave as its answer. Of several values that fit, the last wins.
 
     If none fits, ValueError says what is wrong with the longest. This blocks, so use a thread.
     """
-    if quickly:
-        raise TooSlow("a check needs a thread")
     if not (pieces := candidates(text)[::-1]):
         raise ValueError("the answer holds no JSON")
     parsed, problems = {}, {}

@@ -16,7 +16,7 @@ from sluiceway.policy.calls import NO_OVERRUN, Fault, Overrun, Response, Unsuppo
 from sluiceway.policy.kinds import kind_of
 from sluiceway.policy.money import to_usd
 from sluiceway.policy.outcomes import Requeue
-from sluiceway.policy.structured import CUT_OFF, TooSlow, read_data
+from sluiceway.policy.structured import CUT_OFF, read_data
 from sluiceway.redis.limiter import BreakerUpdate, Permit
 from sluiceway.redis.streams import StreamWriter
 from sluiceway.schemas import Event, Json, Reply
@@ -24,14 +24,16 @@ from sluiceway.store import budgets
 from sluiceway.store.leases import ClaimedJob
 from sluiceway.store.ledger import AttemptRecord, Hold, Reservation
 from sluiceway.store.settling import Settlement
+from sluiceway.validation import CannotCheck
 from sluiceway.worker.execution import DEADLINE_PASSED, Execution
 from sluiceway.worker.routes import Model
 from sluiceway.worker.writer import Writer
 
 WORKER_FAILED = Response("uncertain", Fault("unknown", "the worker failed during the call"))
+LONG_WAIT_S = 0.5  # For a turn to check an answer. Only slow checks take so long.
 
 # By event loop and account.
-_slow_checks: WeakValueDictionary[tuple[object, str], asyncio.Lock] = WeakValueDictionary()
+_checks: WeakValueDictionary[tuple[object, str], asyncio.Lock] = WeakValueDictionary()
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,21 +195,18 @@ def charge(
 async def validate_on_loop(
     execution: Execution, record: AttemptRecord
 ) -> tuple[AttemptRecord, Any]:
-    """`validate`, in a thread unless it is quick. An account has one such thread at a time."""
-    request = execution.job.request
-    try:
-        return validate(record, request.json_schema, quickly=True)
-    except TooSlow:
-        key = (asyncio.get_running_loop(), request.account)
-    async with _slow_checks.setdefault(key, asyncio.Lock()):
-        if execution.interruption:
+    """Run `validate` in a thread. An account has one check at a time, so it delays only itself."""
+    request, asked_at = execution.job.request, time.monotonic()
+    if request.json_schema is None:
+        return record, None
+    async with _checks.setdefault((asyncio.get_running_loop(), request.account), asyncio.Lock()):
+        # A paid answer is worth keeping, but a cancel or a shutdown must not wait for slow checks.
+        if execution.interruption and time.monotonic() - asked_at > LONG_WAIT_S:
             return _with_fault(record, execution.interruption), None
         return await asyncio.to_thread(validate, record, request.json_schema)
 
 
-def validate(
-    record: AttemptRecord, schema: Json | None, quickly: bool = False
-) -> tuple[AttemptRecord, Any]:
+def validate(record: AttemptRecord, schema: Json | None) -> tuple[AttemptRecord, Any]:
     """Read the answer's data. An answer that breaks the schema becomes a fault."""
     response = record.response
     if schema is None or response.fault or response.tool_calls:
@@ -215,10 +214,8 @@ def validate(
     if response.finish_reason == "length":
         return _with_fault(record, CUT_OFF), None
     try:
-        return record, read_data(response.text, schema, quickly)
-    except TooSlow as error:
-        if quickly:
-            raise
+        return record, read_data(response.text, schema)
+    except CannotCheck as error:
         return _with_fault(record, Fault("bad_request", str(error), is_final=True)), None
     except ValueError as error:
         return _with_fault(record, Fault("invalid_response", str(error).replace("\0", ""))), None
