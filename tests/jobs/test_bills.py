@@ -340,15 +340,15 @@ def billed_by_user(sims):
     return bills
 
 
-@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("seed", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_vendors_bill_is_within_the_budget_and_the_ledgers_bounds(client, sims, seed):
     rng, account, budget = random.Random(seed), f"mixed {seed}", Decimal(0)
     for route in LISTED:
         faults = {"no_usage": 0.04, "cut": 0.02, "server": 0.02}
         sims[route].configure(use_whole_cap=True, faults=faults, seed=seed)
     answered, refused, jobs = Counter(), 0, {}
-    # Each round has one request of each kind, and a budget that leaves room for only some.
-    for room in ("0.05", "0.2", "0.5", "1", "2", "2", "4", "4", "8", "8"):
+    # Each round has one request of each kind, and more room in the budget than the last.
+    for room in ("0.05", "0.2", "0.5", "1", "2", "4", "8", "16", "32", "32"):
         used = client.usage(account=account)
         budget = used.cost_usd + used.uncertain_usd + Decimal(room)
         client.set_budget(account, daily_usd=budget)

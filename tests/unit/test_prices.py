@@ -6,6 +6,7 @@ from decimal import Decimal
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import TypeAdapter
 
 from sluiceway.config.sections import Price, ProviderSettings
 from sluiceway.errors import ConfigError
@@ -255,3 +256,23 @@ def test_an_overrun_is_measured_but_a_search_fee_is_not_taken_for_one():
     assert (overrun := listed.overrun(call(), served)) == Overrun(tokens=500, percent=200)
     assert listed.hold(call(), overrun) == 3_000_000
     assert listed.overrun(call(plugins=[{"id": "web"}]), served).percent == 100
+
+
+def test_a_price_that_varies_by_the_hour_is_held_at_its_peak_and_recorded_as_it_is():
+    provider = ProviderSettings(
+        kind="compatible", model="deepseek-chat", base_url="https://api.deepseek.com", api_key="k"
+    )  # The address is only matched: nothing is sent.
+    hours = [price_list("main", provider, datetime(2025, 6, 2, h, tzinfo=UTC)) for h in (10, 20)]
+    by_day, by_night = (cost(each, Tokens(1000, 1000)) for each in hours)
+    assert by_night == by_day / 2
+    assert hours[0].hold(call()) == hours[1].hold(call())
+
+
+def test_the_prices_that_an_open_batch_stored_before_audio_and_fees_still_open():
+    rates = {"input": "1", "cached_input": "1", "cache_write": "1", "output": "4", "reasoning": "4"}
+    stored = {"tiers": {"default": [{"start": 0} | rates]}, "low_detail_tokens": 3000}
+    as_json = TypeAdapter(PriceList)
+    assert cost(as_json.validate_python(stored), Tokens(1000, 1000)) == Decimal("0.005")
+
+    today = looked_up(kind="openai", model="gpt-audio", api_key="k")
+    assert as_json.validate_json(as_json.dump_json(today)) == today
