@@ -4,7 +4,7 @@ from sqlalchemy import update
 
 from sluiceway.models import jobs
 from sluiceway.redis import workers
-from sluiceway.store import leases, settling
+from sluiceway.store import transitions
 from sluiceway.store.ledger import Reservation
 from sluiceway.worker.writer import Writer
 
@@ -15,16 +15,16 @@ def nothing() -> None:
 
 def no_fencing() -> None:
     """A worker stores its outcome whether or not the job is still its own."""
-    given = settling._given
-    leases.renew = _believing(leases.renew)
+    given = transitions._given
+    transitions.renew = _believing(transitions.renew)
     unfenced = (
         update(jobs)
         .where(jobs.c.id == given.c.id)
-        .values({name: given.c[name] for name in settling._CHANGED})
+        .values({name: given.c[name] for name in transitions._CHANGED})
         .values(lease=None, released_at=None)
         .returning(jobs.c.id, jobs.c.passes)
     )
-    settling._STORE = unfenced
+    transitions._STORE = unfenced
 
 
 def _believing(renew):

@@ -21,8 +21,8 @@ from sluiceway.jobs.services import Services
 from sluiceway.jobs.submit import NewJob, job_rows
 from sluiceway.policy.calls import Response, Tokens
 from sluiceway.policy.outcomes import Done
-from sluiceway.store import enqueue, leases, ledger, settling
-from sluiceway.store.fence import Lease
+from sluiceway.store import enqueue, leases, ledger, settling, transitions
+from sluiceway.store.leases import Lease
 
 STEPS = ("submit", "claim", "hold", "settle")
 HOLD, COST, LEASE_S = 200_000, 100_000, 60
@@ -85,7 +85,7 @@ def _one_batch(services: Services, size: int) -> dict[str, float]:
     added = enqueue.add(db, rows, {enqueue.partition_of(rows[0]): size})
     marks.append(time.perf_counter())
 
-    jobs = leases.claim(db, [Lease(id, uuid.uuid4().hex) for id in added.job_ids], LEASE_S)
+    jobs = transitions.claim(db, [Lease(id, uuid.uuid4().hex) for id in added.job_ids], LEASE_S)
     marks.append(time.perf_counter())
 
     reservations, _ = ledger.hold(db, [_hold(job) for job in jobs], budget)

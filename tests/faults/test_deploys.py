@@ -1,13 +1,10 @@
-"""Workers with different routes, keys or code run side by side."""
+"""Workers with different routes or keys run side by side."""
 
 import json
 
 import pytest
 
 from sluiceway import JobFailed
-from sluiceway.schemas import REQUEST_FORMAT, Request
-from sluiceway.store import leases
-from sluiceway.worker import presence
 from tests.support.backlog import count, submit_many
 from tests.support.waiting import wait_until
 
@@ -30,26 +27,15 @@ def test_a_new_route_works_while_an_old_worker_is_still_up(stack):
     assert old.exit_code is None
 
 
-def read_a_later_format():
-    class Later(Request):
-        new_field: int = 0
-
-    leases.Request, presence.REQUEST_FORMAT = Later, REQUEST_FORMAT + 1
-
-
-def test_a_job_from_a_later_release_is_left_for_a_worker_that_can_read_it(stack):
-    later, *others = [stack.client.submit(f"Job {n}") for n in range(10)]
-    request = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "new_field": 1})
-    stack.sql("UPDATE sluiceway_jobs SET request = :r WHERE id = :id", r=request, id=later.id)
+def test_a_stored_request_that_cannot_be_read_fails_alone(stack):
+    broken, *others = [stack.client.submit(f"Job {n}") for n in range(10)]
+    request = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "unknown_field": 1})
+    stack.sql("UPDATE sluiceway_jobs SET request = :r WHERE id = :id", r=request, id=broken.id)
     stack.worker()
 
     assert [job.result(30).attempts for job in others] == [1] * 9
-    wait_until(lambda: later.status() == "waiting")
-    assert "later release" in later.info().waiting.message
-
-    stack.worker(alter=read_a_later_format)
-    assert later.result(30).attempts == 1
-    assert stack.sql("SELECT max(passes), max(deaths) FROM sluiceway_jobs") == [(2, 0)]
+    with pytest.raises(JobFailed, match="not valid for this release"):
+        broken.result(30)
 
 
 def test_a_worker_with_a_new_key_serves_all_beside_one_whose_key_is_revoked(stack):

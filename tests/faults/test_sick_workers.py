@@ -12,7 +12,7 @@ from tests.support.waiting import wait_until
 
 
 def leader(stack):
-    return (stack.redis.get("sluiceway:role:line") or b"").decode()
+    return (stack.redis.get("sluiceway:role:maintenance") or b"").decode()
 
 
 def is_leader(stack, worker):
@@ -60,8 +60,8 @@ def test_a_worker_without_its_database_takes_no_message(stack):
     wait_until(lambda: not stack.redis.exists("sluiceway:offer"))
 
     job = stack.client.submit("Hello")
-    checked_in = stack.redis.hvals("sluiceway:workers")
-    wait_until(lambda: stack.redis.hvals("sluiceway:workers") != checked_in)
+    checked_in = stack.redis.hvals("sluiceway:roster")
+    wait_until(lambda: stack.redis.hvals("sluiceway:roster") != checked_in)
 
     assert stack.redis.llen("sluiceway.medium") == 1
     link.heal()
@@ -69,13 +69,13 @@ def test_a_worker_without_its_database_takes_no_message(stack):
 
 
 def break_the_dispatcher():
-    dispatcher.Dispatcher.run_round = lambda self: 1 / 0
+    dispatcher.Dispatcher.run_round = lambda *arguments: 1 / 0
 
 
 def test_a_leader_that_meets_a_bug_resigns(stack):
     stack.configure({"rpm": 1200})
     broken = stack.worker(alter=break_the_dispatcher)
-    wait_until(lambda: "sluiceway-line failed" in broken.log)
+    wait_until(lambda: "sluiceway-maintenance failed" in broken.log)
     stack.worker()
 
     replies = stack.client.map({n: f"job {n}" for n in range(60)}, timeout=30)

@@ -215,7 +215,7 @@ def test_settling_frees_the_budget_and_the_ledger_keeps_both_figures(stack):
     usage, budget = stack.client.usage(account="unsure"), stack.client.budgets("unsure")[-1]
     assert usage.cost_usd == budget.cost_usd == Decimal("0.013")
     assert usage.uncertain_usd == budget.uncertain_usd == 0
-    assert "nothing was booked" in sluiceway("settle", large.id, "--usd", 1, exit_code=2).stderr
+    assert "nothing was recorded" in sluiceway("settle", large.id, "--usd", 1, exit_code=2).stderr
 
 
 def test_a_raised_budget_alerts_again_and_an_unchanged_one_does_not(stack):

@@ -93,18 +93,6 @@ def test_what_is_answered_from_the_cache(stack):
     assert stack.sim.totals.calls == 6
 
 
-def test_an_unreadable_entry_is_a_miss_and_is_replaced(stack):
-    client = stack.start()
-    client.submit("Hello").result(20)
-    (key,) = stack.redis.keys("sluiceway:cache:*")
-
-    for damage in (("SET", key, b"\xff{"), ("HSET", key, "reply", "as release 0.1 kept it")):
-        stack.redis.delete(key)
-        stack.redis.execute_command(*damage)
-        sources = [client.submit("Hello").result(20).source for _ in range(2)]
-        assert sources == ["provider", "cache"]
-
-
 def test_a_change_of_model_is_a_miss(stack):
     stack.start().submit("Hello").result(20)
     stack.workers[0].close()

@@ -84,21 +84,19 @@ def test_full_slots_are_not_stuck_until_their_calls_outlive_the_timeout(stack):
     assert problem.startswith("5 jobs could run, and none has moved. Workers have taken them")
 
 
-def test_waiting_for_holds_a_newer_worker_or_isolation_is_not_stuck(stack):
+def test_waiting_for_holds_or_isolation_is_not_stuck(stack):
     stack.configure(PENNY, budget={"accounts": {"tight": {"daily_usd": "0.015"}}})
     stack.sim.configure(default=HANG)
     client, change = stack.client, "UPDATE sluiceway_jobs SET {} WHERE account = :account"
-    for number, account in enumerate(("later", "suspect", "suspect")):
+    for number, account in enumerate(("suspect", "suspect")):
         client.submit(f"Job {number}", account=account)
     waits_in = "state = 'waiting', published_at = NULL, released_at = NULL, turn = 1, line = '{}'"
-    stack.sql(change.format(waits_in.format("format:99")), account="later")
     stack.sql(change.format(waits_in.format("isolation:")), account="suspect")
     stack.redis.flushall()
     stack.worker(concurrency=50)
     for number in range(2):
         client.submit(f"Held {number}", account="tight")
     expected = {
-        "later": "a newer worker",
         "suspect": "a worker to itself",
         "tight": "room in the budget",
     }
@@ -112,7 +110,7 @@ def test_waiting_for_holds_a_newer_worker_or_isolation_is_not_stuck(stack):
     status = report("status", "--check")
 
     assert waits() == expected
-    assert "No worker can read 1 job of a later release" in status["warnings"][0]["message"]
+    assert status["ok"]
 
 
 def test_a_backlog_that_moves_is_not_stuck(stack):
@@ -125,7 +123,7 @@ def test_a_backlog_that_moves_is_not_stuck(stack):
 
 
 def test_a_stall_is_found_although_every_worker_looks_well(stack):
-    stack.redis.set("sluiceway:role:line", "a leader that does nothing")
+    stack.redis.set("sluiceway:role:maintenance", "a leader that does nothing")
     client = stack.start()
     sluiceway("pause", "main")
     await_state(job := client.submit("Hello"), "waiting")
@@ -135,7 +133,7 @@ def test_a_stall_is_found_although_every_worker_looks_well(stack):
     out = sluiceway("status", "--check", exit_code=1).stdout
 
     assert out.startswith("STUCK: 1 job could run, and none has moved. The dispatching worker")
-    stack.redis.delete("sluiceway:role:line")
+    stack.redis.delete("sluiceway:role:maintenance")
     job.result(30)
     assert report("status", "--check")["ok"]
 

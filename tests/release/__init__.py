@@ -1,7 +1,6 @@
-"""What version 0.1.0 stored and offered, and the tests that hold later versions to it.
+"""What each release stored and offered, and the tests that hold the present code to it.
 
-`make_fixtures.py`, the two apps and `public.py` also run on the released code, so they use only
-its public names.
+`make_fixtures.py` and `public.py` also run on the released code, so they use only its public names.
 """
 
 import os
@@ -12,13 +11,18 @@ from pathlib import Path
 
 from tests.support import ROOT
 
-COMMIT = "371d711"
-FIXTURES = Path(__file__).with_name("0.1.0")
+COMMITS = {"0.1.0": "371d711", "0.2.0": "615a4a4"}
 
 
-def check_out(folder):
+def fixtures_of(version):
+    return Path(__file__).with_name(version)
+
+
+def check_out(version, folder):
     """Write the released source under `folder`, from this clone's history, and return its path."""
-    archive = subprocess.run(["git", "archive", COMMIT, "src"], cwd=ROOT, capture_output=True)
+    archive = subprocess.run(
+        ["git", "archive", COMMITS[version], "src"], cwd=ROOT, capture_output=True
+    )
     if archive.returncode:
         return None
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)

@@ -1,4 +1,4 @@
-"""Makes the files in 0.1.0/ with the released code: `python -m tests.release.make_fixtures`.
+"""Makes a release's files with its own code: `python -m tests.release.make_fixtures VERSION`.
 
 They are a record, so run this again only to put more into them. The jobs that they leave
 unfinished are due a minute later.
@@ -20,11 +20,13 @@ import sluiceway
 from sluiceway import Client
 from sluiceway.tasks import app, generate
 from sluiceway.testing.simulator import Answer, Simulator, ToolCall, Usage
-from tests.release import FIXTURES, check_out, public, run_released
+from tests.release import check_out, fixtures_of, public, run_released
 from tests.release.public import EVERY_FIELD, command
 from tests.support.servers import PostgresServer, RedisServer
 from tests.support.waiting import wait_until
 
+VERSION = sys.argv[1]
+FIXTURES = fixtures_of(VERSION)
 PRICE = {"input": "0.10", "cached_input": "0.01", "output": "0.50"}
 
 
@@ -85,6 +87,17 @@ def finish_jobs(client, simulator):
         "over budget": {"prompt": "Too dear", "account": "broke"},
         "erased": {"prompt": "Forget me"},
     }
+    if VERSION >= "0.2.0":
+        requests |= {
+            "long text": {"prompt": "It is stored once. " * 20},
+            "vectors": {"texts": ["One", "Two"], "dimensions": 4},
+            "batched": {"prompt": "At half price", "batch": True},
+            "schema options": {
+                "prompt": "Named",
+                "schema": public.LABEL,
+                "schema_options": {"name": "label"},
+            },
+        }
     jobs = {
         label: until(client, client.submit(**fields), "succeeded", "failed", "budget")
         for label, fields in requests.items()
@@ -127,6 +140,7 @@ def begin_jobs(client, simulator, redis):
 def fill(name, database_url):
     with RedisServer() as redis, Simulator(usage=Usage(10, 20)) as simulator:
         servers = {"redis_url": redis.url, "database_url": database_url}
+        is_later = VERSION >= "0.2.0"
         configure(
             **servers,
             providers={
@@ -134,7 +148,9 @@ def fill(name, database_url):
                 "spare": provider(simulator),
                 "once": provider(simulator, max_attempts=1),
                 "slow": provider(simulator, rpm=0.1),
+                **({"embeddings": provider(simulator, api="embeddings")} if is_later else {}),
             },
+            **({"batches": {"linger": 0, "poll": 0.1}} if is_later else {}),
             routes={"default": ["main"]},
             retry={"base": 60, "cap": 60},
             budget={"when_spent": "wait", "accounts": {"broke": {"daily_usd": "0.003"}}},
@@ -190,14 +206,14 @@ def make_interface():
 if __name__ == "__main__":
     parts = {"postgres": make_postgres, "sqlite": make_sqlite, "interface": make_interface}
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        if sys.argv[1:]:
-            assert sluiceway.__file__.startswith(sys.argv[2]), "This is not the released code."
-            parts[sys.argv[1]]()
+        if sys.argv[2:]:
+            assert sluiceway.__file__.startswith(sys.argv[3]), "This is not the released code."
+            parts[sys.argv[2]]()
         else:
             for variable in [*os.environ]:  # Nothing may point at a real server or provider.
                 if variable.startswith(("SLUICEWAY_", "OPENAI_", "REDIS_URL", "DATABASE_URL")):
                     del os.environ[variable]
             FIXTURES.mkdir(exist_ok=True)
-            source = check_out(folder)
+            source = check_out(VERSION, folder)
             for part in parts:
-                run_released(source, "make_fixtures", part, source, check=True)
+                run_released(source, "make_fixtures", VERSION, part, source, check=True)

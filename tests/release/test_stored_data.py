@@ -1,4 +1,4 @@
-"""Databases that the release left behind migrate, read the same, and carry on."""
+"""Databases that each release left behind migrate, read the same, and carry on."""
 
 import json
 import shutil
@@ -9,7 +9,7 @@ import psycopg
 import pytest
 
 from sluiceway import InvalidRequest, JobFailed
-from tests.release import FIXTURES, public
+from tests.release import COMMITS, fixtures_of, public
 from tests.release.public import EVERY_FIELD, command
 from tests.support.host import Host
 from tests.support.stack import Stack
@@ -18,19 +18,20 @@ from tests.support.waiting import wait_until
 pytestmark = pytest.mark.on_both_databases
 
 
-@pytest.fixture
-def upgraded(tmp_path, redis_server, database_url, monkeypatch):
+@pytest.fixture(params=COMMITS)
+def upgraded(request, tmp_path, redis_server, database_url, monkeypatch):
     """A stack on the migrated fixture, and what the release read from it."""
     monkeypatch.chdir(tmp_path)
+    fixtures = fixtures_of(request.param)
     name = "sqlite" if database_url.startswith("sqlite") else "postgres"
     if name == "sqlite":
-        shutil.copy(FIXTURES / "sqlite.db", database_url.removeprefix("sqlite:///"))
+        shutil.copy(fixtures / "sqlite.db", database_url.removeprefix("sqlite:///"))
     else:
         with psycopg.connect(database_url.replace("+psycopg", "")) as connection:
-            connection.execute((FIXTURES / "postgres.sql").read_text())
+            connection.execute((fixtures / "postgres.sql").read_text())
     with Stack(tmp_path, redis_server.url, database_url) as stack:
         command("migrate")
-        yield stack, json.loads((FIXTURES / f"{name}.json").read_text())
+        yield stack, json.loads((fixtures / f"{name}.json").read_text())
 
 
 def without_additions(now, then):
@@ -52,6 +53,7 @@ def test_everything_reads_the_same(upgraded):
     assert now == {key: then[key] for key in then.keys() - {"ids", "next step"}}
 
 
+@pytest.mark.slow
 def test_the_work_goes_on(upgraded):
     stack, then = upgraded
     ids, host = then["ids"], Host(stack)

@@ -9,9 +9,10 @@ from sqlalchemy.exc import IntegrityError
 
 from sluiceway import QueueFull, Settings
 from sluiceway.config.sections import BudgetSettings, QueuesSettings
+from sluiceway.jobs import control
 from sluiceway.jobs.services import Services
 from sluiceway.jobs.submit import NewJob, job_rows
-from sluiceway.policy.backlog import Partition
+from sluiceway.policy.backlog import Backlog, Partition
 from sluiceway.policy.budgets import BudgetKey, BudgetState
 from sluiceway.policy.calls import Response
 from sluiceway.policy.money import to_nano
@@ -23,16 +24,15 @@ from sluiceway.store import (
     batches,
     budgets,
     enqueue,
-    finished,
     leases,
     ledger,
     periods,
     queries,
     settling,
+    transitions,
     usage,
 )
-from sluiceway.store.database import Database
-from sluiceway.store.fence import Lease
+from sluiceway.store.leases import Lease
 from sluiceway.store.ledger import AttemptRecord, Hold, Reservation
 from sluiceway.store.queries import JobFilter
 from sluiceway.store.settling import Settlement
@@ -46,8 +46,8 @@ PENNY = to_nano(Decimal("0.01"))
 class Store:
     def __init__(self, url):
         self.clock, self.budget, self.alerts = Clock(), BudgetSettings(), []
-        self.services = Services(Settings(database_url=url))
-        self.db = self.services.db = Database(self.services.settings.database_url, self.clock)
+        self.services = Services(Settings(database_url=url), clock=self.clock)
+        self.db = self.services.db
         self.db.migrate()
 
     def add(self, count=1, space=10_000, **fields):
@@ -58,7 +58,7 @@ class Store:
 
     def claim(self, job_ids, token):
         wanted = [Lease(job_id, f"{token} {n}") for n, job_id in enumerate(job_ids)]
-        return leases.claim(self.db, wanted, 15)
+        return transitions.claim(self.db, wanted, 15)
 
     def running(self, count=1, **fields):
         return self.claim(self.add(count, **fields), "first")
@@ -153,8 +153,8 @@ def test_a_batchs_line_counts_in_the_day_of_its_hold(store):
     db, settings = store.db, store.services.settings
     store.set_time("2030-03-31T23:59:59Z")
     (job,) = store.running(batch=True)
-    store.settle([Settlement(job, None, Wait("batch", "batch:p"))])
-    (job,) = batches.read_jobs(db, [job.id], "batch:p", "packing")
+    store.settle([Settlement(job, None, Wait("batch", Backlog("batch", "p")))])
+    (job,) = batches.read_jobs(db, [job.id], Backlog("batch", "p"), "packing")
     batches.create(db, "b", "", "p", "m", "{}")
     hold = Hold(job.id, job.lease, 1, job.request, "p", "m", "{}", 2 * PENNY, batch="b")
     assert batches.add_lines(db, "b", [(0, job, hold)], 100, settings)[0] == ["yes"]
@@ -211,7 +211,7 @@ def test_a_lost_lease_changes_nothing(store):
     (zombie,) = store.running()
     store.hold([zombie])
     store.clock.now += 16
-    leases.recover_expired(store.db, "", store.budget.warn_at)
+    settling.rescue(store.db, "", store.budget.warn_at)
     (heir,) = store.claim([zombie.id], "second")
 
     assert store.hold([zombie]) == [Reservation.NOT_OURS]
@@ -232,12 +232,21 @@ def test_a_partitions_jobs_are_read_in_order_of_arrival(store):
     high = store.add(1, space=0, account="a", priority="high")
     published = store.add(1, account="c")
 
-    partitions = [Partition("route:default", *each) for each in ((0, "a"), (1, "a"), (1, "b"))]
+    partitions = [
+        Partition.parse("route:default", *each) for each in ((0, "a"), (1, "a"), (1, "b"))
+    ]
     assert backlog.scan(store.db, "", backlog.SCAN_START) == (partitions, backlog.SCAN_START)
     assert backlog.scan(store.db, "other", backlog.SCAN_START)[0] == []
     assert heads(store, 2, *partitions) == [high, a[:2], b]
-    assert heads(store, 9, *partitions, Partition("route:default", 0, "b")) == [high, a, b, []]
-    assert backlog.count_ahead(store.db, "", partitions[2], queries.one(store.db, b[1]).turn) == 4
+    assert heads(store, 9, *partitions, Partition.parse("route:default", 0, "b")) == [
+        high,
+        a,
+        b,
+        [],
+    ]
+    assert (
+        backlog.count_ahead(store.db, "", partitions[2], queries.one(store.db, b[1]).position) == 4
+    )
     assert store.claim([a[0], *published], "first")[0] is None
 
 
@@ -256,18 +265,18 @@ def test_a_scan_goes_on_from_where_it_stopped(store):
 def test_a_job_that_goes_back_to_its_backlog_keeps_its_place(store):
     (job,) = store.running()
     later = store.add(space=0)
-    store.settle([Settlement(job, None, Wait("rate_limit", job.line))])
+    store.settle([Settlement(job, None, Wait("rate_limit", job.backlog))])
 
-    assert heads(store, 2, Partition(job.line, 1, "default")) == [[job.id, *later]]
+    assert heads(store, 2, Partition(job.backlog, 1, "default")) == [[job.id, *later]]
 
 
 def test_a_job_that_waits_for_a_new_period_wakes_without_beat(store):
     (job,) = store.running()
     store.settle([Settlement(job, None, Wait("budget", until=store.clock.now + 100))])
 
-    assert backlog.wake_due(store.db, "") == []
+    assert transitions.wake(store.db, "") == set()
     store.clock.now += 100
-    assert heads(store, 1, *backlog.wake_due(store.db, "")) == [[job.id]]
+    assert heads(store, 1, *transitions.wake(store.db, "")) == [[job.id]]
 
 
 @pytest.mark.parametrize(
@@ -283,7 +292,7 @@ def test_the_schema_refuses_impossible_rows(store, change):
 def test_a_hold_whose_answer_was_lost_is_freed_if_the_job_is_cancelled(store):
     (job,) = store.running()
     store.hold([job])
-    finished.cancel(store.db, [job.id])
+    control.cancel_by_id(store.services, [job.id])
     assert store.hold([job]) == [Reservation.NOT_OURS]
 
     store.settle([Settlement(job, None, Requeue())])

@@ -8,16 +8,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sluiceway.config.sections import ProviderSettings
-from sluiceway.policy.backlog import Partition
+from sluiceway.jobs.budget_gate import BudgetCapacity
+from sluiceway.jobs.quota_gate import QuotaCapacity
+from sluiceway.policy.backlog import Backlog, Partition
 from sluiceway.policy.budgets import BudgetState
 from sluiceway.policy.quota import Bucket
 from sluiceway.policy.scheduling import (
     HIGH_ONLY_SLOTS,
     MAX_FAILING,
     MIN_LOOK_AHEAD_S,
-    BudgetCapacity,
     Capacity,
-    QuotaCapacity,
     Resources,
     Scheduler,
     Slots,
@@ -37,8 +37,8 @@ class System:
         self.slots, self.rules, self.now, self.running = slots, rules, 0, []
         self.rows_read = 0
 
-    def submit(self, account, count=1, line="quota:x", priority=MEDIUM, tokens=0, hold=0):
-        partition = Partition(line, priority, account)
+    def submit(self, account, count=1, backlog="quota:x", priority=MEDIUM, tokens=0, hold=0):
+        partition = Partition.parse(backlog, priority, account)
         for n in range(count):
             job = WaitingJob(f"{account}{n}", *partition, "", "default", tokens, 1, hold, None)
             self.waiting[partition].append(job)
@@ -49,14 +49,14 @@ class System:
 
     def round(self, capacities=None, **more):
         self.now += 0.05
-        lines = self.scheduler.next_backlogs()
-        pool_of = lambda line: (line[6:],) if line.startswith("quota:") else ()  # noqa: E731
+        backlogs = self.scheduler.next_backlogs()
+        pool_of = lambda backlog: (backlog.subject,) if backlog.kind == "quota" else ()  # noqa: E731
         resources = Resources(
             self.now,
             Slots([WorkerSlots("w", range(3), self.slots, self.slots - len(self.running))]),
-            {line: [(capacities or {}).get(line) or Capacity()] for line in lines},
+            {backlog: [(capacities or {}).get(str(backlog)) or Capacity()] for backlog in backlogs},
             Counter(job.account for job in self.running),
-            Counter(pool_of(job.line) for job in self.running),
+            Counter(pool_of(job.backlog) for job in self.running),
             pool_of=pool_of,
             **self.rules | more,
         )
@@ -175,7 +175,7 @@ def test_small_jobs_do_not_overtake_a_large_one_whose_turn_it_is():
     system.submit("low", 10, tokens=9, priority=LOW)
 
     assert system.round(tokens_left(400)) == []
-    assert system.plan.held_back == {"quota:x": MEDIUM}
+    assert system.plan.held_back == {Backlog("quota", "x"): MEDIUM}
     assert accounts(system.round(tokens_left(520))) == {"large": 1, "small": 2}
 
 
@@ -183,7 +183,9 @@ def test_jobs_in_transit_count_only_against_their_own_priority_and_lower():
     system = System()
     for priority in (HIGH, LOW):
         system.submit("a", 2, priority=priority)
-    in_transit = [WaitingJob("t", "quota:x", MEDIUM, "a", "", "default", 0, 1, 0, None)] * 5
+    in_transit = [
+        WaitingJob("t", Backlog("quota", "x"), MEDIUM, "a", "", "default", 0, 1, 0, None)
+    ] * 5
 
     released = system.round({"quota:x": Capacity(3)}, in_transit=in_transit)
     assert [job.priority for job in released] == [HIGH, HIGH]
@@ -191,23 +193,23 @@ def test_jobs_in_transit_count_only_against_their_own_priority_and_lower():
 
 def test_a_backlog_that_is_held_back_holds_up_no_other():
     system = System()
-    system.submit("a", 5, line="quota:full", priority=HIGH)
-    system.submit("a", 5, line="quota:free")
+    system.submit("a", 5, backlog="quota:full", priority=HIGH)
+    system.submit("a", 5, backlog="quota:free")
 
-    assert {job.line for job in system.round({"quota:full": Capacity(0)})} == {"quota:free"}
+    assert {str(job.backlog) for job in system.round({"quota:full": Capacity(0)})} == {"quota:free"}
 
 
 def test_a_provider_that_hangs_cannot_keep_every_slot():
     system = System(slots=20)
-    system.submit("a", 300, line="quota:hangs")
+    system.submit("a", 300, backlog="quota:hangs")
     system.round()
-    system.submit("a", 2, line="quota:quick")
-    assert [job.line for job in system.round()] == ["quota:quick"]
+    system.submit("a", 2, backlog="quota:quick")
+    assert [str(job.backlog) for job in system.round()] == ["quota:quick"]
     assert system.plan.releases[0].queue == HIGH
 
     system.finish()
     system.round()
-    system.finish(lambda job: job.line == "quota:quick")
+    system.finish(lambda job: job.backlog.subject == "quick")
     system.round()
     assert len(system.running) == 15
 
@@ -244,8 +246,8 @@ def test_a_job_that_only_some_workers_can_run_goes_to_one_of_them():
 
 def test_a_budget_releases_what_fits_and_what_never_will():
     system = System()
-    system.submit("a", 3, line="budget:overall", hold=30)
-    system.submit("never", line="budget:overall", hold=95, priority=HIGH)
+    system.submit("a", 3, backlog="budget:overall", hold=30)
+    system.submit("never", backlog="budget:overall", hold=95, priority=HIGH)
     budget = BudgetState("overall", "2030-01", cap=100, spent=10, held=20)
 
     released = system.round({"budget:overall": BudgetCapacity(budgets=[budget])})
@@ -253,15 +255,18 @@ def test_a_budget_releases_what_fits_and_what_never_will():
 
 
 def test_an_account_that_waits_for_its_holds_takes_no_turns_at_the_quota():
-    system = System(is_paid=lambda line: line == "quota:x")
-    system.submit("full", line="budget:account:full")
-    for line, priority in (("quota:x", MEDIUM), ("quota:x", HIGH), ("quota:free", LOW)):
-        system.submit("full", 5, line, priority)
+    def next_backlog_of(backlog, account):
+        return Backlog("budget", f"account:{account}") if backlog.subject == "x" else None
+
+    system = System(next_backlog_of=next_backlog_of)
+    system.submit("full", backlog="budget:account:full")
+    for backlog, priority in (("quota:x", MEDIUM), ("quota:x", HIGH), ("quota:free", LOW)):
+        system.submit("full", 5, backlog, priority)
     system.submit("healthy", 5)
 
     released = system.round({"budget:account:full": Capacity(0)})
 
-    assert Counter(job[1:4] for job in released) == {
+    assert Counter(Partition(*job[1:4]).stored() for job in released) == {
         ("quota:x", HIGH, "full"): 5,
         ("quota:x", MEDIUM, "healthy"): 5,
         ("quota:free", LOW, "full"): 5,
@@ -273,7 +278,7 @@ def test_a_round_reads_no_more_for_more_accounts():
         system = System(slots=10)
         for number in range(count):
             system.submit(f"a{number}-", 5)
-            system.submit(f"b{number}-", 5, line=f"budget:account:b{number}")
+            system.submit(f"b{number}-", 5, backlog=f"budget:account:b{number}")
         system.round()
         return system.rows_read
 

@@ -27,7 +27,7 @@ from sluiceway.jobs.services import Services
 from sluiceway.jobs.session import open_services
 from sluiceway.policy.budgets import run_scope
 from sluiceway.redis import queues, workers
-from sluiceway.store import leases, runs
+from sluiceway.store import edits, runs, settling, transitions
 from sluiceway.store.database import EMBEDDED_FOLDER
 
 POLL_S = 0.05
@@ -138,13 +138,13 @@ class EmbeddedStack:
         """Publish the scope's queued jobs again. Their messages went with an earlier Redis."""
         services = self.services
         before = [services.db.now()] * len(queues.QUEUES)
-        while lost := leases.restamp(services.db, services.scope, before, most_callbacks=0):
+        while lost := transitions.republish(services.db, services.scope, before, most_callbacks=0):
             queues.publish(services.redis, lost)
 
     def recover_now(self, scope: str) -> None:
         """Recover the running jobs of a scope that has no worker, without waiting out leases."""
         if self._is_embedded(scope):
-            runs.expire_leases(self.services.db, scope)
+            edits.expire_leases(self.services.db, scope)
             self._recover_expired(scope)
 
     def _recover_abandoned_runs(self) -> None:
@@ -155,7 +155,7 @@ class EmbeddedStack:
 
     def _recover_expired(self, scope: str) -> None:
         warn_at = self.services.settings.budget.warn_at
-        while leases.recover_expired(self.services.db, scope, warn_at)[0]:
+        while settling.rescue(self.services.db, scope, warn_at).messages:
             pass
 
     def _is_embedded(self, scope: str) -> bool:

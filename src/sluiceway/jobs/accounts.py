@@ -13,14 +13,14 @@ from sluiceway.policy.budgets import (
     SPANS,
     BudgetKey,
     BudgetState,
+    Payer,
     account_scope,
-    budgets_of,
     periods_of,
 )
 from sluiceway.policy.money import to_nano, to_usd
 from sluiceway.redis import workers
 from sluiceway.schemas import Budget, FrozenModel, Name, Usd
-from sluiceway.store import budgets, overrides, periods, queries, uncertain
+from sluiceway.store import budgets, overrides, queries, uncertain
 from sluiceway.store.overrides import LIMITS, Override
 from sluiceway.store.queries import JobFilter
 
@@ -86,26 +86,25 @@ def reset(services: Services, account: str) -> None:
         budgets.update_caps(
             connection, periods_of(scope, services.today()), services.settings.budget
         )
-    _announce(services, scope)
+    _announce(services)
 
 
 def set_paused(services: Services, account: str, paused: bool) -> None:
     name = checked_account(account)
     overrides.set_pause(services.db, overrides.PAUSED_ACCOUNT, name, "yes" if paused else None)
-    if services.has_redis:
-        workers.tell(services.redis, workers.PAUSE_CHANNEL, [account])
+    _announce(services)
 
 
 def settle(
     services: Services, among: JobFilter, usd: Any, provider: str | None
-) -> uncertain.Settled:
-    """Book `usd` in place of these jobs' uncertain spend, and wake the jobs that now fit."""
+) -> uncertain.Corrected:
+    """Record `usd` in place of these jobs' uncertain spend, and wake the jobs that now fit."""
     settled = uncertain.settle(services.db, among, provider, to_nano(_checked("usd", usd)))
     if not settled.calls:
         raise InvalidRequest(
-            "No job that matches has ended with uncertain spend, so nothing was booked"
+            "No job that matches has ended with uncertain spend, so nothing was recorded"
         )
-    _announce(services, *settled.reopened)
+    _announce(services)
     return settled
 
 
@@ -117,7 +116,7 @@ def budgets_for(
     Those with no cap are left out, unless `unlimited` is set.
     """
     name = "" if account is None else checked_account(account)
-    keys = budgets_of(name, "" if run is None else _checked("run", run), services.today())
+    keys = Payer(name, "" if run is None else _checked("run", run)).budgets(services.today())
     found = read_budgets(services, [key for key in keys if key.scope != account_scope("")])
     return [
         Budget(
@@ -189,14 +188,13 @@ def _store(services: Services, scope: str, given: list[Override]) -> None:
     with services.db.transaction() as connection:
         overrides.write(connection, given)
         budgets.update_caps(connection, keys, services.settings.budget)
-    _announce(services, scope)
+    _announce(services)
 
 
-def _announce(services: Services, *scopes: str) -> None:
-    """Wake the jobs that wait for these budgets, and have workers read the limits again."""
-    periods.wake_waiting(services.db, scopes)
+def _announce(services: Services) -> None:
+    """Have the workers read the controls again, and look for jobs that now fit their budget."""
     if services.has_redis:
-        workers.tell(services.redis, workers.PAUSE_CHANNEL, scopes[:1])
+        workers.tell(services.redis, workers.CONTROLS_CHANNEL, [""])
 
 
 def _checked(name: str, value: Any) -> Any:

@@ -77,6 +77,6 @@ def _state(batch: Batch) -> State:
 
 def _problem(batch: Batch, uncertain: int) -> str | None:
     if batch.ending == "lost":
-        booked = f"{dollars(to_usd(uncertain))} is booked as uncertain"
-        return f"it cannot be accounted for ({batch.error}), so {booked}"
+        recorded = f"{dollars(to_usd(uncertain))} is recorded as uncertain"
+        return f"it cannot be accounted for ({batch.error}), so {recorded}"
     return batch.error

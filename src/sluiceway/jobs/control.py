@@ -10,13 +10,15 @@ from redis import RedisError
 from sluiceway.errors import JobFailed
 from sluiceway.jobs.services import Services
 from sluiceway.jobs.submit import NewJob, job_rows, new_id, submit
+from sluiceway.models import jobs
 from sluiceway.redis import queues, results, workers
 from sluiceway.redis.streams import stream_keys
 from sluiceway.schemas import Request
-from sluiceway.store import deletion, enqueue, finished, overrides, queries
+from sluiceway.store import deletion, enqueue, erasure, finished, overrides, queries, transitions
 from sluiceway.store.queries import JobFilter, JobRow
 
 WORKERS_FINISH_S = 5
+CANCELLED = "it was cancelled"
 DAY_S = 86_400
 
 
@@ -27,11 +29,14 @@ def cancel(services: Services, among: JobFilter) -> int:
 
 
 def cancel_by_id(services: Services, job_ids: list[str]) -> int:
-    ended = finished.cancel(services.db, job_ids)
+    db, among = services.db, jobs.c.id.in_(finished.possible_ids(job_ids))
+    with db.transaction() as connection:
+        in_bulk = len(job_ids) > finished.FEW
+        ended = transitions.end(connection, among, db.now(), "cancelled", CANCELLED, in_bulk)
     if services.has_redis:
         workers.tell(services.redis, workers.CANCEL_CHANNEL, ended.running)
-        errors = [JobFailed(finished.CANCELLED, "cancelled", job_id) for job_id in ended.running]
-        with suppress(RedisError):  # Those who wait hear it now, and not after the call's grace.
+        errors = [JobFailed(CANCELLED, "cancelled", job_id) for job_id in ended.running]
+        with suppress(RedisError):  # Notify those who wait now, and not after the call's grace.
             services.redis.run(
                 *(results.storing(each.job_id, each, services.settings.results) for each in errors)
             )
@@ -43,7 +48,7 @@ def reject(services: Services, job_id: str, problem: str) -> None:
     """Fail a job whose answer its submitter has refused, and take that answer out of the cache."""
     with suppress(RedisError):
         _forget(services, queries.by_ids(services.db, [job_id]))
-    finished.reject(services.db, job_id, problem)
+    transitions.reject(services.db, job_id, problem)
 
 
 def retry(services: Services, among: JobFilter, degraded: bool = False) -> dict[str, str]:
@@ -70,7 +75,7 @@ def erase(services: Services, among: JobFilter) -> int:
         job_ids = [job.id for job in page]
         cancel_by_id(services, job_ids)
         _let_workers_finish(services, job_ids)
-        finished.erase_from_histories(services.db, job_ids)
+        erasure.erase_from_histories(services.db, job_ids)
         count += _erase_ended(services, queries.by_ids(services.db, job_ids))
     return count
 
@@ -98,7 +103,7 @@ def set_paused(services: Services, provider: str, paused: bool, failover: bool =
     how = "failover" if failover else "yes"
     overrides.set_pause(services.db, overrides.PAUSED_PROVIDER, provider, how if paused else None)
     if services.has_redis:
-        workers.tell(services.redis, workers.PAUSE_CHANNEL, [provider])
+        workers.tell(services.redis, workers.CONTROLS_CHANNEL, [provider])
 
 
 def _submit(services: Services, new: list[NewJob]) -> list[str]:
@@ -120,12 +125,12 @@ def _let_workers_finish(services: Services, job_ids: list[str]) -> None:
 
 def _erase_ended(services: Services, page: list[JobRow]) -> int:
     _forget(services, page)
-    finished.erase_texts(services.db, [job.id for job in page])
+    erasure.erase_texts(services.db, [job.id for job in page])
     return len(page)
 
 
 def _forget(services: Services, page: list[JobRow]) -> None:
-    """Remove these jobs from Redis. Do it first: if it is away, SQL still says what to remove."""
+    """Remove these jobs from Redis. Do it first: if that fails, SQL still says what to remove."""
     if services.has_redis:
         job_ids = [job.id for job in page]
         services.cache.forget({job.cache_key for job in page if job.cache_key})

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import sys
 from collections import Counter
@@ -10,12 +11,14 @@ from typing import NamedTuple
 
 from uuid_utils import uuid7
 
+from sluiceway.config import Settings
 from sluiceway.errors import InvalidRequest, SluicewayError
 from sluiceway.jobs.bounds import MAX_REQUEST_BYTES
 from sluiceway.jobs.services import Services
-from sluiceway.policy.backlog import Partition, burst_size, first_backlog
+from sluiceway.policy.backlog import Backlog, Partition, first_backlog
 from sluiceway.policy.identity import fingerprint, name_within
 from sluiceway.policy.kinds import kind_of
+from sluiceway.policy.quota import amounts
 from sluiceway.policy.recovery import NEW
 from sluiceway.redis import queues
 from sluiceway.schemas import PRIORITIES, Json, Request
@@ -102,12 +105,13 @@ def job_rows(services: Services, new: Iterable[NewJob]) -> Iterator[Json]:
             "live_key": key and name_within(account, run, key),
             "conversation": entity and name_within(account, run, entity),
             "replay": request.replay,
+            "history": request.history,
             "retry_of": job.retry_of,
             "created_at": created_at,
             # A replay gives what was recorded, however long that takes.
             "deadline_at": None if lasts is None or request.replay else created_at + lasts,
             "due_at": created_at + job.starts_in if job.starts_in and job.starts_in > 0 else None,
-            "line": first_backlog(request, settings),
+            "backlog": str(first_backlog(request, settings)),
             "input_estimate": kind_of(request).estimate(request, request.messages, NEW),
             "max_tokens": request.max_tokens,
             "has_fallback": request.fallback is not None,
@@ -133,16 +137,29 @@ def new_id() -> str:
 def take_slots(services: Services, rows: list[Json]) -> dict[Partition, int]:
     """Take free slots for these jobs, and return how many of each partition skip the backlog."""
     wanted: Counter[Partition] = Counter()
-    bursts: dict[str, float] = {}
+    bursts: dict[Backlog, float] = {}
     for row in (row for row in rows if not row["due_at"]):
-        # Publish no more than the provider's burst: workers would send the rest to the backlog.
-        if (line := row["line"]) not in bursts:
-            size = (row["input_estimate"], row["max_tokens"])
-            bursts[line] = burst_size(line, *size, services.settings)
-        if bursts[line] > 0:
-            bursts[line] -= 1
-            wanted[enqueue.partition_of(row)] += 1
+        # Publish no more than the providers' burst: workers would send the rest to the backlog.
+        backlog = (partition := enqueue.partition_of(row)).backlog
+        if backlog not in bursts:
+            bursts[backlog] = _burst_size(backlog, row, services.settings)
+        if bursts[backlog] > 0:
+            bursts[backlog] -= 1
+            wanted[partition] += 1
     return queues.take_slots(services.redis, wanted) if wanted else {}
+
+
+def _burst_size(backlog: Backlog, row: Json, settings: Settings) -> float:
+    """How many jobs like this the backlog's providers take at once, as far as the settings tell."""
+    total = 0.0
+    for name in backlog.pool(settings.route, settings.providers):
+        provider = settings.providers[name]
+        taken = amounts(provider, row["input_estimate"], row["max_tokens"])
+        per_minute = min(
+            (getattr(provider, limit) or math.inf) / (n or 1) for limit, n in taken.items()
+        )
+        total += per_minute / 60 * provider.burst
+    return total or math.inf
 
 
 def _chunks(rows: Iterable[Json]) -> Iterator[list[Json]]:

@@ -1,6 +1,7 @@
 """Times are seconds since the epoch on the database's clock, and money is nano-dollars.
 
 JSON is kept as text, because PostgreSQL's JSON functions refuse a NUL that users' texts may hold.
+A column whose stored name is not the code's word for it has that word as its `key`.
 """
 
 from typing import Any
@@ -22,17 +23,18 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0010"  # The oldest migration that this code can run on.
+REVISION = "0011"  # The oldest migration that this code can run on.
 VERSION_TABLE = "sluiceway_version"
 UNSTARTED = "state IN ('queued', 'waiting')"
+IN_BACKLOG = "turn IS NOT NULL"
 TROUBLED = "(error IS NOT NULL OR degraded)"
 FLAGGED = "(warned OR exhausted)"
 
 metadata = MetaData()
 
 
-def _counter(name: str) -> Column[int]:
-    return Column(name, BigInteger, nullable=False, server_default="0")
+def _counter(name: str, key: str | None = None) -> Column[int]:
+    return Column(name, BigInteger, key=key, nullable=False, server_default="0")
 
 
 def _flag(name: str) -> Column[bool]:
@@ -73,10 +75,10 @@ jobs = Table(
     Column("retry_of", Text),
     Column("created_at", Double, nullable=False),
     Column("deadline_at", Double),
-    # How it waits. It is in the backlog that `line` names while it has a `turn`, its position
-    # there, and sleeps while it has a `due_at`.
-    Column("line", Text, nullable=False),
-    Column("turn", BigInteger),
+    # How it waits. A job is in its backlog while it has a position there, and sleeps while it has
+    # a `due_at`.
+    Column("line", Text, key="backlog", nullable=False),
+    Column("turn", BigInteger, key="position"),
     Column("due_at", Double),
     Column("waiting_for", Text),
     Column("input_estimate", Integer, nullable=False),
@@ -105,7 +107,7 @@ jobs = Table(
     Column("error_message", Text),
     # Columns added by a migration go last, in its order.
     Column("trace", Text),  # The submitter's trace context, as W3C headers in JSON.
-    Column("has_fallback", Boolean),  # NULL where release 0.1 stored the job.
+    Column("has_fallback", Boolean),  # Whether the request has a `fallback`.
     Column("vectors", LargeBinary),  # An embedding job's, as float32. `reply` has their shape.
     _rule(
         "state_is_known",
@@ -121,8 +123,8 @@ jobs = Table(
         "WHEN 'succeeded' THEN source IS NOT NULL ELSE error IS NOT NULL END",
     ),
     _rule("only_waiting_waits", "state = 'waiting' OR (turn IS NULL AND due_at IS NULL)"),
-    _partial("line", "scope", "line", "priority", "turn", "created_at", where="turn IS NOT NULL"),
-    _partial("turns", "account", "scope", "line", "priority", "turn", where="turn IS NOT NULL"),
+    _partial("line", "scope", "backlog", "priority", "position", "created_at", where=IN_BACKLOG),
+    _partial("turns", "account", "scope", "backlog", "priority", "position", where=IN_BACKLOG),
     _partial("unstarted", "priority", "created_at", where=UNSTARTED),
     _partial("account_backlogs", "account", "created_at", where=UNSTARTED),
     _partial("due", "due_at", where="due_at IS NOT NULL"),

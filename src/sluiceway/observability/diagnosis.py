@@ -1,7 +1,7 @@
 """Judging whether work is stuck, and naming the likely cause.
 
 Work is stuck if it could run and does not move. That needs no list of causes, so it also catches
-those that nobody has thought of. Jobs that wait for something that `Reading.waits` can name, such
+those that nobody has thought of. Jobs that wait for something that a gate can name, such
 as quota, a pause or a countdown, are not stuck, however long they wait.
 """
 
@@ -14,12 +14,14 @@ from typing import NamedTuple
 from redis import ResponseError
 
 from sluiceway.formatting import counted, duration
-from sluiceway.observability.reading import QUIET_S, Reading
+from sluiceway.jobs.gate import QUIET_S
+from sluiceway.observability.reading import Reading
+from sluiceway.policy.backlog import Backlog
 from sluiceway.policy.recovery import DEAD_KEY
 from sluiceway.redis import workers
 from sluiceway.schemas import PRIORITIES, Json
 from sluiceway.store import stats
-from sluiceway.store.stats import JobGroup
+from sluiceway.store.backlog import JobGroup
 
 CONFIRM_S = 5  # How long ready jobs are watched. It is longer than a heartbeat and an election.
 ABANDONED_AFTER_LEASES = 4  # A live worker recovers a job within two.
@@ -37,11 +39,11 @@ class _Suspicion(NamedTuple):
     heads: frozenset[tuple[str, float]]  # Each account, and the time that marks its first job.
 
 
-class Progress:
+class StallDetector:
     """Compares each reading with the earlier ones, to find the jobs that could run and do not."""
 
     def __init__(self) -> None:
-        self._suspicions: dict[tuple[str, int], _Suspicion] = {}  # By backlog and priority.
+        self._suspicions: dict[tuple[Backlog, int], _Suspicion] = {}  # By backlog and priority.
 
     @property
     def suspected_since(self) -> float | None:
@@ -50,7 +52,7 @@ class Progress:
     def stalled(self, reading: Reading) -> list[JobGroup]:
         ready = defaultdict(list)
         for group in _ready(reading):
-            ready[group.line, group.priority].append(group)
+            ready[group.backlog, group.priority].append(group)
         earlier, self._suspicions, stalled = self._suspicions, {}, []
         for key, groups in ready.items():
             firsts: dict[str, float] = {}
@@ -67,8 +69,8 @@ class Progress:
 
 def problems(reading: Reading, stalled: list[JobGroup]) -> list[str]:
     """Why work is stuck, each with its fix."""
-    if away := [error for error in (reading.sql_error, reading.redis_error) if error]:
-        return away
+    if errors := [error for error in (reading.sql_error, reading.redis_error) if error]:
+        return errors
     services, found = reading.services, []
     start = "start `sluiceway worker`" if services.settings.redis_url else "start `sluiceway dev`"
     for name in reading.providers:
@@ -103,9 +105,6 @@ def warnings(reading: Reading) -> Iterator[Notice]:
     for name in reading.providers:
         if message := _provider_warning(reading, name):
             yield Notice(f"provider {name}", message)
-    if count := sum(group.jobs for group in reading.unreadable):
-        jobs = counted(count, "job")
-        yield Notice("workers", f"No worker can read {jobs} of a later release: upgrade a worker")
     warn_at = reading.services.settings.budget.warn_at
     for budget in reading.budgets:
         if budget.cap is not None and budget.used >= warn_at * budget.cap:
@@ -131,8 +130,8 @@ def _provider_warning(reading: Reading, name: str) -> str | None:
 
 def waiting_for(reading: Reading, provider: str) -> int:
     """Count the jobs in the backlogs of this provider."""
-    lines = {line for line in {g.line for g in reading.ours} if provider in reading.pool_of(line)}
-    return sum(g.jobs for g in reading.ours if g.line in lines and g.stage in ("backlog", "queued"))
+    waiting = (group for group in reading.ours if group.stage in ("backlog", "queued"))
+    return sum(each.jobs for each in waiting if provider in reading.snapshot.pool_of(each.backlog))
 
 
 def memory_share(info: Json) -> float:
@@ -147,9 +146,11 @@ def _ready(reading: Reading) -> list[JobGroup]:
     ready = [
         group
         for group in reading.ours
-        if group in reading.waits and not reading.waits[group].is_explained
+        if group in reading.waits and not reading.waits[group].holds_back
     ]
-    if not reading.has_calls_under_way:  # Or a running job may be waiting for their memory.
+    if (
+        not reading.snapshot.has_calls_under_way
+    ):  # Or a running job may be waiting for their memory.
         ready += [group for group in reading.ours if group.stage == "running"]
     ready = [group for group in ready if group.priority in reading.served]
     # Higher jobs that need no call, such as cache hits, may be rightly keeping the lower ones out.
@@ -175,13 +176,13 @@ def _likely_cause(reading: Reading, stalled: list[JobGroup]) -> str:
     if sick := next(_sick_workers(reading), None):
         return sick
     for group in stalled:
-        if not reading.workers_for(group.priority, group.route):
+        if not reading.snapshot.workers_for(group.priority, group.route):
             return f"No worker on their queue has the route {group.route}: add it to the settings"
     if "running" in stages:
         cause = "Workers have taken them, but make no calls"
     elif "queued" in stages:
         cause = "They are in Redis's queues, but workers do not take them"
-    elif not workers.has_leader(services.redis, "line"):
+    elif not workers.has_leader(services.redis, workers.MAINTENANCE):
         cause = "No worker is dispatching"
     else:
         cause = "The dispatching worker does not release them"

@@ -15,15 +15,18 @@ from typing import Any, Literal, TypeVar
 from pydantic import computed_field
 
 from sluiceway.jobs.batches import BatchInfo
+from sluiceway.jobs.gate import Explanation
 from sluiceway.jobs.services import Services
 from sluiceway.observability import diagnosis
-from sluiceway.observability.reading import RUNNING, Reading, Wait, read
+from sluiceway.observability.reading import Reading, read
+from sluiceway.policy.backlog import Backlog
 from sluiceway.policy.budgets import BudgetState
 from sluiceway.policy.money import to_usd
 from sluiceway.redis.cache import Statistics
 from sluiceway.redis.limiter import LimiterState
 from sluiceway.schemas import PRIORITIES, FrozenModel, Priority, Reason, Usd
-from sluiceway.store.stats import JobGroup, Traffic
+from sluiceway.store.backlog import JobGroup
+from sluiceway.store.stats import Traffic
 
 Value = TypeVar("Value")
 
@@ -99,7 +102,7 @@ class CacheStatus(FrozenModel):
 
 
 class Status(FrozenModel):
-    """A part is None or empty if the server that knows it is away."""
+    """A part is None or empty if the server that knows it is unavailable."""
 
     problems: list[str]  # Why work is stuck, each with its fix.
     warnings: list[diagnosis.Notice]
@@ -154,16 +157,16 @@ class Monitor:
 
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._progress = diagnosis.Progress()
+        self._stalls = diagnosis.StallDetector()
 
     def look(self) -> tuple[Status, Reading]:
         reading = read(self._services)
-        return _status(reading, self._progress.stalled(reading)), reading
+        return _status(reading, self._stalls.stalled(reading)), reading
 
     def diagnose(self) -> Status:
         """Read the status. If jobs could be running and are not, watch a few seconds more."""
         status, first = self.look()
-        while status.ok and self._progress.suspected_since == first.now:
+        while status.ok and self._stalls.suspected_since == first.now:
             time.sleep(LOOK_AGAIN_S)
             status, _ = self.look()
         return status
@@ -202,10 +205,10 @@ def _queues(reading: Reading) -> dict[Priority, QueueStatus]:
     queues = {}
     for rank, priority in enumerate(PRIORITIES):
         groups = [group for group in reading.groups if group.priority == rank]
-        waiting = [group for group in groups if group.stage not in RUNNING]
+        waiting = [group for group in groups if not group.is_running]
         queues[priority] = QueueStatus(
             depth=sum(group.jobs for group in waiting),
-            running=sum(group.jobs for group in groups if group.stage in RUNNING),
+            running=sum(group.jobs for group in groups if group.is_running),
             oldest_seconds=_age(reading, waiting) if waiting else None,
         )
     return queues
@@ -236,30 +239,32 @@ class _Forecast:
     """When an account's last waiting job will start, if accounts share evenly and no more come."""
 
     def __init__(self, reading: Reading) -> None:
-        self._counts: defaultdict[tuple[str, int], Counter[str]] = defaultdict(Counter)
+        self._counts: defaultdict[tuple[Backlog, int], Counter[str]] = defaultdict(Counter)
         for group, wait in reading.waits.items():
             if wait.seconds is None and wait.reason != "paused":
-                self._counts[group.line, group.priority][group.account] += group.jobs
+                self._counts[group.backlog, group.priority][group.account] += group.jobs
         self._sizes = {key: sorted(counts.values()) for key, counts in self._counts.items()}
         self._sums = {key: [0, *accumulate(sizes)] for key, sizes in self._sizes.items()}
         calls = Counter({name: traffic.calls for name, traffic in reading.traffic.items()})
         self._recent_rates = {
-            line: sum(calls[name] for name in reading.pool_of(line)) / 60
-            for line, _ in self._counts
+            backlog: sum(calls[name] for name in reading.snapshot.pool_of(backlog)) / 60
+            for backlog, _ in self._counts
         }
 
-    def seconds_for(self, group: JobGroup, wait: Wait) -> float | None:
+    def seconds_for(self, group: JobGroup, wait: Explanation) -> float | None:
         if wait.seconds is not None:
             return round(wait.seconds, 1)
-        key = (group.line, group.priority)
-        rate = self._recent_rates[group.line] if wait.reason == "turn" else wait.jobs_a_second
+        key = (group.backlog, group.priority)
+        rate = self._recent_rates[group.backlog] if wait.reason == "turn" else wait.jobs_a_second
         if not rate:
             return None
         # Shorter backlogs end first. Of the longer ones, as many jobs go as of this one.
         own, sizes = self._counts[key][group.account], self._sizes[key]
         shorter = bisect_left(sizes, own)
         ahead = self._sums[key][shorter] + own * (len(sizes) - shorter)
-        ahead += sum(self._sums.get((group.line, rank), [0])[-1] for rank in range(group.priority))
+        ahead += sum(
+            self._sums.get((group.backlog, rank), [0])[-1] for rank in range(group.priority)
+        )
         return round(ahead / rate, 1)
 
 
@@ -293,8 +298,14 @@ def _quota_used(reading: Reading, name: str) -> float | None:
     """All of it while jobs wait for it, else the share that the last minute's calls took."""
     if name not in reading.limiters or not (buckets := reading.limiters[name].buckets):
         return None
-    lines = {group.line for group, wait in reading.waits.items() if wait.jobs_a_second}
-    if any(name in reading.pool_of(line) for line in lines) and not reading.down_cause(name):
+    paced = {
+        group.backlog
+        for group, wait in reading.waits.items()
+        if wait.jobs_a_second and wait.holds_back
+    }
+    if any(
+        name in reading.snapshot.pool_of(backlog) for backlog in paced
+    ) and not reading.down_cause(name):
         return 1
     traffic = reading.traffic.get(name, Traffic())
     used = {"rpm": traffic.calls, "tpm": traffic.tokens}

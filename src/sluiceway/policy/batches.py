@@ -3,12 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from decimal import Decimal
 from typing import Literal, NamedTuple
 
 from sluiceway.config.sections import BatchSettings, ProviderSettings
-from sluiceway.policy.backlog import backlog_name
+from sluiceway.policy.backlog import Backlog
 from sluiceway.policy.budgets import BudgetKey, BudgetState
 from sluiceway.policy.recovery import RetryState
 from sluiceway.schemas import Request
@@ -45,12 +44,17 @@ class Cohort(NamedTuple):
     output_tokens: int  # The sum of their caps.
 
 
+def batch_backlog(provider: str, *batch_id: str) -> Backlog:
+    """Return the backlog of jobs that wait for a provider's next batch, or that are in this one."""
+    return Backlog.of("batch", provider, *batch_id)
+
+
 def may_batch(request: Request, state: RetryState, name: str, provider: ProviderSettings) -> bool:
     """Whether a job that asks for a batch may go into this provider's, if there is time.
 
     A job that is being done in parts may not, since each of its many steps could take a day.
     """
-    if not request.batch or state.parts or backlog_name("batch", name) in state.dropped:
+    if not request.batch or state.parts or state.has_gone_live(name):
         return False
     tier = (provider.params | request.params).get("service_tier", "auto")
     return provider.has_batches and tier in ("auto", "default")
@@ -59,16 +63,6 @@ def may_batch(request: Request, state: RetryState, name: str, provider: Provider
 def has_time(seconds_left: float | None, settings: BatchSettings) -> bool:
     """Whether a batch could be sent before a job with this long to its deadline must go live."""
     return seconds_left is None or seconds_left >= settings.margin + settings.linger
-
-
-def going_live(state: RetryState, provider: str) -> RetryState:
-    """Note that the job has given up this provider's batch API, though not the provider."""
-    return replace(state, dropped=[*state.dropped, backlog_name("batch", provider)])
-
-
-def batching_again(state: RetryState) -> RetryState:
-    prefix = backlog_name("batch")
-    return replace(state, dropped=[name for name in state.dropped if not name.startswith(prefix)])
 
 
 def merge_cohorts(groups: Iterable[Cohort], now: float, settings: BatchSettings) -> list[Cohort]:

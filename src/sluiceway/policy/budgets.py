@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, Self, get_args
 from zoneinfo import ZoneInfo
 
 from sluiceway.config.sections import AccountBudget, Allowance, BudgetSettings
@@ -102,12 +102,24 @@ def periods_of(scope: str, day: str) -> list[BudgetKey]:
     return [BudgetKey(scope, period) for period in periods]
 
 
-def scopes_of(account: str, run: str) -> list[str]:
-    return [OVERALL, account_scope(account), *([run_scope(run)] if run else [])]
+class Payer(NamedTuple):
+    """The names that decide which budgets pay for a job. Jobs and attempts have these columns."""
 
+    account: str
+    run: str = ""
 
-def budgets_of(account: str, run: str, day: str) -> list[BudgetKey]:
-    return [key for scope in scopes_of(account, run) for key in periods_of(scope, day)]
+    @classmethod
+    def of(cls, named: Any) -> Self:
+        """Read the names from a request, or from the row of a job or an attempt."""
+        return cls(*(getattr(named, name) or "" for name in cls._fields))
+
+    @property
+    def scopes(self) -> list[str]:
+        """The scopes of all the budgets that its calls count against."""
+        return [OVERALL, account_scope(self.account), *([run_scope(self.run)] if self.run else [])]
+
+    def budgets(self, day: str) -> list[BudgetKey]:
+        return [key for scope in self.scopes for key in periods_of(scope, day)]
 
 
 def period_end(period: str, timezone: str) -> float | None:

@@ -1,10 +1,9 @@
-"""The live workers and what each can run. During a deploy they differ in routes, keys or code."""
+"""The live workers and what each can run. During a deploy they differ in routes or keys."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
-from sluiceway.config.sections import Pool, ProviderSettings
+from sluiceway.config.sections import CacheSettings, Pool, ProviderSettings
 from sluiceway.schemas import FrozenModel, Json
 
 
@@ -20,63 +19,40 @@ class ProviderProfile(FrozenModel):
         return ProviderSettings.model_construct(**self.limits)
 
 
-class Profile(FrozenModel):
-    """What a worker tells the others of itself."""
+class WorkerInfo(FrozenModel):
+    """What a worker tells the others of itself at each heartbeat."""
 
     id: str  # Begins each of its leases, and names its own queues.
-    started_at: float
-    format: int  # The latest request format that it reads.
-    routes: dict[str, list[Pool]]
-    providers: dict[str, ProviderProfile]
-    problem: str | None = None  # Why it takes no jobs.
-
-
-@dataclass(frozen=True)
-class Heartbeat:
     name: str
+    started_at: float
     queues: list[str]
     slots: int
-    running: int
-    until: float  # On the database's clock.
-    profile: Profile | None = None  # Workers of release 0.1 have none.
-
-    @property
-    def id(self) -> str:
-        return self.profile.id if self.profile else ""
-
-    @property
-    def problem(self) -> str | None:
-        return self.profile.problem if self.profile else None
+    routes: dict[str, list[Pool]]
+    providers: dict[str, ProviderProfile]
+    running: int = 0
+    until: float = 0  # When it counts as gone, on the database's clock.
+    problem: str | None = None  # Why it takes no jobs.
 
 
 class Fleet:
     """Where workers disagree about a route or a provider, the one that started last is believed."""
 
-    def __init__(self, workers: Sequence[Heartbeat]) -> None:
+    def __init__(self, workers: Sequence[WorkerInfo]) -> None:
         self.workers = workers
-        self.profiles = [worker.profile for worker in workers if worker.profile]
-        self.profiles.sort(key=lambda profile: profile.started_at)
+        self._oldest_first = sorted(workers, key=lambda worker: worker.started_at)
         self.routes: dict[str, list[Pool]] = {}
         self.providers: dict[str, ProviderProfile] = {}
-        for profile in self.profiles:
-            self.routes |= profile.routes
-            self.providers |= profile.providers
-
-    def pool_of(self, line: str) -> Pool:
-        """The providers that a backlog's jobs wait for."""
-        kind, _, subject = line.partition(":")
-        if kind == "route":
-            return self.routes.get(subject, [()])[0]
-        names = subject.split("+") if kind in ("quota", "outage") else []
-        return tuple(name for name in names if name in self.providers)
+        for worker in self._oldest_first:
+            self.routes |= worker.routes
+            self.providers |= worker.providers
 
     def keys_of(self, provider: str) -> list[ProviderProfile]:
         """The provider under each key that a worker has for it, the newest key first."""
-        known = [each.providers.get(provider) for each in self.profiles]
+        known = [each.providers.get(provider) for each in self._oldest_first]
         return [*{each.key_id: each for each in known if each}.values()][::-1]
 
     def has_batches(self, provider: str) -> bool:
-        known = (each.providers.get(provider) for each in self.profiles)
+        known = (each.providers.get(provider) for each in self._oldest_first)
         return any(each.settings.has_batches for each in known if each)
 
     def can_collect(self, provider: str) -> bool:
@@ -86,5 +62,7 @@ class Fleet:
     def is_offline(self, pool: Pool) -> bool:
         return all(self.providers[name].settings.kind == "offline" for name in pool)
 
-    def has_offline_provider(self, route: str) -> bool:
-        return any(self.is_offline((name,)) for pool in self.routes[route] for name in pool)
+    def has_fallback(self, route: str, cache: CacheSettings) -> bool:
+        """Whether a job of this route might get a fallback answer without naming one itself."""
+        has_rules = any(self.is_offline((name,)) for pool in self.routes[route] for name in pool)
+        return has_rules or bool(cache.enabled and cache.stale_ttl)

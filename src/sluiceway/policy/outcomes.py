@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from sluiceway.errors import JobFailed
+from sluiceway.policy.backlog import Backlog
 from sluiceway.schemas import Reason, Reply
 
 
@@ -19,10 +20,10 @@ class Failed:
 
 @dataclass(frozen=True, slots=True)
 class Wait:
-    """The job waits: in the backlog `line`, asleep `until` a time, or in `line` until then."""
+    """The job waits: in a backlog, asleep `until` a time, or in a backlog until then."""
 
     reason: Reason
-    line: str | None = None
+    backlog: Backlog | None = None
     until: float | None = None
     hold_needed: int = 0
 

@@ -2,7 +2,7 @@
 
 import math
 import random
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from sluiceway.config.sections import RetrySettings
@@ -11,9 +11,10 @@ from sluiceway.policy.calls import Fault
 from sluiceway.schemas import Json, Priority
 
 MAX_DEATHS = 3
-# A job that has outlived this many workers may be what killed them. No two such jobs run on one
-# worker, so that a neighbour never reaches MAX_DEATHS along with the culprit.
+# After this many workers have crashed while running a job, we suspect the job. No two suspects run
+# on one worker, so that an innocent job never reaches MAX_DEATHS along with the culprit.
 SUSPECT_DEATHS = MAX_DEATHS - 1
+_BATCH_API = "batch:"  # Before a name in `dropped`.
 COMPLAINT = "That answer cannot be used:"
 TRANSIENT: frozenset[Kind] = frozenset({"network", "timeout", "server", "unknown"})
 DEAD_KEY: frozenset[Kind] = frozenset({"auth", "quota"})
@@ -41,10 +42,6 @@ class RetryState:
     outage_since: float | None = None
     parts: Json | None = None  # Of an embedding job that is being done in parts.
 
-    def stored(self) -> Json:
-        """The state as JSON, less an unset `parts`, which release 0.1's workers would refuse."""
-        return {name: value for name, value in asdict(self).items() if value or name != "parts"}
-
     def after(self, fault: Fault, provider: str | None = None) -> "RetryState":
         """Record this fault as the latest."""
         return replace(self, cause=fault.kind, message=fault.message, provider=provider)
@@ -56,6 +53,16 @@ class RetryState:
     def without(self, *providers: str) -> "RetryState":
         """Stop trying these providers, because of the latest failure."""
         return replace(self, dropped=[*self.dropped, *providers], detour=self.cause, correction=[])
+
+    def going_live(self, provider: str) -> "RetryState":
+        """Stop trying this provider's batch API, though not the provider."""
+        return replace(self, dropped=[*self.dropped, _BATCH_API + provider])
+
+    def has_gone_live(self, provider: str) -> bool:
+        return _BATCH_API + provider in self.dropped
+
+    def batching_again(self) -> "RetryState":
+        return replace(self, dropped=[n for n in self.dropped if not n.startswith(_BATCH_API)])
 
 
 NEW = RetryState()

@@ -20,18 +20,15 @@ from dataclasses import dataclass, field
 from itertools import count, islice
 from typing import NamedTuple
 
-from sluiceway.config.sections import Pool, ProviderSettings
-from sluiceway.policy.backlog import Partition, backlog_name
-from sluiceway.policy.budgets import BudgetState, account_scope
-from sluiceway.policy.calls import BucketName
-from sluiceway.policy.quota import Bucket, amounts
+from sluiceway.config.sections import Pool
+from sluiceway.policy.backlog import Backlog, Partition
 from sluiceway.schemas import PRIORITIES
 
 HIGH = PRIORITIES.index("high")
 HIGH_ONLY_SLOTS = 4  # Each worker has these beyond its concurrency.
 
-# Jobs are released for the quota that will be there when they reach a slot, and until the next
-# round's do. One that is early sleeps in its slot.
+# A round releases jobs for the quota that will have built up by the time that the next round's jobs
+# reach their slots. A job that arrives before its quota sleeps in its slot.
 MIN_LOOK_AHEAD_S, MAX_LOOK_AHEAD_S = 0.15, 5.0
 LOOK_AHEAD_ROUNDS = 4  # A job's way to its call takes about three rounds' worth of round trips.
 NOMINAL_COST_S = 0.01  # What a job counts as where no rate limit gives it a size.
@@ -41,21 +38,21 @@ MAX_CHARGED_JOBS = 2000  # A fair queue remembers this many, so as not to charge
 
 # The most that one round takes on.
 MAX_ACCOUNTS = 100  # Of one backlog and priority.
-MAX_OTHER_BACKLOGS = 20  # Of those that wait for a budget or an identical call. They take turns.
+MAX_OTHER_BACKLOGS = 20  # Of the backlogs that are not for providers. They take turns.
 MAX_FAILING = 10  # Jobs under way that will make no call, and only need a worker to end them.
 
 
 def look_ahead(recent_rounds: Iterable[float]) -> float:
     """How far ahead to release, from the seconds that recent rounds took.
 
-    It goes by the quickest, since distance slows every round and a burst of work only some.
+    It goes by the quickest round, since distance slows every round and a burst of work only some.
     """
     return min(max(LOOK_AHEAD_ROUNDS * min(recent_rounds), MIN_LOOK_AHEAD_S), MAX_LOOK_AHEAD_S)
 
 
 class WaitingJob(NamedTuple):
     id: str
-    line: str
+    backlog: Backlog
     priority: int
     account: str
     run: str
@@ -69,10 +66,10 @@ class WaitingJob(NamedTuple):
 
 @dataclass
 class Capacity:
-    """How much of what a backlog's jobs wait for is free in this round."""
+    """How much of what a backlog's jobs wait for is free in this round. A gate provides it."""
 
     permits: float = math.inf  # How many more jobs may run at once.
-    is_reserved: bool = False  # For a job that did not fit, so that smaller ones never starve it.
+    is_reserved: bool = False  # A job did not fit, so smaller jobs may not take what it needs.
 
     def fits(self, job: WaitingJob) -> bool:
         return self.permits >= 1 and not self.is_reserved
@@ -81,49 +78,6 @@ class Capacity:
         """Use up what the job needs, and return that in seconds of quota."""
         self.permits -= 1
         return NOMINAL_COST_S
-
-
-@dataclass(kw_only=True)
-class QuotaCapacity(Capacity):
-    provider: ProviderSettings
-    buckets: Mapping[BucketName, Bucket]
-    typical_output: float | None = None
-    look_ahead: float = MIN_LOOK_AHEAD_S
-    taken: Counter[BucketName] = field(default_factory=Counter)
-
-    def fits(self, job: WaitingJob) -> bool:
-        wanted = self._amounts(job)
-        return super().fits(job) and all(
-            each.level + each.rate * self.look_ahead - self.taken[name] >= each.needed(wanted[name])
-            for name, each in self.buckets.items()
-        )
-
-    def take(self, job: WaitingJob) -> float:
-        self.taken.update(wanted := self._amounts(job))
-        seconds = [wanted[name] / bucket.rate for name, bucket in self.buckets.items()]
-        return max(seconds, default=super().take(job))
-
-    def _amounts(self, job: WaitingJob) -> Mapping[BucketName, int]:
-        return amounts(self.provider, job.input_estimate, job.max_tokens, self.typical_output)
-
-
-@dataclass(kw_only=True)
-class BudgetCapacity(Capacity):
-    budgets: list[BudgetState]
-    taken: int = 0
-
-    def fits(self, job: WaitingJob) -> bool:
-        if not self._could_ever_fit(job):  # Then release it, and let it fail.
-            return True
-        needed = self.taken + job.hold_needed
-        return super().fits(job) and all(budget.fits(needed) for budget in self.budgets)
-
-    def take(self, job: WaitingJob) -> float:
-        self.taken += job.hold_needed if self._could_ever_fit(job) else 0
-        return super().take(job)
-
-    def _could_ever_fit(self, job: WaitingJob) -> bool:
-        return all(budget.could_fit(job.hold_needed) for budget in self.budgets)
 
 
 @dataclass
@@ -154,19 +108,24 @@ class Slots:
 
 @dataclass
 class Resources:
-    """The system as one round finds it. The round uses up `slots` and `capacities`."""
+    """The system as one round finds it, and the rules that the gates add.
+
+    The round uses up `slots` and `capacities`.
+    """
 
     now: float
     slots: Slots
-    capacities: Mapping[str, Sequence[Capacity]]  # By backlog. A job needs any one of them.
+    capacities: Mapping[Backlog, Sequence[Capacity]]  # By backlog. A job needs any one of them.
     held_by_account: Counter[str] = field(default_factory=Counter)  # Slots, running or queued.
     held_by_pool: Counter[Pool] = field(default_factory=Counter)
     in_transit: Sequence[WaitingJob] = ()  # Released earlier, and yet to take their quota.
-    pool_of: Callable[[str], Pool] = lambda line: ()
-    is_paid: Callable[[str], bool] = lambda line: False  # Every provider of the backlog charges.
+    pool_of: Callable[[Backlog], Pool] = lambda backlog: ()
+    # An account's jobs in a backlog stay there while it has jobs in this other one, if any, which
+    # they would only join.
+    next_backlog_of: Callable[[Backlog, str], Backlog | None] = lambda backlog, account: None
     weight_of: Callable[[str], float] = lambda account: 1
     max_concurrency_of: Callable[[str], float] = lambda account: math.inf  # 0 while it is paused.
-    # The job is past its deadline, or its budget is spent.
+    # Whether the job will make no call, as when it is past its deadline or its budget is spent.
     will_fail: Callable[[WaitingJob], bool] = lambda job: False
     workers_for: Callable[[WaitingJob], Collection[str] | None] = lambda job: None  # None: any.
 
@@ -181,7 +140,7 @@ class Release(NamedTuple):
 class Plan:
     releases: list[Release] = field(default_factory=list)
     # The backlogs whose own capacity ran out, each with the highest priority that is left in it.
-    held_back: dict[str, int] = field(default_factory=dict)
+    held_back: dict[Backlog, int] = field(default_factory=dict)
 
 
 class FairQueue:
@@ -192,8 +151,8 @@ class FairQueue:
     save up nothing.
     """
 
-    def __init__(self, line: str, priority: int) -> None:
-        self.line, self.priority = line, priority
+    def __init__(self, backlog: Backlog, priority: int) -> None:
+        self.backlog, self.priority = backlog, priority
         self.served_at = 0  # Breaks ties between backlogs.
         self.rate_limited_until = -math.inf
         self.released = 0  # In its latest round.
@@ -257,28 +216,28 @@ class Scheduler:
 
     def __init__(self) -> None:
         # By backlog and priority. There are few backlogs for providers, but any number of others.
-        self._for_providers: dict[str, dict[int, FairQueue]] = {}
-        self._others: dict[str, dict[int, FairQueue]] = {}
+        self._for_providers: dict[Backlog, dict[int, FairQueue]] = {}
+        self._others: dict[Backlog, dict[int, FairQueue]] = {}
         self._active_at: dict[Pool, float] = {}
         self._sequence = count(1)
 
     def add(self, partitions: Iterable[Partition]) -> None:
-        for line, priority, account in partitions:
-            queues = self._backlogs_like(line).setdefault(line, {})
+        for backlog, priority, account in partitions:
+            queues = self._backlogs_like(backlog).setdefault(backlog, {})
             if priority not in queues:
-                queues[priority] = FairQueue(line, priority)
+                queues[priority] = FairQueue(backlog, priority)
             queues[priority].add(account)
 
-    def next_backlogs(self) -> list[str]:
+    def next_backlogs(self) -> list[Backlog]:
         """The backlogs for this round: all those of providers, and the next few of the others."""
         others = list(islice(self._others, MAX_OTHER_BACKLOGS))
-        for line in others:
-            self._others[line] = self._others.pop(line)
+        for backlog in others:
+            self._others[backlog] = self._others.pop(backlog)
         return [*self._for_providers, *others]
 
-    def waiting(self) -> dict[str, int]:
+    def waiting(self) -> dict[Backlog, int]:
         """The highest priority that waits in each backlog of a provider."""
-        return {line: min(queues) for line, queues in self._for_providers.items()}
+        return {backlog: min(queues) for backlog, queues in self._for_providers.items()}
 
     def free_slots(self, resources: Resources) -> list[int]:
         """For each priority, the slots that new jobs may take without waiting their turn."""
@@ -296,8 +255,8 @@ class Scheduler:
         self._note_active_pools(resources)
         queues = [
             queue
-            for line in resources.capacities
-            for queue in self._backlogs_like(line).get(line, {}).values()
+            for backlog in resources.capacities
+            for queue in self._backlogs_like(backlog).get(backlog, {}).values()
         ]
         wanted = {key: n for queue in queues for key, n in self._candidates(queue, resources)}
         current = _Round(resources, wanted, read_heads(wanted) if wanted else {})
@@ -306,17 +265,17 @@ class Scheduler:
             # A job in transit counts only against its own priority and lower ones, so that low
             # jobs stuck in a queue never hold up a high one.
             for job in resources.in_transit:
-                options = resources.capacities.get(job.line)
+                options = resources.capacities.get(job.backlog)
                 if options and job.priority == priority and not resources.will_fail(job):
                     (_first_fit(options, job) or options[0]).take(job)
             self._serve([queue for queue in queues if queue.priority == priority], current)
 
         for queue in queues:
             if not queue:
-                backlogs = self._backlogs_like(queue.line)
-                del backlogs[queue.line][queue.priority]
-                if not backlogs[queue.line]:
-                    del backlogs[queue.line]
+                backlogs = self._backlogs_like(queue.backlog)
+                del backlogs[queue.backlog][queue.priority]
+                if not backlogs[queue.backlog]:
+                    del backlogs[queue.backlog]
         return current.plan
 
     def _serve(self, queues: list[FairQueue], current: "_Round") -> None:
@@ -325,8 +284,8 @@ class Scheduler:
             queue.released = 0
             current.drop_emptied(queue)
         while queues:
-            queue = min(queues, key=lambda each: (current.slots_held(each.line), each.served_at))
-            kept = self._kept_slots(resources, resources.pool_of(queue.line))
+            queue = min(queues, key=lambda each: (current.slots_held(each.backlog), each.served_at))
+            kept = self._kept_slots(resources, resources.pool_of(queue.backlog))
             if current.advance(queue, kept):
                 queue.served_at = next(self._sequence)
             else:
@@ -334,21 +293,20 @@ class Scheduler:
 
     def _candidates(self, queue: FairQueue, resources: Resources) -> list[tuple[Partition, int]]:
         """The partitions that could be served in this round, and how many jobs to read of each."""
-        permits = sum(max(0, each.permits) for each in resources.capacities[queue.line])
-        if not permits and queue.line in self._others:
+        permits = sum(max(0, each.permits) for each in resources.capacities[queue.backlog])
+        if not permits and queue.backlog in self._others:
             return []
         # One extra job is read, to learn whether any is left waiting.
         most = int(min(resources.slots.free_for(queue.priority), permits)) + 1
-        if resources.now < queue.rate_limited_until or queue.line in self._others:
+        if resources.now < queue.rate_limited_until or queue.backlog in self._others:
             most = enough = min(most, 2 * queue.released + 4)
-        else:  # Those that hold no slot go first, and may stand behind all that hold some.
+        else:  # An account with no slot goes first, and may stand behind all those that hold some.
             enough = most + len(resources.held_by_account)
 
         accounts, blocked = [], []
-        is_paid = resources.is_paid(queue.line)
         for account in queue:
             limit = resources.max_concurrency_of(account)
-            if not limit or (is_paid and self._waits_for_holds(account, queue.priority)):
+            if not limit or self._would_only_wait_again(queue, account, resources):
                 blocked.append(account)
             elif resources.held_by_account[account] < limit:
                 accounts.append(account)
@@ -357,12 +315,12 @@ class Scheduler:
         for account in blocked:  # The dispatcher's scan finds them again.
             queue.remove(account)
         each = min(most, max(2, 4 * most // (len(accounts) or 1)))
-        return [(Partition(queue.line, queue.priority, account), each) for account in accounts]
+        return [(Partition(queue.backlog, queue.priority, account), each) for account in accounts]
 
-    def _waits_for_holds(self, account: str, priority: int) -> bool:
-        """Whether the account has jobs that wait for its holds, which more would only join."""
-        waiting = self._others.get(backlog_name("budget", account_scope(account)))
-        return waiting is not None and min(waiting) <= priority
+    def _would_only_wait_again(self, queue: FairQueue, account: str, resources: Resources) -> bool:
+        following = resources.next_backlog_of(queue.backlog, account) if self._others else None
+        waiting = self._others.get(following) if following else None
+        return waiting is not None and min(waiting) <= queue.priority
 
     def _note_active_pools(self, resources: Resources) -> None:
         pools = [*resources.held_by_pool, *map(resources.pool_of, self._for_providers)]
@@ -380,8 +338,8 @@ class Scheduler:
         share = sum(each.size for each in resources.slots.workers) // 4 // len(others)
         return sum(max(0, share - resources.held_by_pool[pool]) for pool in others)
 
-    def _backlogs_like(self, line: str) -> dict[str, dict[int, FairQueue]]:
-        return self._others if line.startswith(("budget:", "twin:")) else self._for_providers
+    def _backlogs_like(self, backlog: Backlog) -> dict[Backlog, dict[int, FairQueue]]:
+        return self._for_providers if backlog.is_for_providers else self._others
 
 
 class _Round:
@@ -395,24 +353,24 @@ class _Round:
     ) -> None:
         self.resources, self.plan = resources, Plan()
         self._failing = sum(map(resources.will_fail, resources.in_transit))
-        self._jobs: dict[tuple[str, int], dict[str, deque[WaitingJob]]] = {}
+        self._jobs: dict[tuple[Backlog, int], dict[str, deque[WaitingJob]]] = {}
         self._has_more = {key for key, n in wanted.items() if len(heads.get(key, ())) == n}
         for key in wanted:
             self._jobs.setdefault(key[:2], {})[key.account] = deque(heads.get(key, ()))
 
-    def slots_held(self, line: str) -> int:
-        return self.resources.held_by_pool[self.resources.pool_of(line)]
+    def slots_held(self, backlog: Backlog) -> int:
+        return self.resources.held_by_pool[self.resources.pool_of(backlog)]
 
     def drop_emptied(self, queue: FairQueue) -> None:
         """Forget the accounts whose jobs have all been cancelled or moved."""
-        jobs = self._jobs.get((queue.line, queue.priority), {})
+        jobs = self._jobs.get((queue.backlog, queue.priority), {})
         for account in [account for account in jobs if not jobs[account]]:
             queue.remove(account)
             del jobs[account]
 
     def advance(self, queue: FairQueue, kept_slots: int) -> bool:
         """Release the queue's next job, or pass over its account. False if nothing more can go."""
-        resources, jobs = self.resources, self._jobs.get((queue.line, queue.priority))
+        resources, jobs = self.resources, self._jobs.get((queue.backlog, queue.priority))
         if not jobs or (target := self._queue_with_room(queue, kept_slots)) is None:
             return False
         account = min(jobs, key=lambda each: self._precedence(queue, each))
@@ -428,7 +386,7 @@ class _Round:
             return True
         if will_fail:
             self._failing += 1
-        elif capacity := _first_fit(resources.capacities[queue.line], job):
+        elif capacity := _first_fit(resources.capacities[queue.backlog], job):
             queue.charge(job, capacity.take(job) / resources.weight_of(account))
         else:
             self._hold_back(queue)
@@ -438,9 +396,9 @@ class _Round:
         worker.free -= 1
         queue.released += 1
         resources.held_by_account[account] += 1
-        resources.held_by_pool[resources.pool_of(queue.line)] += 1
+        resources.held_by_pool[resources.pool_of(queue.backlog)] += 1
         jobs[account].popleft()
-        if not jobs[account] and (queue.line, queue.priority, account) not in self._has_more:
+        if not jobs[account] and (queue.backlog, queue.priority, account) not in self._has_more:
             queue.remove(account)
             del jobs[account]
         return True
@@ -457,15 +415,15 @@ class _Round:
         if slots.free_for(queue.priority) > (0 if queue.priority == HIGH else kept_slots):
             return queue.priority
         # A provider that others have shut out of every slot borrows one of those for high jobs.
-        pool = self.resources.pool_of(queue.line)
+        pool = self.resources.pool_of(queue.backlog)
         is_shut_out = pool and not held[pool] and any(n for other, n in held.items() if other)
         takers = [each for each in slots.workers if queue.priority in each.priorities]
         can_spare = any(each.free_for(HIGH) > HIGH_ONLY_SLOTS // 2 for each in takers)
         return HIGH if is_shut_out and can_spare else None
 
     def _hold_back(self, queue: FairQueue) -> None:
-        self.plan.held_back.setdefault(queue.line, queue.priority)
-        for capacity in self.resources.capacities[queue.line]:
+        self.plan.held_back.setdefault(queue.backlog, queue.priority)
+        for capacity in self.resources.capacities[queue.backlog]:
             capacity.is_reserved = True
             if capacity.permits >= 1:
                 queue.rate_limited_until = self.resources.now + RATE_LIMITED_FOR_S

@@ -1,13 +1,10 @@
 """The shared cache, and the calls in flight that identical requests can share."""
 
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import ValidationError
 from pydantic_core import from_json
-from redis import ResponseError
 
 from sluiceway.config import Settings
 from sluiceway.redis.client import CACHE_KEYS, RESULTS_KEY, Command, RedisClient, Script
@@ -53,11 +50,7 @@ class Cache:
         status, *reply = await self._redis.call(command)
         if not reply:
             return "lead" if status == b"lead" else "follow"
-        try:
-            return Found(status.decode(), Reply.model_validate_json(reply[0]))
-        except ValidationError:
-            await self._redis.call(("DEL", _key("cache", key), _key("shared", key)))
-            return await self.look_up(key, job_id)
+        return Found(status.decode(), Reply.model_validate_json(reply[0]))
 
     def complete(self, key: str, job_id: str, reply: Reply | None) -> None:
         """End a leader's call, and give its reply, if any, to the followers and the cache."""
@@ -68,11 +61,10 @@ class Cache:
         self._redis.send(self._command(_COMPLETE, key, job_id, text, keep_ms, *self._limits))
 
     async def stale(self, key: str) -> Reply | None:
-        if self._settings.enabled and self._settings.stale_ttl:
-            with suppress(ValidationError, ResponseError):
-                text = await self._redis.call(("GET", _key("cache", key)))
-                return Reply.model_validate_json(text) if text else None
-        return None
+        if not (self._settings.enabled and self._settings.stale_ttl):
+            return None
+        text = await self._redis.call(("GET", _key("cache", key)))
+        return Reply.model_validate_json(text) if text else None
 
     def renew_leaders(self, keys: Collection[str]) -> None:
         for key in keys:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from pydantic_core import from_json, to_json
 from redis import RedisError
 
-from sluiceway.policy.backlog import Message, Partition
+from sluiceway.policy.backlog import Backlog, Message, Partition
 from sluiceway.redis.client import Command, RedisClient, Script
 from sluiceway.schemas import PRIORITIES
 
@@ -54,7 +54,7 @@ def publish(
     commands: list[Command] = [("LPUSH", q, *map(_encode, each)) for q, each in by_queue.items()]
     commands += [("EXPIRE", queue, 60) for queue in by_queue if queue not in QUEUES]
     if waiting:
-        commands.append(_ANNOUNCE([ARRIVALS], *map(to_json, set(waiting))))
+        commands.append(_ANNOUNCE([ARRIVALS], *{to_json(each.stored()) for each in waiting}))
     try:
         redis.run(*commands)
     except RedisError as error:
@@ -70,7 +70,8 @@ def take_messages(redis: RedisClient, keys: Sequence[str], most: int) -> list[tu
 def take_slots(redis: RedisClient, wanted: Mapping[Partition, int]) -> dict[Partition, int]:
     """Take free slots for new jobs, and return how many each partition got."""
     arguments: list[tuple[str | int, ...]] = [
-        (*each[:2], _account_field(each.account), n) for each, n in wanted.items()
+        (str(each.backlog), each.priority, _account_field(each.account), n)
+        for each, n in wanted.items()
     ]
     command = _TAKE_SLOTS([_OFFER, *QUEUES], DEPTH_WITHOUT_DISPATCHER, *chain(*arguments))
     try:
@@ -81,17 +82,18 @@ def take_slots(redis: RedisClient, wanted: Mapping[Partition, int]) -> dict[Part
 
 
 def offer_slots(
-    redis: RedisClient, free: Sequence[int], waiting: Mapping[str, int], held: Iterable[str]
+    redis: RedisClient, free: Sequence[int], waiting: Mapping[Backlog, int], held: Iterable[str]
 ) -> None:
     """Tell submitters of the free slots, and which backlogs and accounts may not take them."""
-    fields: list[tuple[str | int, int]] = [*enumerate(free), *waiting.items()]
+    fields: list[tuple[str | int, int]] = [*enumerate(free)]
+    fields += [(str(backlog), priority) for backlog, priority in waiting.items()]
     fields += [(_account_field(account), 0) for account in held]
     redis.run(_OFFER_SLOTS([_OFFER], OFFER_MS, *chain(*fields)))
 
 
 def arrivals(redis: RedisClient) -> list[Partition]:
     """Take the partitions that have gained a job since the last time."""
-    return [Partition(*from_json(each)) for each in redis.run(("SPOP", ARRIVALS, 1000))[0]]
+    return [Partition.parse(*from_json(each)) for each in redis.run(("SPOP", ARRIVALS, 1000))[0]]
 
 
 def read(redis: RedisClient, now: float) -> QueueState:

@@ -1,24 +1,23 @@
 """The roster of live workers, the election of leaders, and broadcasts to all workers."""
 
-import json
 from collections.abc import Collection
 from contextlib import suppress
 from functools import lru_cache
 
 from redis import RedisError
 
-from sluiceway.policy.fleet import Heartbeat, Profile
+from sluiceway.policy.fleet import WorkerInfo
 from sluiceway.redis.client import RedisClient, Script
 
 CANCEL_CHANNEL = "sluiceway:cancelled"
 CUT_OFF_CHANNEL = "sluiceway:cut_off"  # The same, with no grace for a paid call.
-PAUSE_CHANNEL = "sluiceway:paused"  # Any message makes workers read the operators' controls again.
+# Any message here makes workers read the operators' controls again.
+CONTROLS_CHANNEL = "sluiceway:controls"
 
+MAINTENANCE = "maintenance"  # The role of the worker that dispatches and does the chores.
 LEADER_MS = 3000  # A leader that is silent for this long is replaced.
 _RESIGN = Script("resign")
-# Release 0.1 refuses a roster entry with more than these fields, so profiles are kept apart.
-_ROSTER, _ROSTER_FIELDS = "sluiceway:workers", ("name", "queues", "slots", "running", "until")
-_PROFILES = "sluiceway:worker_profiles"
+_ROSTER = "sluiceway:roster"
 
 
 def stand(redis: RedisClient, name: str, role: str) -> bool:
@@ -43,26 +42,20 @@ def resign(redis: RedisClient, name: str, role: str) -> None:
     redis.send(_RESIGN([_role_key(role)], name))
 
 
-def check_in(redis: RedisClient, worker: Heartbeat) -> None:
-    entry = json.dumps({name: getattr(worker, name) for name in _ROSTER_FIELDS})
-    profile = worker.profile.model_dump_json() if worker.profile else ""
-    redis.run(("HSET", _PROFILES, worker.name, profile), ("HSET", _ROSTER, worker.name, entry))
+def check_in(redis: RedisClient, worker: WorkerInfo) -> None:
+    redis.run(("HSET", _ROSTER, worker.name, worker.model_dump_json()))
 
 
 def check_out(redis: RedisClient, name: str) -> None:
     redis.send(("HDEL", _ROSTER, name))
-    redis.send(("HDEL", _PROFILES, name))
 
 
-def alive(redis: RedisClient, now: float) -> list[Heartbeat]:
+def alive(redis: RedisClient, now: float) -> list[WorkerInfo]:
     """Read the roster, and remove the workers that have stopped checking in."""
-    entries, profiles = redis.run(("HGETALL", _ROSTER), ("HGETALL", _PROFILES))
-    roster = [
-        Heartbeat(**json.loads(entry), profile=_profile(profiles.get(name)))
-        for name, entry in sorted(entries.items())
-    ]
+    (entries,) = redis.run(("HVALS", _ROSTER))
+    roster = sorted(map(_parse, entries), key=lambda worker: worker.name)
     if gone := [each.name for each in roster if each.until < now]:
-        redis.run(("HDEL", _ROSTER, *gone), ("HDEL", _PROFILES, *gone))
+        redis.run(("HDEL", _ROSTER, *gone))
     return [each for each in roster if each.until >= now]
 
 
@@ -76,6 +69,6 @@ def _role_key(role: str) -> str:
     return f"sluiceway:role:{role}"
 
 
-@lru_cache(maxsize=1024)
-def _profile(encoded: bytes | None) -> Profile | None:
-    return Profile.model_validate_json(encoded) if encoded else None
+@lru_cache(maxsize=256)
+def _parse(entry: bytes) -> WorkerInfo:
+    return WorkerInfo.model_validate_json(entry)

@@ -1,47 +1,47 @@
-"""The backlogs in SQL. A job is in one while it has a `turn`, and two partial indexes hold it.
+"""Reading the unfinished jobs: who waits in which backlog, who holds a slot, and what is due.
 
-The queries compare and sort by all of an index's columns, even those that are constant. No other
-index can serve that, so the plan does not depend on statistics, which lag far behind a backlog.
+A job is in a backlog while it has a `position`, and two partial indexes hold such jobs. The
+dispatcher's queries compare and sort by all of an index's columns, even those that are constant. No
+other index can serve that, so the plan does not depend on statistics, which lag behind a backlog.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from enum import Enum, auto
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
-    BigInteger,
+    ColumnElement,
     Double,
     Executable,
     Select,
     Text,
     bindparam,
+    case,
     cast,
+    exists,
     func,
     literal_column,
     null,
     select,
+    text,
     true,
     tuple_,
     union_all,
-    update,
 )
 
-from sluiceway.models import jobs
-from sluiceway.policy.backlog import Message, Partition
-from sluiceway.policy.scheduling import Release, WaitingJob
-from sluiceway.schemas import PRIORITIES
-from sluiceway.store.batch import batch, ids, json_text, rows
-from sluiceway.store.database import Database
-from sluiceway.store.fence import WORKER_ID_LENGTH, lock_available
+from sluiceway.models import attempts, jobs
+from sluiceway.models.tables import UNSTARTED
+from sluiceway.policy.backlog import Backlog, Partition
+from sluiceway.policy.scheduling import WaitingJob
+from sluiceway.store.batch import batch, rows
+from sluiceway.store.database import AnyRow, Database
+from sluiceway.store.leases import WORKER_ID_LENGTH
 
-# A Celery retry is already on its way to a job that backs off. Only a lost one is made up for.
-BACKOFF_GRACE_S = 2.0
 # A running job that has taken no quota this long after it should have is with a dead worker.
 LATE_S = 2.0
 SCAN_SIZE = 200  # Partitions.
-MOVE_SIZE = 500  # Jobs.
 
 ScanPosition = tuple[str, str, str, int]  # A partition, as the index `sluiceway_turns` sorts it.
 SCAN_START: ScanPosition = ("", "", "", -1)
@@ -55,20 +55,49 @@ class SlotUsage(NamedTuple):
     slots: int
 
 
-class Movable(Enum):
-    """Which of a backlog's jobs can be moved without a worker looking at each."""
+class Agenda(NamedTuple):
+    """The earliest time in each column that maintenance watches, or infinity if no job has one."""
 
-    ALL = auto()
-    LOW = auto()
-    LOW_OR_NO_FALLBACK = auto()
+    due_at: float
+    deadline_at: float
+    published_at: float
+    lease_until: float
+    position: float  # Finite if any job is in a backlog.
+
+
+class JobGroup(NamedTuple):
+    """Unfinished jobs that are alike in all that decides when they run."""
+
+    scope: str
+    backlog: Backlog
+    priority: int
+    account: str
+    route: str
+    # "backlog", "queued", "running", "calling" (with a call under way), or why they sleep.
+    stage: str
+    jobs: int
+    oldest: float
+    first_due: float | None
+    last_due: float | None
+    mean_input: float
+    most_input: int
+    max_tokens: int | None
+
+    @property
+    def is_running(self) -> bool:
+        return self.stage in ("running", "calling")
 
 
 _now = bindparam("now", type_=Double)
 _scope = bindparam("in_scope", type_=Text)
 _ours = jobs.c.scope == _scope
-_ids = batch(jobs.c.id)
-_POSITION = ("account", "scope", "line", "priority")
-_arrival_order = cast(func.round(jobs.c.created_at * 1_000_000), BigInteger)
+_POSITION = ("account", "scope", "backlog", "priority")
+# The lease is compared as a range, so that SQLite too uses its index.
+IS_RUNNING = (jobs.c.lease_until > 0) & jobs.c.finished_at.is_(None)
+
+
+def in_backlog(scope: str, backlog: Backlog) -> tuple[ColumnElement[bool], ...]:
+    return jobs.c.position.is_not(None), jobs.c.scope == scope, jobs.c.backlog == str(backlog)
 
 
 def _ids_from(*position: Any) -> Select[str]:
@@ -76,13 +105,13 @@ def _ids_from(*position: Any) -> Select[str]:
     found = jobs.alias()
     in_order = found.c[_POSITION]
     query = select(found.c.id).where(
-        found.c.turn.is_not(None), tuple_(*in_order) >= tuple_(*position)
+        found.c.position.is_not(None), tuple_(*in_order) >= tuple_(*position)
     )
-    return query.order_by(*in_order, found.c.turn).correlate_except(found)
+    return query.order_by(*in_order, found.c.position).correlate_except(found)
 
 
-def _first_after(account: Any, scope: Any, line: Any, priority: Any) -> Any:
-    return _ids_from(account, scope, line, priority + 1).limit(1).scalar_subquery()
+def _first_after(account: Any, scope: Any, backlog: Any, priority: Any) -> Any:
+    return _ids_from(account, scope, backlog, priority + 1).limit(1).scalar_subquery()
 
 
 # DISTINCT would read every waiting job. This skips from each partition to the next in the index.
@@ -109,154 +138,157 @@ _IN_TRANSIT = select(*jobs.c[WaitingJob._fields]).where(
     (jobs.c.state == "queued") | (jobs.c.released_at > bindparam("since", type_=Double)),
 )
 
-_is_waiting = func.coalesce(jobs.c.turn, -1) >= 0  # Written so that the job is found by its id.
-_RELEASE = (
-    update(jobs)
-    .where(jobs.c.id == _ids.c.id, _is_waiting)
-    .values(state="queued", turn=None, due_at=None, released_at=_now, published_at=_now)
-    .returning(jobs.c.id)
+
+def _earliest(column: ColumnElement[Any], *conditions: Any, by: Iterable[Any] = ()) -> Any:
+    found = select(column).where(column.is_not(None), _ours, *conditions)
+    return found.order_by(*by, column).limit(1).scalar_subquery()
+
+
+_is_free = jobs.c.lease.is_(None)
+_AGENDA = select(
+    _earliest(jobs.c.due_at),
+    _earliest(jobs.c.deadline_at, _is_free),
+    _earliest(jobs.c.published_at),
+    _earliest(jobs.c.lease_until),
+    _earliest(jobs.c.position, by=jobs.c["scope", "backlog", "priority"]),
 )
-_DUE = (
-    select(jobs.c.id, jobs.c.line)
-    .where(
-        jobs.c.due_at <= _now,
-        _ours,
-        (jobs.c.waiting_for != "backoff") | (jobs.c.due_at <= _now - BACKOFF_GRACE_S),
-    )
-    .order_by(jobs.c.due_at)
-    .limit(1000)
-)
-_entries = batch(jobs.c.id, jobs.c.line)
-_ENTER = (
-    update(jobs)
-    .where(jobs.c.id == _entries.c.id, func.coalesce(jobs.c.due_at, _now + 1) <= _now)
-    .values(line=_entries.c.line, turn=_arrival_order, due_at=None, waiting_for="turn")
-    .returning(*_partition)
-)
+_OVERDUE = select(jobs.c.id).where(jobs.c.deadline_at <= _now, _ours, _is_free).limit(1000)
+
+
+def agenda(db: Database, scope: str) -> Agenda:
+    """Learn in one statement whether maintenance has anything to do, and when."""
+    (earliest,) = db.execute(_AGENDA, {"in_scope": scope})
+    return Agenda(*(math.inf if each is None else each for each in earliest))
+
+
+def overdue(db: Database, scope: str) -> list[str]:
+    """Return some of the jobs whose deadline passed while they waited, less locked ones."""
+    unlocked = _OVERDUE.with_for_update(skip_locked=True)
+    return [job.id for job in db.execute(unlocked, {"in_scope": scope, "now": db.now()})]
 
 
 def scan(db: Database, scope: str, after: ScanPosition) -> tuple[list[Partition], ScanPosition]:
-    """The next few partitions, and where to go on: at `SCAN_START` once all have been seen."""
+    """Return the next few partitions, and where to go on: `SCAN_START` once all were seen."""
     given = {f"after_{name}": value for name, value in zip(_POSITION, after, strict=True)}
-    with db.transaction(read_only=True) as connection:
-        found = connection.execute(_SCAN, given).all()
-    ours = [Partition(row.line, row.priority, row.account) for row in found if row.scope == scope]
+    found = db.execute(_SCAN, given)
+    ours = [_partition_of(row) for row in found if row.scope == scope]
     return ours, tuple(found[-1]) if len(found) == SCAN_SIZE else SCAN_START
 
 
 def read_slot_usage(
     db: Database, scope: str, look_ahead: float
 ) -> tuple[list[SlotUsage], list[WaitingJob]]:
-    """Who holds the slots, and the released jobs that have yet to take their quota."""
+    """Return who holds the slots, and the released jobs that have yet to take their quota."""
     given = {"in_scope": scope, "now": db.now(), "since": db.now() - look_ahead - LATE_S}
-    with db.transaction(read_only=True) as connection:
-        usage = connection.execute(_SLOT_USAGE, given).all()
-        in_transit = connection.execute(_IN_TRANSIT, given).all() if usage else []
-    return (
-        [SlotUsage(Partition(*row[:3]), *row[3:]) for row in usage],
-        [WaitingJob(*row) for row in in_transit],
-    )
+    usage = [SlotUsage(Partition.parse(*r[:3]), *r[3:]) for r in db.execute(_SLOT_USAGE, given)]
+    return usage, list(map(_waiting_job, db.execute(_IN_TRANSIT, given))) if usage else []
+
+
+def count_running(db: Database, scope: str) -> dict[str, int]:
+    """Count each account's jobs under a lease, over all workers."""
+    query = select(jobs.c.account, func.count()).where(jobs.c.lease_until > _now, _ours)
+    found = db.execute(query.group_by(jobs.c.account), {"in_scope": scope, "now": db.now()})
+    return {row.account: row[1] for row in found}
 
 
 def heads(
     db: Database, scope: str, wanted: Mapping[Partition, int]
 ) -> dict[Partition, list[WaitingJob]]:
-    """The first jobs of these partitions, as many as are wanted of each."""
+    """Return the first jobs of these partitions, as many as are wanted of each."""
     by_count = defaultdict(list)
     for partition, count in wanted.items():
-        by_count[count].append(partition._asdict())
+        by_count[count].append(dict(zip(Partition._fields, partition.stored(), strict=True)))
     found = defaultdict(list)
-    with db.transaction(read_only=True) as connection:
-        for count, partitions in by_count.items():
-            given = rows(partitions, in_scope=scope, most=count)
-            for row in connection.execute(_heads(connection.dialect.name), given):
-                found[Partition(row.line, row.priority, row.account)].append(WaitingJob(*row))
+    for count, partitions in by_count.items():
+        for row in db.execute(_heads(db.is_sqlite), rows(partitions, in_scope=scope, most=count)):
+            found[_partition_of(row)].append(_waiting_job(row))
     return found
 
 
 @cache
-def _heads(dialect: str) -> Executable:
+def _heads(is_sqlite: bool) -> Executable:
     given = batch(*_partition)
-    position = (given.c.account, _scope, given.c.line, given.c.priority)
+    position = (given.c.account, _scope, given.c.backlog, given.c.priority)
     firsts = _ids_from(*position).limit(bindparam("most"))
     query = select(*jobs.c[WaitingJob._fields]).select_from(given)
-    if dialect == "sqlite":  # It has no LATERAL.
+    if is_sqlite:  # It has no LATERAL.
         query = query.join(jobs, jobs.c.id.in_(firsts))
     else:
         lateral = firsts.lateral()
         query = query.join(lateral, true()).join(jobs, jobs.c.id == lateral.c.id)
-    # A short partition's jobs are followed by the next one's. Written so that no index serves it.
+    # In the index, a short partition's jobs are followed by the next partition's, which this filter
+    # drops. `coalesce` keeps the planner from using the filter to choose another index.
     is_own = func.coalesce(tuple_(*jobs.c[_POSITION]) == tuple_(*position), False)
-    return query.where(is_own).order_by(jobs.c.turn, jobs.c.created_at)
+    return query.where(is_own).order_by(jobs.c.position, jobs.c.created_at)
 
 
-def release(db: Database, releases: Sequence[Release]) -> list[Message]:
-    """Take these jobs out of their backlogs, and return the messages to publish."""
-    with db.transaction() as connection:
-        now = db.now()
-        free = lock_available(connection, (each.job.id for each in releases))
-        done = set(connection.scalars(_RELEASE, ids(free, now=now)))
+def _partition_of(row: AnyRow) -> Partition:
+    return Partition.parse(row.backlog, row.priority, row.account)
+
+
+def _waiting_job(row: AnyRow) -> WaitingJob:
+    return WaitingJob(row.id, Backlog.parse(row.backlog), *row[2:])
+
+
+def first_in(db: Database, scope: str, backlog: Backlog, *conditions: Any) -> list[str]:
+    """Return the ids of a backlog's next few hundred jobs that meet these conditions."""
+    query = select(jobs.c.id).where(*in_backlog(scope, backlog), *conditions)
     return [
-        Message(job.id, queue, now, worker) for job, queue, worker in releases if job.id in done
+        job.id for job in db.execute(query.order_by(*jobs.c["priority", "position"]).limit(500))
     ]
 
 
-def wake_due(db: Database, scope: str) -> list[Partition]:
-    """Put jobs whose time has come in their provider's backlog. Return each one's partition."""
-    now = db.now()
-    with db.transaction(read_only=True) as connection:
-        due = connection.execute(_DUE, {"in_scope": scope, "now": now}).all()
-    if not due:
-        return []
-    lines = {job.id: job.line.replace("outage:", "quota:", 1) for job in due}
-    with db.transaction() as connection:
-        entries = [{"id": each, "line": lines[each]} for each in lock_available(connection, lines)]
-        return [Partition(*row) for row in connection.execute(_ENTER, rows(entries, now=now))]
-
-
-def find_movable(
-    db: Database, scope: str, line: str, routes: Collection[str], movable: Movable
-) -> list[str]:
-    """The next jobs of these routes in a backlog."""
-    query = select(jobs.c.id).where(
-        jobs.c.turn.is_not(None), jobs.c.scope == scope, jobs.c.line == line
-    )
-    if movable is not Movable.ALL:
-        would_wait = jobs.c.priority == PRIORITIES.index("low")
-        if movable is Movable.LOW_OR_NO_FALLBACK:
-            would_wait |= jobs.c.has_fallback.is_(False)
-        query = query.where(would_wait, jobs.c.progress.is_(None))
-    query = query.where(jobs.c.route.in_(routes)).order_by(jobs.c.priority, jobs.c.turn)
-    with db.transaction(read_only=True) as connection:
-        return list(connection.scalars(query.limit(MOVE_SIZE)))
-
-
-def move(db: Database, job_ids: list[str], line: str, until: float | None) -> set[Partition]:
-    """Move waiting jobs to another backlog: with `until`, to wait out an outage."""
-    moving = update(jobs).where(jobs.c.id == _ids.c.id, _is_waiting).values(line=line)
-    if until:
-        progress = json_text({"outage_since": db.now()})
-        moving = moving.values(waiting_for="outage", due_at=until, progress=progress)
-    with db.transaction() as connection:
-        moved = connection.execute(
-            moving.returning(*_partition), ids(lock_available(connection, job_ids))
-        )
-        return {Partition(*row) for row in moved}
-
-
-def count_ahead(db: Database, scope: str, partition: Partition, turn: int) -> int:
-    """Roughly how many jobs leave before this one, taking accounts to be served evenly."""
-    line, priority, account = partition
-    is_later = (jobs.c.priority == priority) & (jobs.c.account == account) & (jobs.c.turn >= turn)
+def count_ahead(db: Database, scope: str, partition: Partition, position: int) -> int:
+    """Estimate how many jobs leave before this one, taking accounts to be served evenly."""
+    backlog, priority, account = partition
+    is_own = (jobs.c.priority == priority) & (jobs.c.account == account)
     query = select(jobs.c.priority, jobs.c.account, func.count()).where(
-        jobs.c.turn.is_not(None),
-        jobs.c.scope == scope,
-        jobs.c.line == line,
+        *in_backlog(scope, backlog),
         jobs.c.priority <= priority,
-        ~is_later,
+        ~(is_own & (jobs.c.position >= position)),
     )
-    with db.transaction(read_only=True, bulk=True) as connection:
-        found = connection.execute(query.group_by(jobs.c.priority, jobs.c.account))
-        counts = {(rank, name): count for rank, name, count in found}
+    found = db.report(query.group_by(jobs.c.priority, jobs.c.account))
+    counts = {(rank, name): count for rank, name, count in found}
     own = counts.get((priority, account), 0)
     return sum(n if rank < priority else min(n, own + 1) for (rank, _), n in counts.items())
+
+
+def running_groups(db: Database, calls_since: float = 0) -> list[JobGroup]:
+    """Group the running jobs. A call that began before `calls_since` is not under way."""
+    is_open = (attempts.c.billing == "held") & (attempts.c.started_at > calls_since)
+    has_call = exists().where(attempts.c.job_id == jobs.c.id, is_open, attempts.c.batch.is_(None))
+    return _groups(db.execute(_grouped(case((has_call, "calling"), else_="running"), IS_RUNNING)))
+
+
+def waiting_groups(db: Database) -> list[JobGroup]:
+    """Group the jobs that have yet to start."""
+    stage = case(
+        (jobs.c.state == "queued", "queued"),
+        (jobs.c.position.is_not(None), "backlog"),
+        else_=jobs.c.waiting_for,
+    )
+    return _groups(db.report(_grouped(stage, text(UNSTARTED))))
+
+
+def _grouped(stage: ColumnElement[Any], *conditions: Any) -> Executable:
+    alike = jobs.c["scope", "backlog", "priority", "account", "route"]
+    return (
+        select(
+            *alike,
+            stage,
+            func.count(),
+            func.min(jobs.c.created_at),
+            func.min(jobs.c.due_at),
+            func.max(jobs.c.due_at),
+            cast(func.avg(jobs.c.input_estimate), Double),
+            func.max(jobs.c.input_estimate),
+            func.max(jobs.c.max_tokens),
+        )
+        .where(*conditions)
+        # The account is first because it differs most, which makes the sort short.
+        .group_by(jobs.c.account, *alike, literal_column(str(len(alike) + 1)))
+    )
+
+
+def _groups(found: Sequence[AnyRow]) -> list[JobGroup]:
+    return [JobGroup(row.scope, Backlog.parse(row.backlog), *row[2:]) for row in found]

@@ -56,17 +56,17 @@ def _compile_byte_length(element: byte_length, compiler: SQLCompiler, **options:
 def batch(*columns: Column[Any]) -> Subquery:
     """A subquery with these columns, whose rows come from the parameter that `rows` builds."""
     dialect = postgresql.dialect()  # type: ignore[no-untyped-call]
-    typed = ", ".join(f'"{each.name}" {each.type.compile(dialect)}' for each in columns)
-    picked = ", ".join(f"json_extract(value, '$.{c.name}') AS \"{c.name}\"" for c in columns)
-    # PostgreSQL expects 100 rows, and would read all of a small table for them. This is true of
-    # every row, but makes it expect one, and so look each up by its key.
-    rarely = f'num_nulls("{columns[0].name}") IN (0, 1)'
+    typed = ", ".join(f'"{each.key}" {each.type.compile(dialect)}' for each in columns)
+    picked = ", ".join(f"json_extract(value, '$.{c.key}') AS \"{c.key}\"" for c in columns)
+    # A planner hint. PostgreSQL expects 100 rows from the function, and would scan a small table
+    # to join them. This always-true filter makes it expect one row, so it uses the table's index.
+    rarely = f'num_nulls("{columns[0].key}") IN (0, 1)'
     unpacking = _Unpacking(
         f"SELECT * FROM json_to_recordset(CAST(:rows AS json)) AS r({typed}) WHERE {rarely}"
     )
     # The LIMIT keeps SQLite from merging this into the outer query and scanning that table first.
     unpacking.on_sqlite = text(f"SELECT {picked} FROM json_each(:rows) LIMIT -1")
-    return unpacking.columns(*(column(each.name, each.type) for each in columns)).subquery("given")
+    return unpacking.columns(*(column(each.key, each.type) for each in columns)).subquery("given")
 
 
 def insert_batch(

@@ -8,7 +8,7 @@ So a crash leaves every job either before a step or after it.
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
@@ -16,6 +16,7 @@ from sqlalchemy import (
     BigInteger,
     ColumnElement,
     Connection,
+    and_,
     case,
     cast,
     delete,
@@ -30,10 +31,19 @@ from sqlalchemy import (
 
 from sluiceway.config import Settings
 from sluiceway.models import attempts, batch_lines, batches, jobs
-from sluiceway.policy.backlog import backlog_name
-from sluiceway.policy.batches import BatchState, BudgetShare, Cohort, Ending, Fit, Withdrawal
-from sluiceway.policy.budgets import Alert, BudgetKey, budgets_of, day_of
-from sluiceway.store import budgets, leases, ledger, overrides, settling, texts
+from sluiceway.policy.backlog import Backlog
+from sluiceway.policy.batches import (
+    BatchState,
+    BudgetShare,
+    Cohort,
+    Ending,
+    Fit,
+    Withdrawal,
+    batch_backlog,
+)
+from sluiceway.policy.budgets import Alert, BudgetKey, Payer, day_of
+from sluiceway.store import budgets, edits, leases, ledger, overrides, settling, texts, transitions
+from sluiceway.store.backlog import in_backlog
 from sluiceway.store.batch import batch as given_rows
 from sluiceway.store.batch import byte_length, ids, insert_batch, rows
 from sluiceway.store.database import LARGE, Database
@@ -79,8 +89,8 @@ class Batch:
         return self.ending == "too_large" and is_alone
 
     @property
-    def backlog(self) -> str:
-        return backlog_name("batch", self.provider, self.id)
+    def backlog(self) -> Backlog:
+        return batch_backlog(self.provider, self.id)
 
 
 @dataclass(frozen=True)
@@ -96,23 +106,8 @@ class Line:
 
 
 _ids = given_rows(jobs.c.id)
-_owners = given_rows(jobs.c.account, jobs.c.run)
-_seen = given_rows(*jobs.c["id", "lease", "passes", "attempts", "line"])
+_payer = jobs.c[Payer._fields]
 _is_idle = jobs.c.lease.is_(None) & jobs.c.finished_at.is_(None)
-# Written so that each job is found by its id, and not through an index of backlogs.
-_is_as_seen = (jobs.c.passes == _seen.c.passes) & (jobs.c.attempts == _seen.c.attempts)
-_LEASE = (
-    update(jobs)
-    .where(jobs.c.id == _seen.c.id, _is_idle, _is_as_seen, jobs.c.line + "" == _seen.c.line)
-    .values(lease=_seen.c.lease)
-    .returning(jobs.c.id)
-)
-_moves = given_rows(*jobs.c["id", "line", "attempts"])
-_MOVE = (
-    update(jobs)
-    .where(jobs.c.id == _moves.c.id)
-    .values(lease=None, line=_moves.c.line, attempts=_moves.c.attempts)
-)
 _LINE = ("batch", "position", "job_id", "number", "size")
 _positions = given_rows(batch_lines.c.batch, batch_lines.c.position)
 _is_open = batches.c.ended_at.is_(None)
@@ -125,10 +120,9 @@ _HAS_BATCH = attempts.c.batch.is_not(None)
 
 def has_work(db: Database, scope: str, provider: str) -> bool:
     has_open = exists().where(_is_open, _of(scope), batches.c.provider == provider)
-    waiting = select(jobs.c.id).where(*_in(scope, backlog_name("batch", provider)))
-    first = waiting.order_by(jobs.c.priority, jobs.c.turn).limit(1).scalar_subquery()
-    with db.transaction(read_only=True) as connection:
-        return bool(connection.scalar(select(has_open | first.is_not(None))))
+    waiting = select(jobs.c.id).where(*in_backlog(scope, batch_backlog(provider)))
+    first = waiting.order_by(jobs.c.priority, jobs.c.position).limit(1).scalar_subquery()
+    return bool(db.execute(select(has_open | first.is_not(None)))[0][0])
 
 
 def waiting(db: Database, scope: str, provider: str, grain: float, cap: int) -> list[Cohort]:
@@ -139,11 +133,9 @@ def waiting(db: Database, scope: str, provider: str, grain: float, cap: int) -> 
         func.count(),
         _sum(jobs.c.input_estimate),
         _sum(func.coalesce(jobs.c.max_tokens, cap)),
-    ).where(*_in(scope, backlog_name("batch", provider)))
-    with db.transaction(read_only=True, bulk=True) as connection:
-        group = func.floor(func.coalesce(jobs.c.deadline_at, 0) / grain)
-        found = connection.execute(query.group_by(group))
-        return [Cohort(first or math.inf, last or math.inf, *sums) for first, last, *sums in found]
+    ).where(*in_backlog(scope, batch_backlog(provider)))
+    found = db.report(query.group_by(func.floor(func.coalesce(jobs.c.deadline_at, 0) / grain)))
+    return [Cohort(first or math.inf, last or math.inf, *sums) for first, last, *sums in found]
 
 
 def in_fair_order(
@@ -152,46 +144,47 @@ def in_fair_order(
     provider: str,
     cohort: Cohort,
     weights: Mapping[str, float],
-    skipped: Iterable[tuple[str, str]],
+    skipped: Iterable[Payer],
     most: int,
 ) -> Sequence[Any]:
     """The cohort's jobs by priority, and then going round the accounts by tokens and weight.
 
-    `weights` has "*" for the other accounts. An account of weight 0 is left out, as is each pair
-    of an account and a run in `skipped`.
+    `weights` has "*" for the other accounts. An account of weight 0 is left out, as are the
+    jobs of the `skipped` payers.
     """
     weight = case(dict(weights), value=jobs.c.account, else_=literal(weights["*"]))
     tokens_so_far = func.sum(jobs.c.input_estimate + 1).over(
-        partition_by=(jobs.c.priority, jobs.c.account), order_by=(jobs.c.turn, jobs.c.id)
+        partition_by=(jobs.c.priority, jobs.c.account), order_by=(jobs.c.position, jobs.c.id)
     )
     deadline = func.coalesce(jobs.c.deadline_at, math.inf)
     query = (
-        select(jobs.c.id, jobs.c.account, jobs.c.run, _SIZE)
-        .where(*_in(scope, backlog_name("batch", provider)), weight > 0)
+        select(jobs.c.id, *_payer, _SIZE)
+        .where(*in_backlog(scope, batch_backlog(provider)), weight > 0)
         .where(deadline.between(cohort.first, cohort.last))
-        .where(tuple_(jobs.c.account, jobs.c.run).not_in(select(_owners)))
-        .order_by(jobs.c.priority, tokens_so_far / weight, jobs.c.turn)
+        .where(tuple_(*_payer).not_in(select(given_rows(*_payer))))
+        .order_by(jobs.c.priority, tokens_so_far / weight, jobs.c.position)
     )
-    with db.transaction(read_only=True, bulk=True) as connection:
-        owners = rows({"account": account, "run": run} for account, run in skipped)
-        return connection.execute(query.limit(most), owners).all()
+    return db.report(query.limit(most), rows(payer._asdict() for payer in skipped))
 
 
-def due_in(db: Database, scope: str, backlog: str, due_by: float, most: int) -> Sequence[Any]:
+def due_in(db: Database, scope: str, backlog: Backlog, due_by: float, most: int) -> Sequence[Any]:
     """Jobs of a backlog whose deadline is no later than `due_by`. No deadline is infinity."""
     query = select(jobs.c.id, _SIZE).where(
-        *_in(scope, backlog), func.coalesce(jobs.c.deadline_at, math.inf) <= due_by
+        *in_backlog(scope, backlog), func.coalesce(jobs.c.deadline_at, math.inf) <= due_by
     )
-    with db.transaction(read_only=True, bulk=True) as connection:
-        return connection.execute(query.order_by(jobs.c.priority, jobs.c.turn).limit(most)).all()
+    return db.report(query.order_by(jobs.c.priority, jobs.c.position).limit(most))
 
 
-def read_jobs(db: Database, job_ids: Sequence[str], backlog: str, lease: str) -> list[ClaimedJob]:
+def read_jobs(
+    db: Database, job_ids: Sequence[str], backlog: Backlog, lease: str
+) -> list[ClaimedJob]:
     """Those of these jobs that are still in the backlog, in order, as if claimed with `lease`."""
-    query = select(*leases.CLAIMED_COLUMNS, jobs.c.turn).join(_ids, jobs.c.id == _ids.c.id)
+    query = select(*leases.CLAIMED_COLUMNS, jobs.c.position).join(_ids, jobs.c.id == _ids.c.id)
     with db.transaction(read_only=True, size=LARGE) as connection:
         found = connection.execute(query, ids(job_ids)).all()
-    there = {row.id: row for row in found if row.turn is not None and row.line == backlog}
+    there = {
+        row.id: row for row in found if row.position is not None and row.backlog == str(backlog)
+    }
     return [_job(db, there[each], lease) for each in job_ids if each in there]
 
 
@@ -204,8 +197,7 @@ def call_seconds(db: Database, provider: str) -> float | None:
         .order_by(attempts.c.started_at.desc())
         .limit(100)
     )
-    with db.transaction(read_only=True, bulk=True) as connection:
-        mean = connection.scalar(select(func.avg(latest.subquery().c.latency_ms)))
+    mean = db.report(select(func.avg(latest.subquery().c.latency_ms)))[0][0]
     return None if mean is None else float(mean) / 1000
 
 
@@ -263,11 +255,11 @@ def resume_run(db: Database, run: str, scope: str) -> None:
     lines = exists().where(_HAS_BATCH, attempts.c.batch == batches.c.id)
     with_the_run = (_is_open, lines.where(attempts.c.run == run))
     for batch in _read(db, select(batches).where(*with_the_run)):
-        its_jobs, this = _in(scope, batch.backlog), batches.c.id == batch.id
+        its_jobs, this = in_backlog(scope, batch.backlog), batches.c.id == batch.id
         with db.transaction(bulk=True) as connection:
             _lock(connection, batch.id)
-            lapsed = (*its_jobs, jobs.c.run == run, jobs.c.deadline_at <= db.now())
-            connection.execute(update(jobs).where(*lapsed).values(deadline_at=None))
+            lapsed = and_(*its_jobs, jobs.c.run == run, jobs.c.deadline_at <= db.now())
+            edits.set_deadline(connection, lapsed, None)
             is_its_own = ~lines.where(attempts.c.run != run)
             connection.execute(update(batches).where(this, is_its_own).values(scope=scope))
             earliest = select(func.min(jobs.c.deadline_at)).where(*its_jobs).scalar_subquery()
@@ -282,9 +274,8 @@ def has_whole_run(db: Database, run: str) -> bool:
     """Whether the run has unfinished jobs, and each is in a batch that its provider has."""
     running = _read(db, select(batches).where(_is_open, batches.c.state == "running"))
     unfinished = exists().where(HAS_RUN, jobs.c.run == run, jobs.c.finished_at.is_(None))
-    elsewhere = unfinished.where(jobs.c.line.not_in([batch.backlog for batch in running]))
-    with db.transaction(read_only=True, bulk=True) as connection:
-        return bool(running and connection.scalar(select(unfinished & ~elsewhere)))
+    elsewhere = unfinished.where(jobs.c.backlog.not_in([str(batch.backlog) for batch in running]))
+    return bool(running and db.report(select(unfinished & ~elsewhere))[0][0])
 
 
 def count_erased(db: Database) -> int:
@@ -300,8 +291,7 @@ def reason_not_to_send(db: Database, batch: Batch) -> Withdrawal | None:
     is_paused = jobs.c.account.in_(controls.paused_accounts)
     query = select(func.count().filter(is_paused), func.count(jobs.c.finished_at))
     query = query.where(batch_lines.c.batch == batch.id, jobs.c.id == batch_lines.c.job_id)
-    with db.transaction(read_only=True, bulk=True) as connection:
-        paused, ended = connection.execute(query).one()
+    paused, ended = db.report(query)[0]
     if paused or batch.provider in controls.paused_providers:
         return "paused"
     return "cancelled" if ended else None
@@ -310,20 +300,24 @@ def reason_not_to_send(db: Database, batch: Batch) -> Withdrawal | None:
 def size_of(db: Database, batch_id: str) -> int:
     """The bytes of the requests of its open lines."""
     query = select(_sum(batch_lines.c.size)).where(batch_lines.c.batch == batch_id)
-    with db.transaction(read_only=True, bulk=True) as connection:
-        return connection.execute(query).scalar_one()
+    return int(db.report(query)[0][0])
 
 
 def restate_costs(db: Database, batch_id: str) -> bool:
     """Give the jobs of billed lines their cost in the ledger. False while one is still running.
 
-    A worker that is making a job's live call as its line is booked stores a cost without that line.
+    A worker that is making a job's live call just as its line is recorded stores a cost that lacks
+    the line's.
     """
     billed = select(attempts.c.job_id).where(attempts.c.batch == batch_id, attempts.c.cost > 0)
-    booked = select(_sum(attempts.c.cost)).where(attempts.c.job_id == jobs.c.id).scalar_subquery()
-    among, is_free, is_wrong = jobs.c.id.in_(billed), jobs.c.lease.is_(None), jobs.c.cost != booked
+    recorded = select(_sum(attempts.c.cost)).where(attempts.c.job_id == jobs.c.id).scalar_subquery()
+    among, is_free, is_wrong = (
+        jobs.c.id.in_(billed),
+        jobs.c.lease.is_(None),
+        jobs.c.cost != recorded,
+    )
     with db.transaction(bulk=True) as connection:
-        connection.execute(update(jobs).where(among, is_free, is_wrong).values(cost=booked))
+        edits.set_cost(connection, among & is_free & is_wrong, recorded)
         return not connection.scalar(select(jobs.c.id).where(among, ~is_free | is_wrong).limit(1))
 
 
@@ -350,9 +344,8 @@ def overview(db: Database, ended: int = 0) -> list[tuple[Batch, dict[str, int]]]
         "discount": _sum(attempts.c.discount),
     }
     query = select(attempts.c.batch, *sums.values()).group_by(attempts.c.batch)
-    with db.transaction(read_only=True, bulk=True) as connection:
-        among = attempts.c.batch.in_([each.id for each in found])
-        totals = {row[0]: row[1:] for row in connection.execute(query.where(_HAS_BATCH, among))}
+    among = attempts.c.batch.in_([each.id for each in found])
+    totals = {row[0]: row[1:] for row in db.report(query.where(_HAS_BATCH, among))}
     return [
         (each, dict(zip(sums, totals[each.id], strict=True))) for each in found if each.id in totals
     ]
@@ -377,7 +370,7 @@ def add_lines(
         batch = _lock(connection, batch_id)
         if not batch or batch.state != "packing":
             return [None] * len(lines), []
-        ours, now = _lease(connection, [job for _, job, _ in lines]), db.now()
+        ours, now = transitions.borrow(connection, [job for _, job, _ in lines]), db.now()
         holds = [hold for _, job, hold in lines if hold and job.id in ours]
         fits: dict[str, Fit] = dict.fromkeys(ours, "yes")
         fits |= _fit_shares(connection, now, holds, settings)
@@ -388,15 +381,15 @@ def add_lines(
 
         moves, added, paid, deadlines = [], [], [], [batch.deadline_at]
         for position, job, hold in (line for line in lines if line[1].id in ours):
-            moves.append({"id": job.id, "line": job.line, "attempts": job.attempts})
+            moves.append(job)
             if fits[job.id] == "yes":
-                moves[-1] |= {"line": batch.backlog, "attempts": job.attempts + bool(hold)}
+                moves[-1] = replace(job, backlog=batch.backlog, attempts=job.attempts + bool(hold))
                 number, size = (hold.number, len(hold.body)) if hold else (None, 0)
                 line = (batch.id, position, job.id, number, size)
                 added.append(dict(zip(_LINE, line, strict=True)))
                 paid += [job] if hold else []
                 deadlines.append(job.deadline_at)
-        connection.execute(_MOVE, rows(moves))
+        transitions.give_back(connection, moves)
         connection.execute(insert_batch(connection.dialect.name, batch_lines, _LINE), rows(added))
         connection.execute(
             update(batches)
@@ -416,7 +409,7 @@ def _fit_shares(
     connection: Connection, now: float, holds: Sequence[Hold], settings: Settings
 ) -> dict[str, Fit]:
     day = day_of(now, settings.budget.timezone)
-    keys = {h.job_id: budgets_of(h.request.account, h.request.run or "", day) for h in holds}
+    keys = {h.job_id: Payer.of(h.request).budgets(day) for h in holds}
     wanted = list({key for own in keys.values() for key in own})
     states = dict(zip(wanted, budgets.read_in(connection, wanted, settings.budget), strict=True))
 
@@ -431,12 +424,12 @@ def _fit_shares(
 
 def _held(connection: Connection) -> Counter[BudgetKey]:
     """What all batches hold of each budget."""
-    names = attempts.c["account", "run", "day"]
+    names = attempts.c[*Payer._fields, "day"]
     query = select(*names, _sum(attempts.c.hold)).where(_HAS_BATCH, attempts.c.billing == "held")
     query = query.where(attempts.c.batch.in_(select(batches.c.id).where(_is_open)))
     sums: Counter[BudgetKey] = Counter()
     for row in connection.execute(query.group_by(*names)):
-        sums.update(dict.fromkeys(budgets_of(row.account, row.run, row.day), row[-1]))
+        sums.update(dict.fromkeys(Payer.of(row).budgets(row.day), row[-1]))
     return sums
 
 
@@ -489,7 +482,7 @@ def settle(
 ) -> Settled | None:
     """Close the lines at these positions, and store the outcomes of the jobs that still wait.
 
-    A settlement with no outcome only books its line. Return None, and change nothing, if another
+    A settlement with no outcome only records its line. Return None, and change nothing, if another
     worker has closed one of the lines.
     """
     with db.transaction() as connection:
@@ -499,11 +492,10 @@ def settle(
             if connection.scalar(select(func.count()).where(*at)) != len(settlements):
                 return None
             connection.execute(delete(batch_lines).where(*at))
-        ours = _lease(connection, [each.job for each in settlements if each.outcome])
+        ours = transitions.borrow(connection, [each.job for each in settlements if each.outcome])
         # The line of a job that was cancelled, or went live, is part of its cost all the same.
         late = [each.record for each in settlements if each.record and each.job.id not in ours]
-        if costs := [{"id": each.job_id, "cost": each.cost} for each in late if each.cost]:
-            connection.execute(settling.ADD_COST, rows(costs))
+        edits.add_costs(connection, {each.job_id: each.cost for each in late if each.cost})
         return settling.settle_in(connection, db.now(), settlements, 0, warn_at)
 
 
@@ -511,17 +503,12 @@ def _of(scope: str) -> ColumnElement[bool]:
     return batches.c.scope == scope
 
 
-def _in(scope: str, backlog: str) -> tuple[ColumnElement[bool], ...]:
-    return jobs.c.turn.is_not(None), jobs.c.scope == scope, jobs.c.line == backlog
-
-
 def _sum(amount: ColumnElement[Any]) -> ColumnElement[int]:
     return cast(func.coalesce(func.sum(amount), 0), BigInteger)
 
 
 def _read(db: Database, query: Any) -> list[Batch]:
-    with db.transaction(read_only=True, bulk=True) as connection:
-        return [Batch(**row._asdict()) for row in connection.execute(query)]
+    return [Batch(**row._asdict()) for row in db.report(query)]
 
 
 def _lock(connection: Connection, batch_id: str) -> Batch | None:
@@ -537,12 +524,3 @@ def _job(db: Database, row: Any, lease: str) -> ClaimedJob:
     if job.unloaded_bytes:
         leases.load_request(db, job)
     return job
-
-
-def _lease(connection: Connection, wanted: Iterable[ClaimedJob]) -> set[str]:
-    """Lease those of these jobs that have not changed since they were read."""
-    seen = (
-        {"id": j.id, "lease": j.lease, "passes": j.passes, "attempts": j.attempts, "line": j.line}
-        for j in sorted(wanted, key=lambda job: job.id)
-    )
-    return set(connection.scalars(_LEASE, rows(seen)))

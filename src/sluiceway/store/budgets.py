@@ -1,7 +1,7 @@
 """The budget counters. Their rows are locked in the order of their keys, after any job's.
 
-`warned` and `exhausted` say that an alert has been raised, and `exhausted` also that jobs may be
-waiting for the budget. Both are cleared when its cap rises or its spend falls.
+`warned` and `exhausted` say that an alert has been raised, and `exhausted` also that the budget
+is refusing jobs. Both are cleared when its cap rises or its spend falls.
 """
 
 from collections import Counter
@@ -107,22 +107,10 @@ def update_caps(
         connection.execute(_hold(connection.dialect.name), rows(caps))
 
 
-def reopen(connection: Connection, moves: Mapping[BudgetKey, Delta]) -> set[str]:
-    """Clear the flags of the budgets whose spend these moves lowered, and return their scopes."""
+def reopen(connection: Connection, moves: Mapping[BudgetKey, Delta]) -> None:
+    """Clear the flags of the budgets whose spend these moves lowered."""
     lowered = (key._asdict() for key, move in moves.items() if move.spent + move.uncertain < 0)
-    return set(connection.scalars(_REOPEN.returning(budgets.c.scope), rows(lowered)))
-
-
-def raised(connection: Connection, day: str, settings: BudgetSettings) -> list[BudgetKey]:
-    """Find the flagged budgets whose cap is now higher than their row says."""
-    flagged = select(*_STATE).where(budgets.c.period.in_([day, day[:7], TOTAL]), _is_flagged)
-    caps = {BudgetKey(*row[:2]): row.cap for row in connection.execute(flagged)}
-    stored = overrides.read(connection, {key.scope for key in caps}) if caps else {}
-    return [
-        key
-        for key, old in caps.items()
-        if old is not None and ((new := cap_of(key, settings, stored)) is None or new > old)
-    ]
+    connection.execute(_REOPEN, rows(lowered))
 
 
 def read(
@@ -192,5 +180,4 @@ def spent_scopes(db: Database, day: str) -> frozenset[str]:
     """The scopes that have a budget which has refused a hold for good, in its current period."""
     is_spent = (_is_flagged, budgets.c.exhausted)
     query = select(budgets.c.scope).where(budgets.c.period.in_([day, day[:7], TOTAL]), *is_spent)
-    with db.transaction(read_only=True) as connection:
-        return frozenset(connection.scalars(query))
+    return frozenset(row.scope for row in db.execute(query))

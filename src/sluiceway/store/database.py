@@ -4,18 +4,32 @@ import re
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event, func, inspect, select, text
+from sqlalchemy import (
+    URL,
+    Connection,
+    Engine,
+    Executable,
+    Row,
+    create_engine,
+    event,
+    func,
+    inspect,
+    select,
+    text,
+)
 from sqlalchemy import exc as sql_errors
 from sqlalchemy.engine import make_url
 
 from sluiceway.errors import ConfigError, Unavailable
 from sluiceway.models import REVISION, VERSION_TABLE
 from sluiceway.store.postgres import MIN_BYTES_PER_S, Mode, Postgres
+
+AnyRow = Row[*tuple[Any, ...]]
 
 EMBEDDED_FOLDER = Path(".sluiceway")
 CLOCK_SYNC_S = 10
@@ -74,24 +88,54 @@ class Database:
         in bytes that it may read. A `bulk` transaction gets minutes, and may scan tables. One that
         is not `durable` does not wait for the disk, and is safe there once a later one is.
 
-        Raises `Unavailable` if the server is away, late or read-only. Only a report, which is
-        `read_only` and `bulk`, runs on a read-only server.
+        Raises `Unavailable` if the server is unreachable, late or read-only. Only a report, which
+        is `read_only` and `bulk`, runs on a read-only server.
         """
         if self._synced_at is None and self.is_embedded and not self._file.exists():
             raise ConfigError(
                 "No database is set. Run `sluiceway dev` in this folder, "
                 "or set DATABASE_URL and REDIS_URL."
             )
-        extra = size // MIN_BYTES_PER_S
-        limits = (STATEMENT_S + extra, IDLE_S + min(extra, DRAIN_S))
-        if bulk:
-            limits = (BULK_STATEMENT_S, BULK_IDLE_S)
-        with self._transaction(Mode(*limits, read_only, bulk, durable)) as connection:
+        mode = Mode(BULK_STATEMENT_S, BULK_IDLE_S, read_only, True) if bulk else _quick(size)
+        with self._transaction(mode._replace(read_only=read_only, durable=durable)) as connection:
             if self._synced_at is None:
                 _check_schema(connection)
-            if self._synced_at is None or time.monotonic() - self._synced_at > CLOCK_SYNC_S:
+            if self._needs_clock_sync():
                 self._sync_clock(connection)
             yield connection
+
+    def execute(
+        self,
+        statement: Executable,
+        given: Mapping[str, Any] | None = None,
+        *,
+        size: int = 0,
+        durable: bool = True,
+    ) -> Sequence[AnyRow]:
+        """Run one quick statement as a transaction of its own, and return its rows.
+
+        On PostgreSQL that takes one round trip. The statement must be safe to repeat, since it runs
+        again if its connection is lost. Its parameters must hold none of users' texts, since the
+        server may log them.
+        """
+        if self._postgres and not self._needs_clock_sync():
+            mode = _quick(size)._replace(durable=durable)
+            with _as_unavailable(), self._connect() as connection:
+                try:
+                    result = self._postgres.execute_alone(connection, mode, statement, given or {})
+                    self._committed_at = time.monotonic()
+                    return result.all()
+                except (sql_errors.DBAPIError, Unavailable):
+                    if not connection.invalidated:
+                        raise
+        read_only = not getattr(statement, "is_dml", False)
+        with self.transaction(read_only=read_only, size=size, durable=durable) as connection:
+            return connection.execute(statement, given).all()
+
+    def report(self, query: Executable, given: Mapping[str, Any] | None = None) -> Sequence[Any]:
+        """Run one query that may scan tables and take minutes, and return its rows."""
+        with self.transaction(read_only=True, bulk=True) as connection:
+            return connection.execute(query, given).all()
 
     @contextmanager
     def migration(self) -> Iterator[Connection]:
@@ -153,11 +197,13 @@ class Database:
                     raise
 
     def _begin(self, connection: Connection, mode: Mode) -> None:
-        if not self._postgres:
+        if self._postgres:
+            self._postgres.begin(connection, mode)
+        else:
             connection.exec_driver_sql("BEGIN" if mode.read_only else "BEGIN IMMEDIATE")
-        elif not self._postgres.begin(connection, mode) and not (mode.read_only and mode.bulk):
-            connection.invalidate()  # After a failover, a new one may reach the new primary.
-            raise Unavailable("The database is unavailable: it is read-only")
+
+    def _needs_clock_sync(self) -> bool:
+        return self._synced_at is None or time.monotonic() - self._synced_at > CLOCK_SYNC_S
 
     def _sync_clock(self, connection: Connection) -> None:
         asked_at = time.monotonic()
@@ -172,6 +218,12 @@ class Database:
         self._synced_at = answered_at
 
 
+def _quick(size: int) -> Mode:
+    """The mode of an ordinary transaction that may read this many bytes."""
+    extra = size // MIN_BYTES_PER_S
+    return Mode(STATEMENT_S + extra, IDLE_S + min(extra, DRAIN_S))
+
+
 @contextmanager
 def _as_unavailable() -> Iterator[None]:
     try:
@@ -181,8 +233,8 @@ def _as_unavailable() -> Iterator[None]:
     except sql_errors.DBAPIError as error:
         # SQLSTATE class 54 is a value past one of PostgreSQL's limits, which no wait will cure.
         is_too_large = str(getattr(error.orig, "sqlstate", "")).startswith("54")
-        is_away = isinstance(error, sql_errors.OperationalError) and not is_too_large
-        if error.connection_invalidated or is_away:
+        is_outage = isinstance(error, sql_errors.OperationalError) and not is_too_large
+        if error.connection_invalidated or is_outage:
             cause = str(error.orig).strip().partition("\n")[0]
             raise Unavailable(f"The database is unavailable: {cause}") from None
         raise

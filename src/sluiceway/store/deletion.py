@@ -9,7 +9,7 @@ from sluiceway.models import attempts, batch_lines, batches, jobs
 from sluiceway.models.tables import TOTAL_NAMES, TOTAL_SUMS, run_providers, totals
 from sluiceway.policy.budgets import day_start
 from sluiceway.policy.identity import digest
-from sluiceway.store import queries, usage
+from sluiceway.store import edits, queries, usage
 from sluiceway.store.batch import insert_batch, rows
 from sluiceway.store.database import Database
 from sluiceway.store.queries import HAS_RUN, JobRow
@@ -38,7 +38,7 @@ def delete_jobs(db: Database, job_ids: list[str], ended_before: float, timezone:
             added.append(key | dict(zip(TOTAL_NAMES, names, strict=True)) | amounts)
         connection.execute(_add(connection.dialect.name), rows(added))
         connection.execute(delete(attempts).where(its_calls))
-        connection.execute(delete(jobs).where(its_job))
+        edits.remove(connection, gone)
     return len(gone)
 
 
@@ -54,7 +54,7 @@ def delete_leftovers(db: Database, ended_before: float) -> None:
 
 
 def _is_expired(ended_before: float) -> list[ColumnElement[bool]]:
-    """Ended by then, with nothing left to do: no callbacks to send, and no call to book."""
+    """Ended by then, with nothing left to do: no callbacks to send, and no call to record."""
     return [
         jobs.c.created_at < ended_before,
         jobs.c.finished_at < ended_before,

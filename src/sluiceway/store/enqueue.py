@@ -4,34 +4,46 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 
-from sqlalchemy import Connection, Executable, Select, delete, func, select, text, update
+from sqlalchemy import Connection, Select, case, func, select, text
 
 from sluiceway.config import Settings
 from sluiceway.config.sections import QueuesSettings
 from sluiceway.errors import InvalidRequest, QueueFull
 from sluiceway.models import jobs
 from sluiceway.models.tables import UNSTARTED
-from sluiceway.policy.backlog import Message, Partition, arrival_order
+from sluiceway.policy.backlog import Message, Partition
 from sluiceway.schemas import FALLBACK_SOURCES, PRIORITIES, Json
-from sluiceway.store import finished, overrides
-from sluiceway.store.batch import batch, ids, insert_batch, rows
+from sluiceway.store import edits, overrides, transitions
+from sluiceway.store.batch import batch, rows
 from sluiceway.store.database import Database
 from sluiceway.store.recordings import identical
 
 _NEW = (
     *("id", "state", "scope", "priority", "account", "run", "key", "entity", "route", "request"),
     *("canvas", "fingerprint", "live_key", "conversation", "occurrence", "retry_of", "created_at"),
-    *("deadline_at", "line", "turn", "due_at", "waiting_for", "input_estimate", "max_tokens"),
+    *(
+        "deadline_at",
+        "backlog",
+        "position",
+        "due_at",
+        "waiting_for",
+        "input_estimate",
+        "max_tokens",
+    ),
     *("published_at", "prompt_version", "trace", "has_fallback"),
 )
 _LOW = PRIORITIES.index("low")
-_UNDO = delete(jobs).where(jobs.c.id.in_(select(batch(jobs.c.id))))
 _keys = batch(jobs.c.live_key)
-_KEY_HOLDERS = select(
-    jobs.c.live_key, jobs.c.id, jobs.c.state, jobs.c.fingerprint, jobs.c.source
-).join(_keys, jobs.c.live_key == _keys.c.live_key)
+# Only a request with an entity can have a history, so no other is read for it.
+_has_history = case(
+    (jobs.c.entity.is_not(None), jobs.c.request.contains('"history":')), else_=False
+)
+_IDENTITY = (*jobs.c["account", "fingerprint", "entity"], _has_history.label("history"))
+_KEY_HOLDERS = select(*jobs.c["live_key", "id", "state", "source"], *_IDENTITY).join(
+    _keys, jobs.c.live_key == _keys.c.live_key
+)
 
 Lock = Callable[[str], None]
 
@@ -42,7 +54,7 @@ class Added:
 
     job_ids: list[str] = field(default_factory=list)  # A known key gives the earlier job's id.
     messages: list[Message] = field(default_factory=list)
-    waiting: set[Partition] = field(default_factory=set)  # For the dispatcher to hear of.
+    waiting: set[Partition] = field(default_factory=set)  # To announce to the dispatcher.
     misused_ids: list[str] = field(default_factory=list)  # They name other requests already.
 
 
@@ -105,7 +117,7 @@ def add_within(
             _insert(connection, fresh, added)
             return added
         except _KeyTaken:
-            connection.execute(_UNDO, ids(row["id"] for row in fresh))
+            edits.remove(connection, (row["id"] for row in fresh))
 
 
 def _without_repeated_retries(
@@ -148,9 +160,9 @@ def _free_keys(db: Database, connection: Connection, holders: list[str]) -> list
     """Take these jobs' keys away, and cancel those that have not ended."""
     if not holders:
         return []
+    edits.free_keys(connection, holders)
     among = jobs.c.id.in_(holders)
-    connection.execute(update(jobs).where(among).values(live_key=None))
-    return finished.end(connection, among, db.now(), "cancelled", "its row was edited").messages
+    return transitions.end(connection, among, db.now(), "cancelled", "its row was edited").messages
 
 
 def _takes_over_key(holder: Json, row: Json, replace: bool) -> bool:
@@ -158,7 +170,7 @@ def _takes_over_key(holder: Json, row: Json, replace: bool) -> bool:
 
     Raises `InvalidRequest` if the key names a different request and may not be replaced.
     """
-    is_same = holder["fingerprint"] == row["fingerprint"]
+    is_same = _is_same_request(holder, row)
     if holder["id"] == row["id"]:
         return False
     if holder["state"] in ("failed", "cancelled") or holder["id"] == row["retry_of"]:
@@ -172,6 +184,13 @@ def _takes_over_key(holder: Json, row: Json, replace: bool) -> bool:
             f"({other}). Use another key."
         )
     return False
+
+
+def _is_same_request(earlier: Json, row: Json) -> bool:
+    """Whether the earlier job's answer is the row's too. Each entity has a history of its own."""
+    has_history = earlier["history"] or row["history"]
+    names = ("account", "fingerprint", *(["entity"] if has_history else []))
+    return all(earlier[name] == row[name] for name in names)
 
 
 def _check_limits(connection: Connection, fresh: list[Json], settings: Settings, lock: Lock) -> int:
@@ -211,7 +230,7 @@ def _shed(
     oldest = _unstarted(scope).where(jobs.c.priority == _LOW).order_by(jobs.c.created_at)
     job_ids = connection.scalars(oldest.limit(count).with_for_update(skip_locked=True)).all()
     among = jobs.c.id.in_(job_ids)
-    shed = finished.end(connection, among, db.now(), "shed", "a higher job took its place")
+    shed = transitions.end(connection, among, db.now(), "shed", "a higher job took its place")
     if shed.count < count:
         raise _full(limits)
     return shed.messages
@@ -245,43 +264,34 @@ def _number_occurrences(connection: Connection, fresh: list[Json], lock: Lock) -
 
 
 def partition_of(row: Json) -> Partition:
-    return Partition(row["line"], row["priority"], row["account"])
+    return Partition.parse(row["backlog"], row["priority"], row["account"])
 
 
 def _set_states(fresh: list[Json], slots: Counter[Partition], now: float) -> None:
     """Queue as many of each partition's jobs as it has slots for. The others wait."""
     for row in fresh:
-        turn, reason = None, None
-        if row["due_at"]:
-            reason = "countdown"
-        elif slots[partition := partition_of(row)]:
+        partition = partition_of(row)
+        if has_slot := not row["due_at"] and slots[partition] > 0:
             slots[partition] -= 1
-        else:
-            turn, reason = arrival_order(row["created_at"]), "turn"
-        row["state"], row["published_at"] = ("waiting", None) if reason else ("queued", now)
-        row["turn"], row["waiting_for"] = turn, reason
-
-
-@cache
-def _insertion(dialect: str) -> Executable:
-    return insert_batch(dialect, jobs, _NEW).on_conflict_do_nothing().returning(jobs.c.id)
+        row |= transitions.first_state(row, has_slot, now)
 
 
 def _insert(connection: Connection, fresh: list[Json], added: Added) -> None:
-    stored = set(connection.scalars(_insertion(connection.dialect.name), rows(fresh)))
+    stored = transitions.insert(connection, _NEW, fresh)
     for row in fresh:
         if row["id"] not in stored:
             _explain_clash(connection, row, added)
         elif row["published_at"]:
             added.messages.append(Message(row["id"], row["priority"], row["published_at"]))
-        elif row["turn"]:
+        elif row["position"]:
             added.waiting.add(partition_of(row))
 
 
 def _explain_clash(connection: Connection, row: Json, added: Added) -> None:
     """Find out why a row was not inserted. The same job twice is fine: a callback may repeat."""
-    query = select(jobs.c.account, jobs.c.fingerprint).where(jobs.c.id == row["id"])
-    if (earlier := connection.execute(query).first()) is None:
+    if (
+        earlier := connection.execute(select(*_IDENTITY).where(jobs.c.id == row["id"])).first()
+    ) is None:
         raise _KeyTaken
-    if tuple(earlier) != (row["account"], row["fingerprint"]):
+    if not _is_same_request(earlier._asdict(), row):
         added.misused_ids.append(row["id"])

@@ -11,13 +11,13 @@ from sqlalchemy import Connection, Executable, case, delete, func, select, tuple
 
 from sluiceway.config.sections import BudgetSettings
 from sluiceway.models import attempts, jobs
-from sluiceway.policy.budgets import Alert, BudgetKey, BudgetState, budgets_of, cap_of, day_of
+from sluiceway.policy.budgets import Alert, BudgetKey, BudgetState, Payer, cap_of, day_of
 from sluiceway.policy.calls import Response
 from sluiceway.schemas import Json, Request
-from sluiceway.store import budgets, overrides, texts
-from sluiceway.store.batch import batch, ids, insert, json_text, rows
+from sluiceway.store import budgets, edits, overrides, texts, transitions
+from sluiceway.store.batch import batch, insert, json_text, rows
 from sluiceway.store.database import Database
-from sluiceway.store.fence import Lease, still_held
+from sluiceway.store.leases import Lease
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,10 +53,8 @@ class AttemptRecord:
     discount: int = 0
 
 
-_ids = batch(jobs.c.id)
-_CLEAR_RELEASED_AT = update(jobs).where(jobs.c.id == _ids.c.id).values(released_at=None)
 _OPENED = (
-    *("job_id", "number", "started_at", "day", "account", "run", "entity", "prompt_version"),
+    *("job_id", "number", "started_at", "day", *Payer._fields, "entity", "prompt_version"),
     *("provider", "model", "billing", "hold", "request", "batch"),
 )
 _opening = batch(*attempts.c[_OPENED], jobs.c.lease)
@@ -85,7 +83,7 @@ _CLOSE = (
     .values({name: _closing.c[name] for name in _CLOSED})
     .values({name: case((_is_kept, _closing.c[name])) for name in _TEXTS})
     .values(model=func.coalesce(_closing.c.model, attempts.c.model))
-    .returning(*attempts.c["account", "run", "day", "billing", "hold", "cost"])
+    .returning(*attempts.c[*Payer._fields, "day", "billing", "hold", "cost"])
 )
 
 
@@ -102,18 +100,18 @@ def hold_in(
 ) -> tuple[list[Reservation | BudgetState], list[Alert]]:
     """`hold`, inside a transaction that the caller has begun."""
     day = day_of(now, settings.timezone)
-    keys = {each.job_id: _budgets(each, day) for each in holds}
-    # Sorted, as in every batch that locks jobs, so that two never wait for each other.
+    keys = {each.job_id: Payer.of(each.request).budgets(day) for each in holds}
+    # Sorted, as in every statement that locks jobs, so that two never wait for each other.
     opened = rows(_opened(each, now, day) for each in sorted(holds, key=lambda h: h.job_id))
     written = set(connection.scalars(_open(connection.dialect.name), opened))
     ours = {Lease(each.job_id, each.lease) for each in holds}
     if len(written) < len(holds):
         # Either the job is no longer ours, or a commit whose answer was lost has granted its hold.
-        ours = still_held(connection, ours)
+        ours = transitions.lock_held(connection, ours)
     stored = overrides.read(connection, {key.scope for own in keys.values() for key in own})
     paid = [h for h in holds if h.amount and h.job_id in written and (h.job_id, h.lease) in ours]
     if released := [each.job_id for each in holds if each.is_released and each.job_id in written]:
-        connection.execute(_CLEAR_RELEASED_AT, ids(released))
+        edits.note_quota_taken(connection, released)
     wanted = [(keys[each.job_id], each.amount) for each in paid]
     caps = partial(cap_of, settings=settings, overrides=stored)
     blockers, alerts = budgets.set_aside(connection, wanted, caps)
@@ -148,7 +146,7 @@ def close(
     closed = rows(_closed(each, (replies or {}).get(each.job_id)) for each in records)
     for attempt in connection.execute(_CLOSE, closed).all():
         if attempt.hold or attempt.cost:
-            for key in budgets_of(attempt.account, attempt.run, attempt.day):
+            for key in Payer.of(attempt).budgets(attempt.day):
                 moves[key].held -= attempt.hold
                 moves[key].spent += attempt.cost
                 moves[key].uncertain += attempt.hold if attempt.billing == "uncertain" else 0
@@ -161,10 +159,6 @@ def _open(dialect: str) -> Executable:
     return insertion.on_conflict_do_nothing().returning(attempts.c.job_id)
 
 
-def _budgets(hold: Hold, day: str) -> list[BudgetKey]:
-    return budgets_of(hold.request.account, hold.request.run or "", day)
-
-
 def _opened(hold: Hold, now: float, day: str) -> Json:
     return {
         "job_id": hold.job_id,
@@ -172,8 +166,7 @@ def _opened(hold: Hold, now: float, day: str) -> Json:
         "number": hold.number,
         "started_at": now,
         "day": day,
-        "account": hold.request.account,
-        "run": hold.request.run or "",
+        **Payer.of(hold.request)._asdict(),
         "entity": hold.request.entity,
         "prompt_version": hold.request.prompt_version,
         "provider": hold.provider,

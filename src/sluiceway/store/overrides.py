@@ -29,6 +29,9 @@ LIMITS: tuple[LimitName, ...] = get_args(LimitName)
 _given = batch(overrides.c.subject, overrides.c.name)
 _BY_SUBJECT = select(overrides).where(overrides.c.subject == _given.c.subject)
 _BY_NAME = _BY_SUBJECT.where(overrides.c.name == _given.c.name)
+_CONTROLS = select(overrides).where(
+    overrides.c.subject.in_((PAUSED_PROVIDER, PAUSED_ACCOUNT, *LIMITS))
+)
 
 
 class Override(NamedTuple):
@@ -39,8 +42,9 @@ class Override(NamedTuple):
 
 def controls(db: Database) -> Controls:
     """Read all pauses and stored limits, in one statement."""
-    with db.transaction(read_only=True) as connection:
-        stored = read(connection, (PAUSED_PROVIDER, PAUSED_ACCOUNT, *LIMITS))
+    stored: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    for subject, name, value in db.execute(_CONTROLS):
+        stored[subject][name] = value
     limits: defaultdict[str, dict[str, str]] = defaultdict(dict)
     for limit in LIMITS:
         for account, value in stored[limit].items():
@@ -59,11 +63,6 @@ def max_depths(connection: Connection, accounts: Iterable[str]) -> Controls:
     wanted = rows({"subject": "max_depth", "name": account} for account in accounts)
     found = connection.execute(_BY_NAME, wanted)
     return Controls(stored_limits={row.name: {row.subject: row.value} for row in found})
-
-
-def paused(db: Database) -> frozenset[str]:
-    with db.transaction(read_only=True) as connection:
-        return frozenset(read(connection, [PAUSED_PROVIDER])[PAUSED_PROVIDER])
 
 
 def set_pause(db: Database, subject: str, name: str, how: str | None) -> None:

@@ -1,24 +1,28 @@
 """PostgreSQL: its engine, and the time limits of a transaction on both sides of the connection.
 
 No setting or prepared statement outlives a transaction, so a pooler may lend the session to
-someone else afterwards.
+someone else afterwards. Each transaction therefore begins by setting its own options.
 """
 
 import logging
 import socket
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple, NoReturn
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event
+from sqlalchemy import URL, Connection, CursorResult, Engine, Executable, create_engine, event
+from sqlalchemy.exc import DBAPIError
 
-from sluiceway.errors import ConfigError
+from sluiceway.errors import ConfigError, Unavailable
 
 log = logging.getLogger(__name__)
 
 BEGIN_S = 2.0
 LOCK_S = 4
+WRITE_WHILE_READ_ONLY = "25006"  # An SQLSTATE.
 GRACE_S = 1.0  # The server's limit ends first, which frees its process and keeps the connection.
 MIN_BYTES_PER_S = 500_000  # Bytes a second.
 
@@ -40,7 +44,7 @@ BY_INDEX = {
     "enable_bitmapscan": "off",
     "max_parallel_workers_per_gather": 0,
 }
-FOR_REPORTS = {"work_mem": "'32MB'"}  # So that grouping a large backlog stays off the disk.
+FOR_REPORTS = {"work_mem": "32MB"}  # So that grouping a large backlog stays off the disk.
 # The server's own timeouts do not run while it is in the middle of reading or sending a large
 # value. These free our locks if this machine is lost just then.
 LOST_CLIENT = {"tcp_keepalives_idle": 5, "tcp_keepalives_interval": 5, "tcp_user_timeout": 15_000}
@@ -103,23 +107,32 @@ class Postgres:
         event.listen(self.engine, "connect", self._on_connect, insert=True)
         event.listen(self.engine, "checkin", self._on_checkin)
         event.listen(self.engine, "before_cursor_execute", self._before_statement)
+        event.listen(self.engine, "do_execute", _execute_after_prelude)
 
-    def begin(self, connection: Connection, mode: Mode) -> bool:
-        """Begin a transaction in one round trip, and return whether the server takes writes."""
-        settings = {
-            "statement_timeout": int(mode.statement_s * 1000),
-            "idle_in_transaction_session_timeout": int(mode.idle_s * 1000),
-            "jit": "off",
-            **LOST_CLIENT,
-            **(FOR_REPORTS if mode.bulk else BY_INDEX | {"lock_timeout": LOCK_S * 1000}),
-            **({} if mode.durable else {"synchronous_commit": "off"}),
-        }
-        sql = "SHOW transaction_read_only; BEGIN ISOLATION LEVEL READ COMMITTED"
-        sql += "".join(f"; SET LOCAL {name} = {value}" for name, value in settings.items())
+    def begin(self, connection: Connection, mode: Mode) -> None:
+        """Begin a transaction in one round trip. Only a report may run on a read-only server."""
         connection.info["seconds"] = BEGIN_S - GRACE_S
-        is_read_only = connection.exec_driver_sql(sql).scalar() == "on"
+        prelude = {"prelude": "BEGIN ISOLATION LEVEL READ COMMITTED"}
+        options = connection.exec_driver_sql(_set_options(mode), execution_options=prelude)
         connection.info["seconds"] = mode.statement_s
-        return not is_read_only
+        if options.scalar() == "on" and not (mode.read_only and mode.bulk):
+            _refuse_read_only(connection)
+
+    def execute_alone(
+        self, connection: Connection, mode: Mode, statement: Executable, given: Mapping[str, Any]
+    ) -> CursorResult[Any]:
+        """Send a statement and its options in one message, which commits as one transaction.
+
+        Nothing has shown that the connection is alive, so we wait only as long as for a lock.
+        """
+        connection.info["seconds"] = LOCK_S
+        prelude = {"prelude": _set_options(mode)}
+        try:
+            return connection.execute(statement, given, execution_options=prelude)
+        except DBAPIError as error:
+            if getattr(error.orig, "sqlstate", None) == WRITE_WHILE_READ_ONLY:
+                _refuse_read_only(connection)
+            raise
 
     def _on_connect(self, driver: Any, record: Any) -> None:
         self._watchdog.watch(driver, BEGIN_S)  # SQLAlchemy now asks the server about itself.
@@ -143,6 +156,40 @@ class Postgres:
         if extra:
             connection.info["seconds"] = seconds
             connection.exec_driver_sql(f"SET LOCAL statement_timeout = {int(seconds * 1000)}")
+
+
+def _refuse_read_only(connection: Connection) -> NoReturn:
+    connection.invalidate()  # After a failover, a new connection may reach the new primary.
+    raise Unavailable("The database is unavailable: it is read-only")
+
+
+@lru_cache(maxsize=64)
+def _set_options(mode: Mode) -> str:
+    """The statement that sets a transaction's options, and tells whether it is read-only."""
+    options = {
+        "statement_timeout": int(mode.statement_s * 1000),
+        "idle_in_transaction_session_timeout": int(mode.idle_s * 1000),
+        "jit": "off",
+        **LOST_CLIENT,
+        **(FOR_REPORTS if mode.bulk else BY_INDEX | {"lock_timeout": LOCK_S * 1000}),
+        **({} if mode.durable else {"synchronous_commit": "off"}),
+    }
+    calls = " || ".join(f"set_config('{name}', '{value}', true)" for name, value in options.items())
+    return f"SELECT current_setting('transaction_read_only'), {calls}"
+
+
+def _execute_after_prelude(cursor: Any, sql: str, parameters: Any, context: Any) -> bool:
+    """Send a statement in one message with its `prelude`, and skip the prelude's result.
+
+    Such a message cannot carry parameters apart from the SQL, so the driver writes them into it.
+    """
+    if not (prelude := context.execution_options.get("prelude")):
+        return False
+    import psycopg
+
+    cursor.execute(f"{prelude}; {psycopg.ClientCursor(cursor.connection).mogrify(sql, parameters)}")
+    cursor.nextset()
+    return True
 
 
 def _engine(url: URL, pool: dict[str, Any]) -> Engine:

@@ -11,7 +11,6 @@ from typing import Any
 from pydantic import ConfigDict
 from sqlalchemy import (
     ColumnElement,
-    Row,
     Select,
     exists,
     func,
@@ -28,9 +27,9 @@ from sluiceway.policy.identity import name_within
 from sluiceway.policy.money import to_usd
 from sluiceway.schemas import PRIORITIES, JobInfo, Json, Name, Priority, Request, State
 from sluiceway.store.batch import batch, byte_length, ids
-from sluiceway.store.database import LARGE, Database
+from sluiceway.store.database import LARGE, AnyRow, Database
 
-JobRow = Row[*tuple[Any, ...]]
+JobRow = AnyRow
 IS_EMBEDDING = jobs.c.request.startswith('{"messages":[]')
 HAS_RUN = jobs.c.run != literal_column("''")  # Spelt as its partial indexes are, so they are used.
 
@@ -92,9 +91,7 @@ def newest(db: Database, among: JobFilter, limit: int, before: str | None = None
     query = select(*_SUMMARY).where(*among.conditions())
     if before:
         query = query.where(tuple_(*_AGE) < (one(db, before).created_at, before))
-    with db.transaction(read_only=True, bulk=True) as connection:
-        found = connection.execute(query.order_by(*(c.desc() for c in _AGE)).limit(limit))
-        return [info(row) for row in found]
+    return list(map(info, db.report(query.order_by(*(c.desc() for c in _AGE)).limit(limit))))
 
 
 def pages(
@@ -104,9 +101,7 @@ def pages(
     query = select(*_SUMMARY, *(jobs.c[name] for name in texts)).where(*conditions)
     query = page_query = query.where(jobs.c.created_at <= db.now() + 1).order_by(*_AGE).limit(size)
     while True:
-        with db.transaction(read_only=True, bulk=True) as connection:
-            page = list(connection.execute(page_query))
-        if page:
+        if page := list(db.report(page_query)):
             yield page
         if len(page) < size:
             return
@@ -157,7 +152,7 @@ def is_retriable(among: JobFilter, degraded: bool) -> list[ColumnElement[bool]]:
         went_wrong,
         literal_column(TROUBLED),
         jobs.c.request.is_not(None),
-        jobs.c.line != "",  # An imported recording's jobs were never in a backlog.
+        jobs.c.backlog != "",  # An imported recording's jobs were never in a backlog.
         jobs.c.key.is_(None) | jobs.c.live_key.is_not(None),
         ~exists().where(later.c.retry_of == jobs.c.id),
     ]
@@ -228,9 +223,8 @@ def backlog(db: Database) -> dict[Priority, tuple[int, float]]:
     query = select(jobs.c.priority, func.count(), func.min(jobs.c.created_at)).where(
         text(UNSTARTED)
     )
-    with db.transaction(read_only=True, bulk=True) as connection:
-        found = connection.execute(query.group_by(jobs.c.priority))
-        return {PRIORITIES[rank]: (count, oldest) for rank, count, oldest in found}
+    found = db.report(query.group_by(jobs.c.priority))
+    return {PRIORITIES[rank]: (count, oldest) for rank, count, oldest in found}
 
 
 def counts_by_account(db: Database, only: str | None = None) -> tuple[Counter[str], Counter[str]]:

@@ -10,10 +10,10 @@ from sluiceway.policy.identity import name_within
 from sluiceway.policy.recorded import Failure, Recorded
 from sluiceway.policy.replies import reissue
 from sluiceway.schemas import PRIORITIES, Json, Request
-from sluiceway.store import queries
-from sluiceway.store.batch import insert_batch, json_text, rows
+from sluiceway.store import edits, queries, transitions
+from sluiceway.store.batch import json_text
 from sluiceway.store.database import Database
-from sluiceway.store.finished import result_of, store_vectors
+from sluiceway.store.finished import result_of
 from sluiceway.store.queries import HAS_RUN, JobFilter, JobRow
 
 PAGE = 100
@@ -21,7 +21,7 @@ BATCH_BYTES = 1_000_000
 _TEXTS = ("request", "reply", "vectors")
 _IMPORTED = (
     *("id", "state", "scope", "priority", "account", "run", "key", "entity", "prompt_version"),
-    *("route", "request", "fingerprint", "live_key", "conversation", "created_at", "line"),
+    *("route", "request", "fingerprint", "live_key", "conversation", "created_at", "backlog"),
     *("input_estimate", "finished_at", "reply", "provider", "model", "source", "degraded"),
     *("error", "error_message"),
 )
@@ -45,16 +45,14 @@ def store(db: Database, run: str, recorded: Iterable[Recorded], new_id: Callable
         db.lock(connection, "import")
         if connection.scalar(select(jobs.c.id).where(HAS_RUN, jobs.c.run == run).limit(1)):
             raise InvalidRequest(f"the run {run!r} exists already: give another name with --run")
-        insertion = insert_batch(connection.dialect.name, jobs, _IMPORTED).on_conflict_do_nothing()
         # Dated now, or `retention_days` would erase an old recording as soon as it came in.
         now = db.now()
         new = (_row(job, new_id(), run, now + n * 1e-6) for n, job in enumerate(recorded))
         for batch in _batches(new):
             embedded = [row.pop("embedded") for row in batch if "embedded" in row]
-            stored = connection.scalars(insertion.returning(jobs.c.id), rows(batch)).all()
-            if len(stored) < len(batch):
+            if len(transitions.insert(connection, _IMPORTED, batch)) < len(batch):
                 raise InvalidRequest("two of its jobs have one key: export the run again")
-            store_vectors(connection, embedded)
+            edits.store_vectors(connection, embedded)
 
 
 def _recorded(row: JobRow) -> Recorded:
@@ -85,7 +83,7 @@ def _row(job: Recorded, job_id: str, run: str, at: float) -> Json:
         "conversation": job.entity and name_within(job.account, run, job.entity),
         "created_at": at,
         "finished_at": at,
-        "line": "",
+        "backlog": "",
         "input_estimate": 0,
         "degraded": False,
     }

@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, exists, func, literal_column, select, update
+from sqlalchemy import ColumnElement, and_, exists, func, literal_column, select
 
 from sluiceway.models.tables import attempts, jobs, run_providers
 from sluiceway.policy.budgets import run_scope
 from sluiceway.schemas import Json
-from sluiceway.store import finished, overrides, queries
+from sluiceway.store import edits, overrides, queries, transitions
 from sluiceway.store.batch import batch, rows
 from sluiceway.store.database import Database
 from sluiceway.store.queries import HAS_RUN, JobRow
@@ -49,8 +49,7 @@ def tally(db: Database, run: str, since: float) -> Tally:
         func.count().filter(has_failed, jobs.c.live_key.is_not(None)),
         func.min(jobs.c.id).filter(jobs.c.state == "waiting"),
     )
-    with db.transaction(read_only=True, bulk=True) as connection:
-        return Tally(*connection.execute(query.where(*_rows_of(run))).one())
+    return Tally(*db.report(query.where(*_rows_of(run)))[0])
 
 
 def unfinished(db: Database, run: str) -> Iterator[list[JobRow]]:
@@ -74,15 +73,13 @@ def current_jobs(db: Database, run: str, page_size: int) -> Iterator[list[JobRow
 
 def has_key_containing(db: Database, run: str, text: str) -> bool:
     found = exists().where(*_rows_of(run), jobs.c.key.contains(text, autoescape=True))
-    with db.transaction(read_only=True, bulk=True) as connection:
-        return bool(connection.scalar(select(found)))
+    return bool(db.report(select(found))[0][0])
 
 
 def only_embeds(db: Database, run: str, key_prefix: str) -> bool:
     """Whether all the run's jobs are embedding jobs whose keys have this prefix."""
     is_other = ~func.coalesce(jobs.c.key, "").startswith(key_prefix) | ~queries.IS_EMBEDDING
-    with db.transaction(read_only=True, bulk=True) as connection:
-        return not connection.scalar(select(exists().where(HAS_RUN, jobs.c.run == run, is_other)))
+    return not db.report(select(exists().where(HAS_RUN, jobs.c.run == run, is_other)))[0][0]
 
 
 def key_holders(db: Database, live_keys: Iterable[str]) -> Sequence[JobRow]:
@@ -93,14 +90,12 @@ def key_holders(db: Database, live_keys: Iterable[str]) -> Sequence[JobRow]:
 def release_keys(db: Database, job_ids: list[str]) -> int:
     """Let the same keys make new jobs, and return how many."""
     with db.transaction() as connection:
-        release = update(jobs).where(jobs.c.id.in_(job_ids)).values(live_key=None)
-        return connection.execute(release).rowcount
+        return edits.free_keys(connection, job_ids)
 
 
 def set_deadline(db: Database, job_ids: list[str], deadline_at: float) -> None:
-    among = (jobs.c.id.in_(job_ids), _UNFINISHED)
     with db.transaction() as connection:
-        connection.execute(update(jobs).where(*among).values(deadline_at=deadline_at))
+        edits.set_deadline(connection, jobs.c.id.in_(job_ids), deadline_at)
 
 
 def cancel_unstarted(db: Database, run: str) -> None:
@@ -109,7 +104,7 @@ def cancel_unstarted(db: Database, run: str) -> None:
     for page in queries.pages(db, *_rows_of(run), unstarted, size=CANCEL_AT_ONCE):
         among = unstarted & jobs.c.id.in_([job.id for job in page])
         with db.transaction() as connection:
-            finished.end(connection, among, db.now(), "cancelled", "its run was interrupted")
+            transitions.end(connection, among, db.now(), "cancelled", "its run was interrupted")
 
 
 def billed_tokens(db: Database, run: str) -> Billed | None:
@@ -125,15 +120,14 @@ def billed_tokens(db: Database, run: str) -> Billed | None:
         .group_by(jobs.c.id)
         .subquery()
     )
-    with db.transaction(read_only=True, bulk=True) as connection:
-        sums = connection.execute(select(func.count(), *map(func.sum, by_job.c))).one()
+    (sums,) = db.report(select(func.count(), *map(func.sum, by_job.c)))
     return Billed(*map(int, sums)) if sums[0] else None
 
 
 def provider_changes(db: Database, run: str) -> list[tuple[float, Json]]:
     """Each change of the providers' settings during a run, with its time, oldest first.
 
-    For calls from before any record, as release 0.1 made them, the ledger knows only the models.
+    For calls from before the first record, the ledger knows only the models.
     """
     recorded = select(run_providers.c.since, run_providers.c.providers)
     is_known = run_providers.c.providers != "{}"
@@ -173,16 +167,7 @@ def unfinished_runs(db: Database, scope: str) -> Sequence[str]:
 
 def adopt(db: Database, run: str, scope: str) -> None:
     """Hand the run's unfinished jobs to the workers of this scope."""
-    elsewhere = (*_rows_of(run), _UNFINISHED, jobs.c.scope != scope)
-    with db.transaction(bulk=True) as connection:
-        connection.execute(update(jobs).where(*elsewhere).values(scope=scope))
-
-
-def expire_leases(db: Database, scope: str) -> None:
-    """Expire every lease of a scope, none of whose workers may be alive."""
-    leased = (jobs.c.lease_until.is_not(None), jobs.c.scope == scope)
-    with db.transaction() as connection:
-        connection.execute(update(jobs).where(*leased).values(lease_until=0))
+    edits.hand_over(db, and_(*_rows_of(run)), scope)
 
 
 def scopes_gone_silent(db: Database) -> Sequence[str]:

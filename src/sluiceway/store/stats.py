@@ -1,6 +1,5 @@
 """Counts of what the system is doing now, and has done lately."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,10 +7,8 @@ from sqlalchemy import (
     BigInteger,
     ColumnElement,
     Double,
-    Select,
     case,
     cast,
-    exists,
     func,
     literal_column,
     select,
@@ -21,11 +18,10 @@ from sqlalchemy import (
 from sluiceway.models import attempts, budgets, jobs
 from sluiceway.models.tables import TROUBLED, UNSTARTED
 from sluiceway.policy.budgets import OVERALL, BudgetState
+from sluiceway.store.backlog import IS_RUNNING
 from sluiceway.store.database import Database
 from sluiceway.store.queries import HAS_RUN
 
-# The lease is compared as a range, so that SQLite too takes its index.
-_IS_RUNNING = (jobs.c.lease_until > 0) & jobs.c.finished_at.is_(None)
 _WAS_SENT = attempts.c.billing != "unsent"
 # A batch's lines all begin at once, take no live quota and no slot, and stay open for hours.
 _IS_LIVE = attempts.c.batch.is_(None)
@@ -46,25 +42,6 @@ class Traffic:
     calls: int = 0
     failures: int = 0
     tokens: int = 0
-
-
-class JobGroup(NamedTuple):
-    """Unfinished jobs that are alike in all that decides when they run."""
-
-    scope: str
-    line: str
-    priority: int
-    account: str
-    route: str
-    # "backlog", "queued", "running", "calling" (with a call under way), or why they sleep.
-    stage: str
-    jobs: int
-    oldest: float
-    first_due: float | None
-    last_due: float | None
-    mean_input: float
-    most_input: int
-    max_tokens: int | None
 
 
 class CallCounts(NamedTuple):
@@ -97,22 +74,6 @@ class LockHolder(NamedTuple):
     seconds: float
 
 
-def unfinished(db: Database, calls_since: float) -> list[JobGroup]:
-    """Group all unfinished jobs. A call that began before `calls_since` is not under way."""
-    is_open = (attempts.c.billing == "held") & (attempts.c.started_at > calls_since)
-    has_call = exists().where(attempts.c.job_id == jobs.c.id, is_open, _IS_LIVE)
-    running = _grouped(case((has_call, "calling"), else_="running"), _IS_RUNNING)
-    stage = case(
-        (jobs.c.state == "queued", "queued"),
-        (jobs.c.turn.is_not(None), "backlog"),
-        else_=jobs.c.waiting_for,
-    )
-    # The short transaction is first, so a locked table gives `Unavailable` and not a long wait.
-    with db.transaction(read_only=True) as connection:
-        found = [JobGroup(*row) for row in connection.execute(running)]
-    return found + [JobGroup(*row) for row in _report(db, _grouped(stage, text(UNSTARTED)))]
-
-
 def traffic(db: Database, since: float) -> dict[str, Traffic]:
     query = select(
         attempts.c.provider,
@@ -136,38 +97,33 @@ def last_errors(db: Database, among_latest: int = 1000) -> dict[str, str | None]
 
 
 def first_call_at(db: Database) -> float:
-    with db.transaction(read_only=True) as connection:
-        return connection.scalar(select(func.min(attempts.c.started_at))) or 0
+    return db.execute(select(func.min(attempts.c.started_at)))[0][0] or 0
 
 
 def last_call_at(db: Database) -> float:
-    with db.transaction(read_only=True) as connection:
-        return connection.scalar(select(func.max(attempts.c.started_at))) or 0
+    return db.execute(select(func.max(attempts.c.started_at)))[0][0] or 0
 
 
 def count_abandoned(db: Database, scope: str, expired_before: float) -> int:
     query = select(func.count()).where(jobs.c.lease_until < expired_before, jobs.c.scope == scope)
-    with db.transaction(read_only=True) as connection:
-        return connection.execute(query).scalar_one()
+    return int(db.execute(query)[0][0])
 
 
 def embedded_runs(db: Database, scope: str) -> dict[str, int]:
-    """The runs that a worker of their own is working on, each with its running jobs."""
+    """Count the running jobs of each run that a worker of its own is working on."""
     query = select(jobs.c.run, func.count()).where(
         jobs.c.lease_until > db.now(),
         jobs.c.finished_at.is_(None),
         jobs.c.scope.not_in(("", scope)),
     )
-    with db.transaction(read_only=True) as connection:
-        return dict(connection.execute(query.group_by(jobs.c.run)).all())
+    return {row.run: row[1] for row in db.execute(query.group_by(jobs.c.run))}
 
 
 def lock_holder(db: Database) -> LockHolder | None:
     """The oldest transaction that has long held locks on our tables or their rows."""
     if db.is_sqlite:
         return None
-    with db.transaction(read_only=True, bulk=True) as connection:
-        return next((LockHolder(*row) for row in connection.execute(_LOCK_HOLDER)), None)
+    return next((LockHolder(*row) for row in db.report(_LOCK_HOLDER)), None)
 
 
 def fullest_budgets(db: Database, day: str, limit: int) -> list[BudgetState]:
@@ -179,7 +135,7 @@ def fullest_budgets(db: Database, day: str, limit: int) -> list[BudgetState]:
         .where(budgets.c.period.in_([day, day[:7]]))
         .order_by(budgets.c.scope != OVERALL, share.desc(), used.desc(), budgets.c.period.desc())
     )
-    return [BudgetState(*row) for row in _report(db, query.limit(limit))]
+    return [BudgetState(*row) for row in db.report(query.limit(limit))]
 
 
 def spend_by_account(db: Database, period: str) -> dict[str, int]:
@@ -187,14 +143,14 @@ def spend_by_account(db: Database, period: str) -> dict[str, int]:
     query = select(budgets.c.scope, budgets.c.spent + budgets.c.uncertain).where(
         budgets.c.period == period, budgets.c.scope.startswith("account:")
     )
-    return {scope.removeprefix("account:"): used for scope, used in _report(db, query)}
+    return {scope.removeprefix("account:"): used for scope, used in db.report(query)}
 
 
 def recent_spend(db: Database, since: float) -> tuple[dict[str, int], float]:
     """What each account has spent since then, and when the first of those calls began."""
     amount = attempts.c.cost + case((attempts.c.billing == "uncertain", attempts.c.hold), else_=0)
     query = select(attempts.c.account, _sum(amount), func.min(attempts.c.started_at))
-    found = _report(db, query.where(attempts.c.started_at >= since).group_by(attempts.c.account))
+    found = db.report(query.where(attempts.c.started_at >= since).group_by(attempts.c.account))
     return {account: nano for account, nano, _ in found}, min((r[2] for r in found), default=since)
 
 
@@ -206,7 +162,7 @@ def calls_by_step(db: Database, step_s: int, first: int, last: int) -> list[Call
     calls = func.count().filter(_IS_LIVE)
     query = select(step, *kinds, calls, _sum(attempts.c.cost), _sum(uncertain))
     query = query.where(is_within, _WAS_SENT).group_by(_FIRST_COLUMN, *kinds)
-    return [CallCounts(*row) for row in _report(db, query)]
+    return [CallCounts(*row) for row in db.report(query)]
 
 
 def waits_by_step(db: Database, step_s: int, first: int, last: int) -> list[MeanWait]:
@@ -218,18 +174,18 @@ def waits_by_step(db: Database, step_s: int, first: int, last: int) -> list[Mean
         .where(is_within, attempts.c.number == 1, _IS_LIVE)
         .group_by(_FIRST_COLUMN, jobs.c.priority)
     )
-    return [MeanWait(*row) for row in _report(db, query)]
+    return [MeanWait(*row) for row in db.report(query)]
 
 
 def latest_runs(db: Database, limit: int) -> list[RunCounts]:
     """Count the jobs of the runs last submitted to. Each count has an index of its own."""
     last_at = func.max(jobs.c.created_at)
     query = select(jobs.c.run, func.count(), last_at).where(HAS_RUN).group_by(jobs.c.run)
-    runs = _report(db, query.order_by(last_at.desc()).limit(limit))
+    runs = db.report(query.order_by(last_at.desc()).limit(limit))
     counts: dict[tuple[str, str], int] = {}
-    for among in (text(UNSTARTED), _IS_RUNNING, text(TROUBLED)):
+    for among in (text(UNSTARTED), IS_RUNNING, text(TROUBLED)):
         by_state = select(jobs.c.run, jobs.c.state, func.count()).where(among)
-        found = _report(db, by_state.group_by(jobs.c.run, jobs.c.state))
+        found = db.report(by_state.group_by(jobs.c.run, jobs.c.state))
         counts |= {(run, state): count for run, state, count in found}
 
     def count(run: str, *states: str) -> int:
@@ -248,26 +204,6 @@ def latest_runs(db: Database, limit: int) -> list[RunCounts]:
     ]
 
 
-def _grouped(stage: ColumnElement[Any], among: Any) -> Select[*tuple[Any, ...]]:
-    alike = jobs.c["scope", "line", "priority", "account", "route"]
-    return (
-        select(
-            *alike,
-            stage,
-            func.count(),
-            func.min(jobs.c.created_at),
-            func.min(jobs.c.due_at),
-            func.max(jobs.c.due_at),
-            cast(func.avg(jobs.c.input_estimate), Double),
-            func.max(jobs.c.input_estimate),
-            func.max(jobs.c.max_tokens),
-        )
-        .where(among)
-        # The account is first because it differs most, which makes the sort short.
-        .group_by(jobs.c.account, *alike, literal_column(str(len(alike) + 1)))
-    )
-
-
 def _steps(step_s: int, first: int, last: int) -> tuple[ColumnElement[int], ColumnElement[bool]]:
     at = attempts.c.started_at
     is_within = (at >= first * step_s) & (at < (last + 1) * step_s)
@@ -276,8 +212,3 @@ def _steps(step_s: int, first: int, last: int) -> tuple[ColumnElement[int], Colu
 
 def _sum(amount: ColumnElement[Any]) -> ColumnElement[int]:
     return cast(func.sum(amount), BigInteger)
-
-
-def _report(db: Database, query: Select[*tuple[Any, ...]]) -> Sequence[Any]:
-    with db.transaction(read_only=True, bulk=True) as connection:
-        return connection.execute(query).all()

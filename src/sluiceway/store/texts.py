@@ -1,8 +1,7 @@
 """Storing each text once: the ledger refers to the long strings that the job's row already has.
 
-A reference is a JSON string in the text's place, so release 0.1 can still read the body, and
-erases it along with the job. It begins with an escape that our encoder never writes, so no text
-of a user's is taken for one.
+A reference is a JSON string in the text's place, so the body stays valid JSON. It begins with an
+escape that our encoder never writes, so no text of a user's is taken for a reference.
 """
 
 from collections.abc import Mapping

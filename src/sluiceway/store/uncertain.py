@@ -6,37 +6,35 @@ from typing import NamedTuple
 from sqlalchemy import select, update
 
 from sluiceway.models import attempts, jobs
-from sluiceway.policy.budgets import BudgetKey, budgets_of
+from sluiceway.policy.budgets import BudgetKey, Payer
 from sluiceway.policy.money import apportion
-from sluiceway.store import budgets
+from sluiceway.store import budgets, edits
 from sluiceway.store.batch import batch, rows
 from sluiceway.store.database import Database
 from sluiceway.store.queries import JobFilter
-from sluiceway.store.settling import ADD_COST
 
 _shares = batch(attempts.c.job_id, attempts.c.number, attempts.c.cost)
-_BOOK = (
+_BILL = (
     update(attempts)
     .where(attempts.c.job_id == _shares.c.job_id, attempts.c.number == _shares.c.number)
     .values(billing="billed", cost=_shares.c.cost)
 )
 
 
-class Settled(NamedTuple):
+class Corrected(NamedTuple):
     calls: int
     uncertain: int  # What they counted as before, in nano-dollars.
     cost: int
-    reopened: set[str]  # The scopes of the budgets that jobs may have been waiting for.
 
 
-def settle(db: Database, among: JobFilter, provider: str | None, amount: int) -> Settled:
+def settle(db: Database, among: JobFilter, provider: str | None, amount: int) -> Corrected:
     """Share `amount` among these jobs' uncertain calls, in proportion to their holds.
 
     Each call keeps its `hold`, so the ledger has both figures. A job that a worker still has is
     left out, because that worker would overwrite its cost.
     """
     query = (
-        select(*attempts.c["job_id", "number", "account", "run", "day", "hold"])
+        select(*attempts.c["job_id", "number", *Payer._fields, "day", "hold"])
         .join(jobs, jobs.c.id == attempts.c.job_id)
         .where(*among.conditions(), jobs.c.finished_at.is_not(None), jobs.c.lease.is_(None))
         .where(attempts.c.billing == "uncertain", attempts.c.hold > 0)
@@ -46,19 +44,19 @@ def settle(db: Database, among: JobFilter, provider: str | None, amount: int) ->
     with db.transaction(bulk=True) as connection:
         db.lock(connection, "settle")
         if not (calls := connection.execute(query).all()):
-            return Settled(0, 0, 0, set())
+            return Corrected(0, 0, 0)
         shares = list(zip(calls, apportion(amount, [call.hold for call in calls]), strict=True))
         by_job = Counter[str]()
         moves: defaultdict[BudgetKey, budgets.Delta] = defaultdict(budgets.Delta)
         for call, cost in shares:
             by_job[call.job_id] += cost
-            for key in budgets_of(call.account, call.run, call.day):
+            for key in Payer.of(call).budgets(call.day):
                 moves[key].spent += cost
                 moves[key].uncertain -= call.hold
-        connection.execute(ADD_COST, rows({"id": id, "cost": cost} for id, cost in by_job.items()))
-        booked = rows(call._asdict() | {"cost": cost} for call, cost in shares)
-        connection.execute(_BOOK.values(settled_at=db.now()), booked)
+        edits.add_costs(connection, by_job)
+        billed = rows(call._asdict() | {"cost": cost} for call, cost in shares)
+        connection.execute(_BILL.values(settled_at=db.now()), billed)
         # The budget rows come last, since every worker waits while they are locked.
         budgets.apply(connection, moves)
-        reopened = budgets.reopen(connection, moves)
-    return Settled(len(calls), sum(call.hold for call in calls), amount, reopened)
+        budgets.reopen(connection, moves)
+    return Corrected(len(calls), sum(call.hold for call in calls), amount)

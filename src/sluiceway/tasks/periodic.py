@@ -17,10 +17,7 @@ PRUNE_S = 5
 @app.task(name="sluiceway.reset_budgets", **OPTIONS)  # type: ignore[untyped-decorator]
 def reset_budgets() -> None:
     services = app.services.open()
-    day = services.today()
-    if periods.open_day(services.db, day):
-        periods.wake_waiting(services.db)
-    for key, difference in periods.reconcile(services.db, day).items():
+    for key, difference in periods.reconcile(services.db, services.today()).items():
         log.warning("Corrected the budget %r (%s) from the ledger: %s", *key, difference)
 
 

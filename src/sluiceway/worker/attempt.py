@@ -11,7 +11,7 @@ from pydantic_core import to_json
 
 from sluiceway.jobs.services import Services
 from sluiceway.observability.observer import Observer
-from sluiceway.policy.budgets import BudgetState, blocker, budgets_of, day_of
+from sluiceway.policy.budgets import BudgetState, Payer, blocker, day_of
 from sluiceway.policy.calls import NO_OVERRUN, Fault, Overrun, Response, Unsupported
 from sluiceway.policy.kinds import kind_of
 from sluiceway.policy.money import to_usd
@@ -120,7 +120,7 @@ class Attempts:
             each.prices.hold(each.call(request, execution.messages(), execution.job.progress))
             for each in models
         )
-        keys = budgets_of(request.account, request.run or "", day_of(db.now(), settings.timezone))
+        keys = Payer.of(request).budgets(day_of(db.now(), settings.timezone))
         full = blocker(await self._writer.in_thread(lambda: budgets.read(db, keys, settings)), hold)
         return OverBudget(full, hold) if full and not full.could_fit(hold) else None
 

@@ -1,7 +1,6 @@
 """Starting and stopping a worker's parts: event loop, executor, heartbeat and maintenance."""
 
 import asyncio
-import logging
 import os
 import sys
 import threading
@@ -17,30 +16,29 @@ from redis import RedisError
 from sluiceway.errors import JobFailed
 from sluiceway.jobs.services import Services
 from sluiceway.jobs.submit import NewJob, store_delivered
+from sluiceway.jobs.wiring import GATES
 from sluiceway.observability.observer import Observer
 from sluiceway.policy.budgets import run_scope
 from sluiceway.policy.calls import Fault
-from sluiceway.policy.fleet import Heartbeat
 from sluiceway.policy.outcomes import Done, ExecutionResult, Failed
 from sluiceway.providers.registry import open_provider
 from sluiceway.redis import results
-from sluiceway.store import finished, periods
-from sluiceway.store.fence import Lease
-from sluiceway.store.leases import PendingCallbacks
+from sluiceway.store import finished
+from sluiceway.store.leases import Lease, PendingCallbacks
 from sluiceway.worker.execution import Executions
 from sluiceway.worker.executor import Executor
+from sluiceway.worker.feature import Parts
 from sluiceway.worker.maintenance import Maintenance
 from sluiceway.worker.presence import Presence
 from sluiceway.worker.routes import OpenProvider, Routes
+from sluiceway.worker.wiring import FEATURES
 from sluiceway.worker.writer import Writer
 
-log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 SHUTTING_DOWN = Fault("worker_lost", "the worker shut down during the call")
-LAST_WRITES_S = 4  # After the grace, for booking the calls that were cut off.
+LAST_WRITES_S = 4  # After the grace, for recording the calls that were cut off.
 STORE_RESULT_TIMEOUT_S = 0.1
-MAX_CALLBACK_TRIES = 6  # A callback that cannot be sent would bring its job back for ever.
 HIGH_SWITCH_INTERVAL_S = 0.0005
 RAISE_EVERY_S = 0.002
 
@@ -59,26 +57,23 @@ class Engine:
         self._switch_interval_s = sys.getswitchinterval()
         self._raising = asyncio.Lock()
         self._executions = Executions(services.settings.worker.max_bytes)
-        worker = Heartbeat(f"{name}:{os.getpid()}", queues, slots, running=0, until=0)
-        self._presence = Presence(services, self._loop, self._executions, worker)
+        self._queues, self._slots = queues, slots
+        self._presence = Presence(services, self._loop, self._executions, f"{name}:{os.getpid()}")
         self._writer = Writer(services, self._presence, self.observer, lambda: self._running[False])
 
     def start(self, open_provider: OpenProvider = open_provider) -> None:
-        services, writer = self._services, self._writer
-        # The budgets in the settings may have been raised since the last worker started.
-        writer.until_available(
-            lambda: periods.wake_waiting(services.db), self._presence.log_problem
-        )
+        services, presence, writer = self._services, self._presence, self._writer
         self._thread.start()
-        self._routes = self._on_loop(self._open_routes(open_provider))
-        self._executor = Executor(
-            services, self._routes, self._presence, self._executions, writer, self.observer
-        )
-        self._maintenance = Maintenance(
-            services, self._presence, self._loop, self._routes, self._executor, self.observer
-        )
-        writer.until_available(partial(self._presence.start, self._routes))
+        self._routes = routes = self._on_loop(self._open_routes(open_provider))
+        parts = Parts(services, self._loop, routes, presence, writer, self.observer)
+        self._features = features = [feature(parts) for feature in FEATURES]
+        self._executor = Executor(parts, self._executions, features)
+        self._maintenance = Maintenance(parts, self._executor, GATES)
+        starting = partial(presence.start, self._queues, self._slots, routes, features)
+        writer.until_available(starting, presence.log_problem)
         self._maintenance.start()
+        for feature in features:
+            feature.start()
 
     @property
     def id(self) -> str:
@@ -90,7 +85,8 @@ class Engine:
 
     def tick(self) -> None:
         """Run one pass of maintenance now, for a test that has stepped the clock."""
-        self._maintenance.tick()
+        self._presence.beat_now()
+        self._maintenance.tick_now()
 
     def linger(self) -> float:
         """The seconds for which writes are gathered now. It is 0 unless the worker is busy."""
@@ -112,7 +108,7 @@ class Engine:
 
     def acknowledge(self, job_id: str, lease: str) -> None:
         """Record that a finished job's callbacks were sent, by releasing its lease."""
-        self._writer.release(Lease(job_id, lease))
+        self._writer.acknowledge(Lease(job_id, lease))
 
     def drain(self, grace: float | None = None) -> None:
         """Let calls run on for the grace, then cut them off and requeue their jobs."""
@@ -124,6 +120,8 @@ class Engine:
     def stop(self) -> None:
         """Close everything. Call this once no slot is in use."""
         self._maintenance.stop()
+        for feature in self._features:
+            feature.stop()
         self._presence.stop()
         self._writer.close()
         self.observer.close()
@@ -197,7 +195,4 @@ class Engine:
 def _resend_callbacks(job: PendingCallbacks) -> ExecutionResult:
     """Give the task a finished job's stored outcome, so that Celery sends its callbacks."""
     outcome = Failed(job.result) if isinstance(job.result, JobFailed) else Done(job.result)
-    if job.canvas and job.deaths >= MAX_CALLBACK_TRIES:
-        log.error("Gave up on the callbacks of %s, which could not be sent", job.id)
-        return ExecutionResult(outcome, None, job.lease)
     return ExecutionResult(outcome, job.canvas, job.lease, job.trace)

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from sluiceway.errors import JobFailed
 from sluiceway.policy.calls import Fault
 from sluiceway.policy.outcomes import Failed
-from sluiceway.policy.recovery import SUSPECT_DEATHS
+from sluiceway.policy.recovery import MAX_DEATHS, SUSPECT_DEATHS
 from sluiceway.redis.limiter import Permit
 from sluiceway.schemas import Json
-from sluiceway.store.fence import Lease
-from sluiceway.store.leases import SMALL_BYTES, ClaimedJob
+from sluiceway.store.leases import SMALL_BYTES, ClaimedJob, Lease
 from sluiceway.store.ledger import AttemptRecord
 
 DEADLINE_PASSED = Fault("deadline", "its deadline passed")
+KILLS_WORKERS = Fault("worker_lost", f"{MAX_DEATHS} workers died or froze while running it")
 
 
 @dataclass(slots=True, eq=False)
@@ -40,6 +40,16 @@ class Execution:
         )
         return [*own[:first_turn], *self.history, *own[first_turn:], *self.job.progress.correction]
 
+    def must_stop(self, now: float) -> bool:
+        """Whether the job is past its deadline or keeps crashing workers. The fault is recorded."""
+        if self.job.deadline_at and now >= self.job.deadline_at:
+            self.record_fault(DEADLINE_PASSED)
+        elif self.job.deaths >= MAX_DEATHS:
+            self.record_fault(KILLS_WORKERS)
+        else:
+            return False
+        return True
+
     def record_fault(self, fault: Fault, provider: str | None = None) -> None:
         self.job.progress = self.job.progress.leaving(fault, provider)
 
@@ -54,7 +64,7 @@ class Execution:
     def interrupt(self, fault: Fault, grace: float = 0) -> None:
         """Start no other call, and cut off the one under way.
 
-        A paid one first gets `grace` seconds to end, since only then is its true cost known.
+        A paid call first gets `grace` seconds to end, since only then is its true cost known.
         """
         self.interruption = fault
         if self.timer and not self.timer.expired():

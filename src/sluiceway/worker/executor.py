@@ -3,47 +3,41 @@
 import asyncio
 import logging
 import traceback
+from collections.abc import Sequence
 
 from redis import RedisError
 
 from sluiceway.errors import Unavailable
 from sluiceway.jobs.bounds import MAX_REQUEST_BYTES
-from sluiceway.jobs.services import Services
-from sluiceway.observability.observer import Observer
-from sluiceway.policy.backlog import backlog_name, first_backlog
+from sluiceway.jobs.gate import ISOLATION
+from sluiceway.policy.backlog import Backlog, first_backlog
 from sluiceway.policy.calls import Fault
+from sluiceway.policy.identity import cache_key, may_share
 from sluiceway.policy.outcomes import Done, Failed, Outcome, Requeue, Wait
 from sluiceway.policy.recovery import SUSPECT_DEATHS
 from sluiceway.redis.streams import stream_keys
-from sluiceway.schemas import REQUEST_FORMAT
-from sluiceway.store import periods, queries
+from sluiceway.store import queries
 from sluiceway.store.leases import ClaimedJob
-from sluiceway.store.settling import Notify, Settlement
-from sluiceway.worker import fallback, reuse
+from sluiceway.store.settling import Settlement
+from sluiceway.store.transitions import Notify
+from sluiceway.worker import fallback
 from sluiceway.worker.execution import Execution, Executions
-from sluiceway.worker.presence import Presence
+from sluiceway.worker.feature import Feature, Parts
 from sluiceway.worker.router import Router, Unanswered
-from sluiceway.worker.routes import Routes
-from sluiceway.worker.writer import Writer
 
 log = logging.getLogger(__name__)
+
+UNREADABLE = Fault("bad_request", "its stored request is not valid for this release")
 
 
 class Executor:
     """Takes a claimed job through the pipeline, and settles it."""
 
-    def __init__(
-        self,
-        services: Services,
-        routes: Routes,
-        presence: Presence,
-        executions: Executions,
-        writer: Writer,
-        observer: Observer,
-    ) -> None:
-        self._services, self._routes, self._presence = services, routes, presence
-        self._executions, self._writer, self._observer = executions, writer, observer
-        self._router = Router(services, routes, presence, writer, observer)
+    def __init__(self, parts: Parts, executions: Executions, features: Sequence[Feature]) -> None:
+        self._services, self._routes, self._presence = parts.services, parts.routes, parts.presence
+        self._executions, self._writer, self._observer = executions, parts.writer, parts.observer
+        self._features = features
+        self._router = Router(parts, features)
 
     async def run(self, job: ClaimedJob, notify: Notify = Notify.BY_THIS_TASK) -> Outcome | None:
         """Execute the job and store the outcome. None if it was cancelled or lost its lease."""
@@ -59,12 +53,8 @@ class Executor:
             settlement = Settlement(job, execution.unsettled, outcome, notify)
             is_stored = await self._writer.settle(settlement)
 
-        reuse.share(self._services.cache, execution, outcome if is_stored else None)
-        if is_stored and isinstance(outcome, Wait) and outcome.reason == "budget":
-            asleep = (job.id, job.request, outcome.hold_needed, self._services.settings.budget)
-            await self._writer.in_thread(
-                lambda: periods.wake_if_it_fits(self._services.db, *asleep)
-            )
+        for feature in self._features:
+            feature.ended(execution, outcome if is_stored else None)
         if is_stored and isinstance(outcome, Done | Failed):
             self._observer.job_ended(job, outcome)
             if job.request.stream:
@@ -72,14 +62,18 @@ class Executor:
         return outcome if is_stored else None
 
     async def _execute(self, execution: Execution) -> Outcome:
-        """Try each source of an answer in turn: a recording, the cache, the models, a fallback."""
-        if not_now := await self._must_wait(execution) or await self._load_request(execution):
-            return not_now
-        services, job, request = self._services, execution.job, execution.job.request
-        if recorded_run := request.replay:
-            return await self._writer.in_thread(
-                lambda: reuse.replay(services.db, job, recorded_run)
-            )
+        """Load the job, let each feature look at it, and try its models and then a fallback."""
+        services, job = self._services, execution.job
+        if outcome := self._isolate(execution) or await self._load_request(execution):
+            return outcome
+        request = job.request
+        if (
+            job.backlog.kind == "batch"
+        ):  # That batch may be over, and nothing would release the job.
+            job.backlog = first_backlog(request, services.settings)
+        for feature in self._features:
+            if outcome := await feature.check(execution):
+                return outcome
         if not (route := self._routes.get(request.route)):
             return await self._leave_to_other_worker(execution)
         if problem := services.settings.wrong_kind(request):
@@ -87,50 +81,33 @@ class Executor:
         if too_large := await self._load_history(execution):
             return await fallback.decide(services, execution, route, too_large)
 
-        job.cache_key = reuse.key_of(execution, route)
-        result = (
-            self._router.must_stop(execution)
-            or await reuse.look_up(services.cache, execution)
-            or await self._router.route(execution, route)
-        )
+        job.cache_key = None
+        if route.pools and may_share(request, route.params):
+            job.cache_key = cache_key(job.fingerprint, request, execution.history, route.identity)
+        result = await self._router.route(execution, route)
         if isinstance(result, Unanswered):
             return await fallback.decide(services, execution, route, result)
         return result
 
-    async def _must_wait(self, execution: Execution) -> Wait | None:
-        """Send a job to the backlog if it must be isolated, or its account is paused or full.
+    def _must_stop(self, execution: Execution) -> bool:
+        return execution.must_stop(self._services.db.now())
 
-        The dispatcher checks this too, but never sees a job that skipped the backlog. The account's
-        jobs are counted after this one's claim, so of two that race, at least one sees the other.
-        """
-        job, controls = execution.job, await self._presence.current_controls()
-        if self._router.must_stop(execution):
+    def _isolate(self, execution: Execution) -> Wait | None:
+        """Hold back a job that is suspected of crashing workers, if this worker runs another."""
+        if execution.job.deaths < SUSPECT_DEATHS or self._must_stop(execution):
             return None
-        if job.deaths >= SUSPECT_DEATHS and self._executions.has_other_suspect(execution):
-            return Wait("turn", backlog_name("isolation"))
-        if job.line.startswith("batch:"):  # Its batch may be over, and nothing would release it.
-            job.line = first_backlog(job.request, self._services.settings)
-        if (account := job.request.account) in controls.paused_accounts:
-            return Wait("paused", job.line)
-        limit = controls.limits(account, self._services.settings).max_concurrency
-        if limit and await self._writer.count_running(account) > limit:
-            return Wait("max_concurrency", job.line)
-        return None
+        return Wait("turn", ISOLATION) if self._executions.has_other_suspect(execution) else None
 
     async def _load_request(self, execution: Execution) -> Outcome | None:
         """Load a request too large to come with its claim. Return an outcome if it cannot run."""
         job = execution.job
         if job.unloaded_bytes:
-            if not self._router.must_stop(execution):  # One that must stop ends at once anyway.
+            if not self._must_stop(execution):  # A job that must stop ends at once anyway.
                 await self._executions.reserve(execution, job.unloaded_bytes)
             if execution.interruption:
                 return Requeue()
             await self._writer.load(job)
-        if job.is_readable:
-            return None
-        if self._router.must_stop(execution):
-            return execution.failure()
-        return Wait("turn", backlog_name("format", str(REQUEST_FORMAT + 1)))
+        return None if job.is_readable else execution.failure(UNREADABLE)
 
     async def _load_history(self, execution: Execution) -> Unanswered | None:
         """Load the conversation's earlier exchanges. `Unanswered` if they are too large."""
@@ -143,7 +120,7 @@ class Executor:
             problem = f"its history is {size:,} bytes, over the limit of 20 MB: lower `history`"
             execution.record_fault(Fault("too_large", problem))
             return Unanswered()
-        if not self._router.must_stop(execution):
+        if not self._must_stop(execution):
             await self._executions.reserve(execution, size)
         execution.history = await self._writer.in_thread(lambda: queries.history(*asked))
         return None
@@ -151,10 +128,10 @@ class Executor:
     async def _leave_to_other_worker(self, execution: Execution) -> Wait | Failed:
         """Leave a job whose route this worker lacks to one that has it, if any does."""
         route = execution.job.request.route
-        if self._router.must_stop(execution):
+        if self._must_stop(execution):
             return execution.failure()
         if route in (await asyncio.to_thread(self._presence.fleet)).routes:
-            return Wait("turn", backlog_name("route", route))
+            return Wait("turn", Backlog("route", route))
         return execution.failure(Fault("bad_request", f"the workers have no route {route!r}"))
 
 

@@ -6,8 +6,7 @@ A fallback is a stale cache entry, an offline provider's rule, or the request's 
 from dataclasses import replace
 
 from sluiceway.jobs.services import Services
-from sluiceway.policy.backlog import backlog_name, first_backlog
-from sluiceway.policy.batches import batching_again
+from sluiceway.policy.backlog import Backlog, first_backlog
 from sluiceway.policy.budgets import period_end
 from sluiceway.policy.calls import Fault
 from sluiceway.policy.outcomes import Done, Outcome, Wait
@@ -87,7 +86,7 @@ def _wait_for_provider(services: Services, job: ClaimedJob, unanswered: Unanswer
     if not (providers := [provider for provider, until in untils.items() if until > now]):
         return None
     job.progress = replace(job.progress, outage_since=since)
-    return Wait("outage", backlog_name("outage", *providers), max(untils.values()))
+    return Wait("outage", Backlog.of("outage", *providers), max(untils.values()))
 
 
 def _wait_for_budget(services: Services, job: ClaimedJob, unanswered: Unanswered) -> Wait | None:
@@ -97,7 +96,7 @@ def _wait_for_budget(services: Services, job: ClaimedJob, unanswered: Unanswered
         return None
     if refusal.budget.is_too_small(refusal.hold):  # It would not fit in any later period either.
         return None
-    job.line = first_backlog(job.request, services.settings)
-    job.progress = batching_again(job.progress)
+    job.backlog = first_backlog(job.request, services.settings)
+    job.progress = job.progress.batching_again()
     until = period_end(refusal.budget.period, settings.timezone)
     return Wait("budget", until=until, hold_needed=refusal.hold) if until else None

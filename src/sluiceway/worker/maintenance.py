@@ -1,116 +1,156 @@
-"""The work that one elected worker does for all: dispatching, sweeping and recovering."""
+"""Maintenance: the work that one elected worker does for all, in one repeated tick.
+
+A tick asks SQL once what is due, does those chores, and runs a round of the dispatcher. The chores
+are the transitions that no job's own worker makes: `wake`, ending overdue jobs, `republish` and
+`rescue`. Each takes a bounded number of rows, and what could take longer runs beside the tick.
+"""
 
 import asyncio
 import logging
+import math
+import threading
 import time
 import uuid
+from collections.abc import Sequence
+from concurrent.futures import Future
 
-from sluiceway.jobs.services import Services
-from sluiceway.observability.observer import Observer
-from sluiceway.redis import queues
-from sluiceway.store import backlog, finished, leases, periods
-from sluiceway.store.settling import Notify
-from sluiceway.worker import batches
+from sluiceway.jobs.budget_gate import wake_funded
+from sluiceway.jobs.gate import Gate, Snapshot
+from sluiceway.redis import queues, workers
+from sluiceway.store import backlog, finished, settling, transitions
+from sluiceway.store.transitions import Notify
 from sluiceway.worker.dispatcher import Dispatcher
 from sluiceway.worker.executor import Executor
-from sluiceway.worker.periodic import LeaderTask
-from sluiceway.worker.presence import Presence
-from sluiceway.worker.routes import Routes
+from sluiceway.worker.feature import Parts
+from sluiceway.worker.periodic import LeaderTask, PeriodicTask
 
 log = logging.getLogger(__name__)
 
-SWEEP_S = 0.5
-RECOVER_S = 1.0
+BUSY_CHORES_S, IDLE_CHORES_S = 0.5, 1.0  # Between two looks at what is due.
 LOST_AFTER_S = 3.0  # Allows for a message on its way into a queue, or from there to its claim.
-CALLBACKS_A_SECOND = 100  # For jobs that were ended in bulk.
+MAX_CALLBACKS = 50  # At one look, for the jobs that were ended in bulk.
 
 
 class Maintenance:
-    def __init__(
-        self,
-        services: Services,
-        presence: Presence,
-        loop: asyncio.AbstractEventLoop,
-        routes: Routes,
-        executor: Executor,
-        observer: Observer,
-    ) -> None:
-        self._services, self._presence = services, presence
+    def __init__(self, parts: Parts, executor: Executor, gates: Sequence[type[Gate]]) -> None:
+        self._services, self._presence = services, presence = parts.services, parts.presence
         self._db, self._redis, self._scope = services.db, services.redis, services.scope
-        self._loop, self._executor, self._observer = loop, executor, observer
-        dispatcher = Dispatcher(services, presence)
-        # Workers of every release share these roles' names.
-        self._dispatching = LeaderTask("line", dispatcher.run_round, self._redis, presence)
-        self._tasks = [
-            self._dispatching,
-            LeaderTask("sweep", self._sweep, self._redis, presence),
-            LeaderTask("recovery", self._recover, self._redis, presence),
-            *batches.leader_tasks(services, routes, presence, observer, loop),
-        ]
+        self._loop, self._executor, self._observer = parts.loop, executor, parts.observer
+        self._dispatcher = Dispatcher(services, gates)
+        self._chores_at = 0.0
+        self._ending: list[Future[object]] = []  # Overdue jobs that are taking their fallbacks.
+        self._ticking = threading.Lock()
+        self._leader = LeaderTask(workers.MAINTENANCE, self._tick, self._redis, presence)
+        self._funding = PeriodicTask("funding", self._wake_funded)
+        self._has_woken_funded = False
 
     def start(self) -> None:
         self._services.listener.add(queues.ARRIVALS, self._on_arrival)
-        for task in self._tasks:
-            task.start()
+        self._services.listener.add(workers.CONTROLS_CHANNEL, self._on_controls_changed)
+        self._leader.start()
+        self._funding.start()
 
     def stop(self) -> None:
-        for task in self._tasks:
-            task.stop()
+        self._funding.stop()
+        self._leader.stop()
 
-    def tick(self) -> None:
-        self._sweep()
-        self._recover()
-        self._dispatching.wake()
+    def tick_now(self) -> None:
+        """Do all that is due in the calling thread, whether or not this worker is the leader."""
+        wake_funded(self._services)
+        self._tick(has_stepped=True)
 
     def _on_arrival(self, message: bytes | None) -> None:
-        if self._dispatching.is_leader:
-            self._dispatching.wake()
+        if self._leader.is_leader:
+            self._leader.wake()
 
-    def _sweep(self) -> float:
-        """Wake the jobs that are due, and end those whose deadline passed while they waited."""
-        began = time.monotonic()
-        woken = backlog.wake_due(self._db, self._scope)
+    def _on_controls_changed(self, message: bytes | None) -> None:
+        self._has_woken_funded = False
+        self._funding.wake()
+
+    def _tick(self, has_stepped: bool = False) -> float:
+        """Do the chores if it is time, and dispatch. Return the seconds until the next tick."""
+        with self._ticking:
+            is_idle = (has_stepped or time.monotonic() >= self._chores_at) and self._do_chores()
+            is_busy = self._dispatcher.run_round(self._read_snapshot, is_idle)
+        return 0 if is_busy else max(0, self._chores_at - time.monotonic())
+
+    def _read_snapshot(self) -> Snapshot:
+        presence = self._presence
+        fleet, controls, spent = presence.fleet(), presence.controls, presence.spent_budgets
+        return Snapshot(self._services, self._db.now(), fleet, controls, (), spent_budgets=spent)
+
+    def _do_chores(self) -> bool:
+        """Do the chores that are due. Return whether no job waits, is queued or runs."""
+        began, agenda, now = time.monotonic(), backlog.agenda(self._db, self._scope), self._db.now()
+        has_woken = agenda.due_at <= now and self._wake()
+        has_ended = agenda.deadline_at <= now and self._end_overdue()
+        if agenda.published_at < now - LOST_AFTER_S:
+            self._republish()
+        if agenda.lease_until < now and self._presence.can_judge_leases():
+            self._rescue()
+
+        is_idle = (
+            not has_woken
+            and min(agenda.published_at, agenda.lease_until, agenda.position) == math.inf
+        )
+        pauses = [IDLE_CHORES_S if is_idle else BUSY_CHORES_S]
+        pauses += [at - now for at in (agenda.due_at, agenda.deadline_at) if at > now]
+        if (
+            has_woken or has_ended
+        ):  # There may be a million more, so leave most time to dispatching.
+            pauses.append(2 * (time.monotonic() - began))
+        self._chores_at = time.monotonic() + min(pauses)
+        return is_idle
+
+    def _wake(self) -> bool:
+        woken = transitions.wake(self._db, self._scope)
         queues.publish(self._redis, waiting=woken)
-        if self._end_overdue() or woken:
-            # There may be a million more, so rest for longer than this round took.
-            return min(SWEEP_S, 2 * (time.monotonic() - began))
-        return SWEEP_S
+        return bool(woken)
 
     def _end_overdue(self) -> bool:
         """End waiting jobs that are past their deadline, and return whether there were any."""
-        if not (overdue := leases.overdue(self._db, self._scope)):
+        self._ending = [future for future in self._ending if not future.done()]
+        if self._ending:
+            return True
+        if not (overdue := backlog.overdue(self._db, self._scope)):
             return False
-        is_bulk = len(overdue) > finished.FEW
+        settings, is_bulk = self._services.settings, len(overdue) > finished.FEW
         if is_bulk:
             fleet = self._presence.fleet()
-            routes = [name for name in fleet.routes if not self._presence.has_fallback(fleet, name)]
-            if count := finished.time_out(self._db, overdue, routes):
+            routes = [name for name in fleet.routes if not fleet.has_fallback(name, settings.cache)]
+            if count := transitions.time_out(self._db, overdue, routes):
                 log.warning("%d waiting jobs failed: deadline", count)
                 return True
 
         # These may get a fallback answer. They make no call, so they need no slot and end on time.
-        lease_s = self._services.settings.worker.lease
         notify = Notify.IF_CALLBACKS if is_bulk else Notify.BY_MESSAGE
-        jobs = leases.claim_overdue(self._db, overdue[:200], uuid.uuid4().hex, lease_s)
-        runs = [self._executor.run(job, notify) for job in jobs]
-        for future in [asyncio.run_coroutine_threadsafe(run, self._loop) for run in runs]:
-            future.result()
+        token, lease_s = uuid.uuid4().hex, settings.worker.lease
+        for job in transitions.claim_overdue(self._db, overdue[:200], token, lease_s):
+            ending = self._executor.run(job, notify)
+            self._ending.append(asyncio.run_coroutine_threadsafe(ending, self._loop))
         return True
 
-    def _recover(self) -> float:
-        """Publish lost messages again, and take jobs back from workers that went silent."""
-        db, redis, scope = self._db, self._redis, self._scope
-        periods.reopen_raised(db, self._services.settings.budget)
-        queued = queues.read(redis, db.now())
+    def _republish(self) -> None:
+        queued = queues.read(self._redis, self._db.now())
         before = [each - LOST_AFTER_S for each in queued.consumed_until]
-        room = max(0, CALLBACKS_A_SECOND - queued.depth // 10)
-        queues.publish(redis, leases.restamp(db, scope, before, most_callbacks=room))
+        room = max(0, MAX_CALLBACKS - queued.depth // 20)
+        queues.publish(self._redis, transitions.republish(self._db, self._scope, before, room))
 
-        if self._presence.can_judge_leases():
-            warn_at = self._services.settings.budget.warn_at
-            messages, alerts = leases.recover_expired(db, scope, warn_at)
-            if messages:
-                log.warning("Took %d jobs back from a worker that went silent", len(messages))
-            queues.publish(redis, messages)
-            self._observer.budget_alerts(alerts)
-        return RECOVER_S
+    def _rescue(self) -> None:
+        settled = settling.rescue(self._db, self._scope, self._services.settings.budget.warn_at)
+        if settled.messages:
+            log.warning("Took %d jobs back from a worker that went silent", len(settled.messages))
+        queues.publish(self._redis, settled.messages)
+        self._observer.budget_alerts(settled.alerts)
+
+    def _wake_funded(self) -> float:
+        """Wake jobs whose budget has gained room. It reads them all, so it has its own thread.
+
+        Unless the settings let jobs wait for a budget, only earlier settings can have left any, so
+        it looks only when this worker starts leading and when an operator has changed something.
+        """
+        began, may_wait = time.monotonic(), self._services.settings.budget.when_spent == "wait"
+        if self._leader.is_leader and (may_wait or not self._has_woken_funded):
+            self._has_woken_funded = True
+            wake_funded(self._services)
+        return max(IDLE_CHORES_S, 20 * (time.monotonic() - began))

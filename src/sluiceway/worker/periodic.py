@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 RETRY_S = 0.25
 STAND_BY_S = 0.5  # How often a worker tries to become the leader.
-RENEW_AFTER_S = 1.6  # With a step and its pause, still within `workers.LEADER_MS`.
+RENEW_AFTER_S = 1.5  # With a pause of a second after it, still within `workers.LEADER_MS`.
 
 
 class PeriodicTask:
@@ -65,7 +65,7 @@ class Candidate(Protocol):
 class LeaderTask(PeriodicTask):
     """A task that one healthy worker runs for all. A leader whose step fails resigns.
 
-    One that hangs loses the role too, as only beginning a step renews it.
+    A leader that hangs loses the role too, since only beginning a step renews it.
     """
 
     def __init__(

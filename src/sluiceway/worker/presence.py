@@ -9,8 +9,8 @@ import logging
 import secrets
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 from redis import RedisError
 
@@ -18,13 +18,12 @@ from sluiceway.errors import Unavailable
 from sluiceway.jobs.services import Services
 from sluiceway.policy.accounts import Controls
 from sluiceway.policy.calls import Fault
-from sluiceway.policy.fleet import Fleet, Heartbeat, Profile
+from sluiceway.policy.fleet import Fleet, WorkerInfo
 from sluiceway.redis import workers
-from sluiceway.schemas import REQUEST_FORMAT
-from sluiceway.store import budgets, leases, overrides
-from sluiceway.store.fence import WORKER_ID_LENGTH
-from sluiceway.worker import reuse
+from sluiceway.store import budgets, overrides, transitions
+from sluiceway.store.leases import WORKER_ID_LENGTH
 from sluiceway.worker.execution import Executions
+from sluiceway.worker.feature import Feature
 from sluiceway.worker.periodic import PeriodicTask
 from sluiceway.worker.routes import Routes
 
@@ -38,7 +37,8 @@ TAKEN_AWAY = Fault("cancelled", "the job was cancelled, or given to another work
 class Presence:
     """This worker's heartbeat, and what it last read: controls, spent budgets, health.
 
-    Leases are renewed on a second thread. On a slow link they would run out behind the rest.
+    Leases are renewed on a second thread, since on a slow link they would run out while the
+    heartbeat's other work was waiting.
     """
 
     def __init__(
@@ -46,21 +46,21 @@ class Presence:
         services: Services,
         loop: asyncio.AbstractEventLoop,
         executions: Executions,
-        worker: Heartbeat,
+        name: str,
     ) -> None:
-        self.name, self.id = worker.name, secrets.token_hex(WORKER_ID_LENGTH // 2)
+        self.name, self.id = name, secrets.token_hex(WORKER_ID_LENGTH // 2)
         self.controls = Controls()
         self.spent_budgets: frozenset[str] = frozenset()  # Their scopes.
         self._lease_problem: str | None = None
         self._controls_problem: str | None = None
         self._redis_problem: str | None = None
         self._has_logged_problem = False
-        self._changes_heard = self._changes_read = 0
+        self._changes_announced = self._changes_read = 0
         self._services, self._db, self._redis = services, services.db, services.redis
-        self._loop, self._executions, self._worker = loop, executions, worker
+        self._loop, self._executions = loop, executions
         self._lease_s = services.settings.worker.lease
         self._grace = services.settings.worker.cancel_grace
-        self._reaching_sql_since = self._reached_sql_at = time.monotonic()
+        self._reaching_sql_since = self._reached_sql_at = 0.0  # On the database's clock.
         self._beating = PeriodicTask("heartbeat", self._beat)
         self._renewing = PeriodicTask("leases", self._renew)
 
@@ -73,16 +73,21 @@ class Presence:
         """Why this worker takes no jobs."""
         return self.sql_problem or self._redis_problem
 
-    def start(self, routes: Routes) -> None:
+    def start(
+        self, queues: list[str], slots: int, routes: Routes, features: Sequence[Feature]
+    ) -> None:
         """Register this worker and start its heartbeat.
 
         Raises `Unavailable` rather than start without the operators' controls.
         """
         self._read_controls()
-        self._profile = Profile(
+        self._features = features
+        self._info = WorkerInfo(
             id=self.id,
+            name=self.name,
             started_at=self._db.now(),
-            format=REQUEST_FORMAT,
+            queues=queues,
+            slots=slots,
             routes=routes.pools_by_name,
             providers={name: model.profile for name, model in routes.models.items()},
         )
@@ -91,7 +96,7 @@ class Presence:
         listener = self._services.listener
         listener.add(workers.CANCEL_CHANNEL, lambda job_id: self._on_cancel(job_id, self._grace))
         listener.add(workers.CUT_OFF_CHANNEL, lambda job_id: self._on_cancel(job_id, 0))
-        listener.add(workers.PAUSE_CHANNEL, self._on_controls_changed)
+        listener.add(workers.CONTROLS_CHANNEL, self._on_controls_changed)
         self._beating.start()
         self._renewing.start()
 
@@ -99,6 +104,11 @@ class Presence:
         self._renewing.stop()
         self._beating.stop()
         workers.check_out(self._redis, self.name)
+
+    def beat_now(self) -> None:
+        """Renew the leases and check in, in the calling thread."""
+        self._renew_leases()
+        self._beat()
 
     def check_now(self) -> None:
         self._renewing.wake()
@@ -118,7 +128,7 @@ class Presence:
         Otherwise a job that was submitted just after a pause could overtake it.
         """
         give_up_at = time.monotonic() + CONTROLS_WAIT_S
-        while self._changes_read < self._changes_heard:  # Other threads count these.
+        while self._changes_read < self._changes_announced:  # Other threads count these.
             if time.monotonic() > give_up_at:
                 break
             await asyncio.sleep(0.01)
@@ -128,20 +138,14 @@ class Presence:
         """Read the live workers from Redis. This one is always among them."""
         alive = workers.alive(self._redis, self._db.now())
         if all(each.name != self.name for each in alive):  # Redis has come back empty.
-            workers.tell(self._redis, workers.PAUSE_CHANNEL, [""])
+            workers.tell(self._redis, workers.CONTROLS_CHANNEL, [""])
             alive.append(self._heartbeat())
         return Fleet(alive)
 
-    def has_fallback(self, fleet: Fleet, route: str) -> bool:
-        """Whether any job of this route might get a fallback answer without naming one itself."""
-        cache = self._services.settings.cache
-        return bool(cache.enabled and cache.stale_ttl) or fleet.has_offline_provider(route)
-
     def can_judge_leases(self) -> bool:
-        """Whether SQL has been up for a whole lease. While it was away, nobody could renew one."""
-        return not self._has_lost_sql() and (
-            time.monotonic() - self._reaching_sql_since > self._lease_s
-        )
+        """Whether SQL has been up for a whole lease. During an outage, nobody could renew one."""
+        has_been_up_for = self._db.now() - self._reaching_sql_since
+        return not self._has_lost_sql() and has_been_up_for > self._lease_s
 
     def _beat(self) -> float:
         self._renew_in_redis()
@@ -178,8 +182,8 @@ class Presence:
                 in_flight[permit.provider].append(execution.job.id)
         for provider, job_ids in in_flight.items():
             self._services.limiter.renew_permits(provider, job_ids)
-        led = [each.job.cache_key for each in running if each.is_leader]
-        self._services.cache.renew_leaders(list(filter(None, led)))
+        for feature in self._features:
+            feature.renew(running)
 
     def _renew_leases(self) -> None:
         """Renew the running jobs' leases, and stop any job that was cancelled or lost its own.
@@ -187,41 +191,38 @@ class Presence:
         It runs with no leases too, to learn whether the other workers can renew theirs.
         """
         running = self._executions.snapshot()
-        for lease in running.keys() - leases.renew(self._db, running, self._lease_s):
+        for lease in running.keys() - transitions.renew(self._db, running, self._lease_s):
             self._loop.call_soon_threadsafe(self._stop_job, lease.id, self._grace, lease.lease)
         if self._has_lost_sql():
-            self._reaching_sql_since = time.monotonic()
-        self._reached_sql_at = time.monotonic()
+            self._reaching_sql_since = self._db.now()
+        self._reached_sql_at = self._db.now()
 
     def _read_controls(self) -> None:
-        heard = self._changes_heard
-        self.controls, self._changes_read = overrides.controls(self._db), heard
+        announced = self._changes_announced
+        self.controls, self._changes_read = overrides.controls(self._db), announced
         today = self._services.today()
         self.spent_budgets = budgets.spent_scopes(self._db, today)
 
     def _check_in(self) -> None:
         workers.check_in(self._redis, self._heartbeat())
 
-    def _heartbeat(self) -> Heartbeat:
-        return replace(
-            self._worker,
-            running=len(self._executions.snapshot()),
-            until=self._db.now() + self._lease_s,
-            profile=self._profile.model_copy(update={"problem": self.sql_problem}),
-        )
+    def _heartbeat(self) -> WorkerInfo:
+        running, until = len(self._executions.snapshot()), self._db.now() + self._lease_s
+        now = {"running": running, "until": until, "problem": self.sql_problem}
+        return self._info.model_copy(update=now)
 
     def _set_redis_problem(self, problem: str | None) -> None:
-        """Record whether Redis is away, in SQL too, since the heartbeat in Redis cannot say so."""
+        """Record an outage of Redis, in SQL too, since the heartbeat in Redis cannot tell of it."""
         is_news, self._redis_problem = problem or self._redis_problem, problem
         if is_news and not self.sql_problem and not self._services.scope:
             with suppress(Unavailable):
                 overrides.set_cut_off(self._db, self.name, problem, self._lease_s)
 
     def _has_lost_sql(self) -> bool:
-        return time.monotonic() - self._reached_sql_at > self._lease_s / 2
+        return self._db.now() - self._reached_sql_at > self._lease_s / 2
 
     def _on_controls_changed(self, message: bytes | None) -> None:
-        self._changes_heard += 1
+        self._changes_announced += 1
         self._beating.wake()
 
     def _on_cancel(self, job_id: bytes | None, grace: float) -> None:
@@ -233,6 +234,6 @@ class Presence:
         for held, execution in self._executions.snapshot().items():
             if held.id == job_id and lease in (None, held.lease):
                 execution.interrupt(TAKEN_AWAY, grace)
-                # Its followers should not wait out the grace for an answer that nobody will keep.
-                reuse.share(self._services.cache, execution, None)
-                execution.is_leader = False
+                # Now, so that no other job waits out the grace for an answer that nobody will keep.
+                for feature in self._features:
+                    feature.ended(execution, None)

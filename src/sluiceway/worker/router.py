@@ -9,25 +9,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sluiceway.config.sections import Pool
-from sluiceway.jobs.services import Services
-from sluiceway.observability.observer import Observer
-from sluiceway.policy.backlog import backlog_name, quota_backlog
-from sluiceway.policy.batches import has_time, may_batch
-from sluiceway.policy.budgets import scopes_of
+from sluiceway.jobs.budget_gate import budget_backlog
+from sluiceway.policy.backlog import Backlog, quota_backlog
+from sluiceway.policy.budgets import Payer
 from sluiceway.policy.calls import Fault, Response
 from sluiceway.policy.kinds import kind_of
 from sluiceway.policy.outcomes import Done, Outcome, Requeue, Retry, Wait
-from sluiceway.policy.recovery import DEAD_KEY, MAX_DEATHS, RetryAction, backoff, recover
+from sluiceway.policy.recovery import DEAD_KEY, RetryAction, backoff, recover
 from sluiceway.redis.limiter import CircuitOpen, Demand, Permit, Throttled
 from sluiceway.store.leases import ClaimedJob
 from sluiceway.worker.attempt import Attempted, Attempts, NotSent, OverBudget, reply_of
-from sluiceway.worker.execution import DEADLINE_PASSED, Execution
-from sluiceway.worker.presence import Presence
-from sluiceway.worker.routes import Model, Route, Routes
-from sluiceway.worker.writer import Writer
+from sluiceway.worker.execution import Execution
+from sluiceway.worker.feature import Feature, Parts
+from sluiceway.worker.routes import Model, Route
 
 MAX_SLEEP_S = 0.5  # A job sleeps this long for quota in its slot. For longer, it joins the backlog.
-KILLS_WORKERS = Fault("worker_lost", f"{MAX_DEATHS} workers died or froze while running it")
 
 Admission = Permit | Throttled | list[CircuitOpen]
 
@@ -44,37 +40,19 @@ class Unanswered:
 class Router:
     """Chooses the model for each attempt, gets its quota, and applies the retry policy."""
 
-    def __init__(
-        self,
-        services: Services,
-        routes: Routes,
-        presence: Presence,
-        writer: Writer,
-        observer: Observer,
-    ) -> None:
+    def __init__(self, parts: Parts, features: Sequence[Feature]) -> None:
+        services = parts.services
         self._db, self._limiter, self._settings = services.db, services.limiter, services.settings
-        self._models, self._presence = routes.models, presence
-        self._attempts = Attempts(services, writer, observer)
+        self._models, self._presence, self._features = parts.routes.models, parts.presence, features
+        self._attempts = Attempts(services, parts.writer, parts.observer)
         self._sleeping: Counter[object] = Counter()
         self._polling: defaultdict[object, asyncio.Lock] = defaultdict(asyncio.Lock)
-
-    def must_stop(self, execution: Execution) -> Unanswered | None:
-        """Return `Unanswered` if the job is past its deadline or keeps killing workers.
-
-        The fault is recorded in the job's retry state.
-        """
-        job = execution.job
-        if job.deadline_at and self._db.now() >= job.deadline_at:
-            execution.record_fault(DEADLINE_PASSED)
-        elif job.deaths >= MAX_DEATHS:
-            execution.record_fault(KILLS_WORKERS)
-        else:
-            return None
-        return Unanswered()
 
     async def route(self, execution: Execution, route: Route) -> Outcome | Unanswered:
         """Try the route's pools in order, until the job has an outcome or no model is left."""
         job, unanswered = execution.job, Unanswered()
+        if execution.must_stop(self._db.now()):
+            return unanswered
         for pool in route.pools:
             while models := self._candidates(job, pool, unanswered):
                 match await self._try_once(execution, models):
@@ -88,7 +66,7 @@ class Router:
                         unanswered = replace(unanswered, open_circuits=skipped)
                         break
                     case OverBudget(budget, hold) if budget.could_fit(hold):
-                        return Wait("holds", backlog_name("budget", budget.scope), hold_needed=hold)
+                        return Wait("holds", budget_backlog(budget.scope), hold_needed=hold)
                     case OverBudget(budget, hold) as refusal:
                         execution.record_fault(Fault("budget", budget.refusal(hold)))
                         unanswered = replace(unanswered, over_budget=refusal)
@@ -104,7 +82,7 @@ class Router:
                             return end
                     case NotSent(name, problem):
                         job.progress = job.progress.after(problem, name).without(name)
-                    case Unanswered() | Requeue() | Wait() as end:
+                    case end:
                         return end
         return unanswered
 
@@ -112,13 +90,14 @@ class Router:
         self, execution: Execution, models: Sequence[Model]
     ) -> Attempted | Throttled | list[CircuitOpen] | OverBudget | NotSent | Unanswered | Outcome:
         """Get a permit from one of these models, and call it."""
-        if stop := self.must_stop(execution):
-            return stop
+        if execution.must_stop(self._db.now()):
+            return Unanswered()
         if execution.interruption:
             return Requeue()
         _update_estimate(execution)
-        if execution.job.request.batch and (wait := self._wait_for_batch(execution.job, models)):
-            return wait
+        for feature in self._features:
+            if outcome := await feature.check_call(execution, models):
+                return outcome
         if self._may_be_over_budget(execution.job) and (
             refusal := await self._attempts.check_budgets(execution, models)
         ):
@@ -126,23 +105,10 @@ class Router:
         permit = await self._admit(execution.job, models)
         if not isinstance(permit, Permit):
             return permit
-        if stop := self.must_stop(execution):  # The deadline passed while it slept for quota.
+        if execution.must_stop(self._db.now()):  # The deadline passed while it slept for quota.
             self._limiter.give_back(permit)
-            return stop
+            return Unanswered()
         return await self._attempts.make(execution, self._models[permit.provider], permit)
-
-    def _wait_for_batch(self, job: ClaimedJob, models: Sequence[Model]) -> Wait | None:
-        """Leave the job for a batch, if one of these models has that API and there is time."""
-        settings, skipped = self._settings.batches, self._presence.controls.failover_providers
-        if not has_time(job.deadline_at and job.deadline_at - self._db.now(), settings):
-            return None
-        names = [
-            model.name
-            for model in models
-            if model.batches and model.name not in skipped
-            if may_batch(job.request, job.progress, model.name, model.settings)
-        ]
-        return Wait("batch", backlog_name("batch", random.choice(names))) if names else None
 
     def _recover(
         self,
@@ -168,10 +134,10 @@ class Router:
             throttled_too_long=attempted.breaker.throttled_too_long,
         )
         if action is RetryAction.WAIT:
-            job.waited_for, job.line = "rate_limit", self._backlog(job, models)
-            return Wait("rate_limit", job.line)
+            job.waited_for, job.backlog = "rate_limit", self._backlog(job, models)
+            return Wait("rate_limit", job.backlog)
         if action is RetryAction.BACK_OFF:
-            job.line = self._backlog(job, models)
+            job.backlog = self._backlog(job, models)
             delay = backoff(job.id, job.progress.failures[model.name], self._settings.retry)
             return Retry(max(delay, fault.retry_after or 0))
         return Unanswered() if action is RetryAction.GIVE_UP else None
@@ -191,16 +157,16 @@ class Router:
         return is_failed_over and bool(later - failover - set(job.progress.dropped))
 
     def _may_be_over_budget(self, job: ClaimedJob) -> bool:
-        spent, request = self._presence.spent_budgets, job.request
-        return bool(spent) and not spent.isdisjoint(scopes_of(request.account, request.run or ""))
+        spent = self._presence.spent_budgets
+        return bool(spent) and not spent.isdisjoint(Payer.of(job.request).scopes)
 
     def _has_another_key(self, provider: str) -> bool:
         """Whether some live worker has a key for this provider that is not known to be dead."""
         keys = [(provider, each) for each in self._presence.fleet().keys_of(provider)]
         return any(state.probe_in is None for state in self._limiter.peek_as(keys))
 
-    def _backlog(self, job: ClaimedJob, models: Sequence[Model]) -> str:
-        return quota_backlog(tuple(model.name for model in models), job.line, self._settings)
+    def _backlog(self, job: ClaimedJob, models: Sequence[Model]) -> Backlog:
+        return quota_backlog(tuple(model.name for model in models), job.backlog, self._settings)
 
     async def _admit(self, job: ClaimedJob, models: Sequence[Model]) -> Admission:
         """Ask for a permit, and sleep for one that is less than `MAX_SLEEP_S` away.

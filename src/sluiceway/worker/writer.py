@@ -14,9 +14,8 @@ from sluiceway.jobs.services import Services
 from sluiceway.observability.observer import Observer
 from sluiceway.policy.budgets import Alert, BudgetState
 from sluiceway.redis import queues, workers
-from sluiceway.store import leases, ledger, settling
-from sluiceway.store.fence import Lease
-from sluiceway.store.leases import SMALL_BYTES, ClaimedJob, PendingCallbacks
+from sluiceway.store import backlog, leases, ledger, settling, transitions
+from sluiceway.store.leases import SMALL_BYTES, ClaimedJob, Lease, PendingCallbacks
 from sluiceway.store.ledger import Hold, Reservation
 from sluiceway.store.settling import Settlement
 from sluiceway.worker.presence import Presence
@@ -28,7 +27,7 @@ FEW_JOBS, MANY_JOBS, MAX_LINGER_S = 10, 110, 0.2
 
 
 class Writer:
-    """Every write can be repeated safely, so with SQL away it is simply tried until it commits.
+    """Every write can be repeated safely, so in an outage of SQL it is tried until it commits.
 
     Large items, and those that have failed once, go through a second thread. So a row that is slow
     to write, or cannot be written, never holds up the small ones. High jobs have a third.
@@ -47,7 +46,7 @@ class Writer:
         self._high = Batcher("sluiceway-high-writer")
         self._slow = Batcher("sluiceway-slow-writer")
         self._claims = count()
-        self.give_up_at = float("inf")  # Set at shutdown, which must end even with SQL away.
+        self.give_up_at = float("inf")  # Set at shutdown, which must end even in an outage.
 
     async def claim(self, job_id: str, is_high: bool) -> ClaimedJob | PendingCallbacks | None:
         lease = Lease(job_id, f"{self._presence.id}{next(self._claims)}")
@@ -68,9 +67,9 @@ class Writer:
         is_high = settlement.job.request.priority == "high"
         return await self._run(self._settle, settlement, settlement.size, is_high)
 
-    def release(self, lease: Lease) -> None:
+    def acknowledge(self, lease: Lease) -> None:
         """Give up the lease once the callbacks are sent. If this fails, they are sent again."""
-        self._quick.send(self._release, lease)
+        self._quick.send(self._acknowledge, lease)
 
     async def in_thread(self, query: Callable[[], Result]) -> Result:
         return await asyncio.to_thread(self.until_available, query)
@@ -78,15 +77,15 @@ class Writer:
     def until_available(
         self,
         work: Callable[[], Result],
-        on_away: Callable[[Unavailable], None] = lambda error: None,
+        on_error: Callable[[Unavailable], None] = lambda error: None,
     ) -> Result:
         """Run this in the calling thread, until SQL answers."""
         while True:
             try:
-                return self._unless_away(work)
+                return self._unless_unavailable(work)
             except Unavailable as error:
                 self._raise_if_giving_up()
-                on_away(error)
+                on_error(error)
                 time.sleep(RETRY_S)
 
     def linger(self) -> float:
@@ -117,10 +116,10 @@ class Writer:
 
     def _raise_if_giving_up(self) -> None:
         if time.monotonic() > self.give_up_at:
-            raise Unavailable("The database is still away, and the worker is shutting down")
+            raise Unavailable("The database is still unavailable, and the worker is shutting down")
 
-    def _unless_away(self, work: Callable[..., Result], *arguments: Any) -> Result:
-        """Fail at once while the heartbeat finds SQL away, rather than time out row by row."""
+    def _unless_unavailable(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """Fail at once while the heartbeat finds SQL unavailable, and not row by row."""
         if problem := self._presence.sql_problem:
             raise Unavailable(problem)
         try:
@@ -130,34 +129,34 @@ class Writer:
             raise
 
     def _claim(self, wanted: list[Lease]) -> Sequence[ClaimedJob | PendingCallbacks | None]:
-        return self._unless_away(leases.claim, self._db, wanted, self._lease_s)
+        return self._unless_unavailable(transitions.claim, self._db, wanted, self._lease_s)
 
     def _load(self, jobs: list[ClaimedJob]) -> Sequence[None]:
         for job in jobs:
-            self._unless_away(leases.load_request, self._db, job)
+            self._unless_unavailable(leases.load_request, self._db, job)
         return [None] * len(jobs)
 
     def _count_running(self, accounts: list[str]) -> Sequence[int]:
-        counts = self._unless_away(leases.count_running, self._db, self._services.scope)
+        counts = self._unless_unavailable(backlog.count_running, self._db, self._services.scope)
         return [counts.get(account, 0) for account in accounts]
 
     def _hold(self, holds: list[Hold]) -> Sequence[Reservation | BudgetState]:
-        reservations, alerts = self._unless_away(ledger.hold, self._db, holds, self._budget)
+        reservations, alerts = self._unless_unavailable(ledger.hold, self._db, holds, self._budget)
         self._alert(alerts)
         return reservations
 
     def _settle(self, settlements: list[Settlement]) -> Sequence[bool]:
         more = (self._lease_s, self._budget.warn_at)
-        settled = self._unless_away(settling.settle, self._db, settlements, *more)
+        settled = self._unless_unavailable(settling.settle, self._db, settlements, *more)
         queues.publish(self._services.redis, settled.messages, settled.waiting)
         self._alert(settled.alerts)
         return settled.stored
 
-    def _release(self, acknowledged: list[Lease]) -> Sequence[None]:
-        self._unless_away(leases.release, self._db, acknowledged)
+    def _acknowledge(self, acknowledged: list[Lease]) -> Sequence[None]:
+        self._unless_unavailable(transitions.acknowledge, self._db, acknowledged)
         return [None] * len(acknowledged)
 
     def _alert(self, alerts: list[Alert]) -> None:
         self._observer.budget_alerts(alerts)
         if any(alert.event == "budget_spent" for alert in alerts):
-            workers.tell(self._services.redis, workers.PAUSE_CHANNEL, [""])
+            workers.tell(self._services.redis, workers.CONTROLS_CHANNEL, [""])

@@ -65,7 +65,10 @@ def _set_paused(
     if account or not provider:
         raise click.UsageError("Name either a provider or --account NAME.")
     configured = services.settings.providers
-    if provider not in configured and provider not in overrides.paused(services.db):
+    if (
+        provider not in configured
+        and provider not in overrides.controls(services.db).paused_providers
+    ):
         if configured:
             raise InvalidRequest(f"No provider is named {provider!r}: try {', '.join(configured)}")
         say("No providers are set here, so the name could not be checked.", err=True)

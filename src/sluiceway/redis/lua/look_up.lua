@@ -6,7 +6,6 @@
 local followers_answer = ARGV[4] == '1' and redis.call('GET', shared)
 if followers_answer then return { 'shared', followers_answer } end
 
--- Unlike GET, MGET takes the hash that release 0.1 keeps here for no entry.
 local reply, leading = unpack(redis.call('MGET', entry, leader))
 if reply and ttl > 0 then
   local own, totals = read_details(entry)

@@ -4,7 +4,3 @@ An attempt is reserve, send, settle. A batch reserves for many jobs (`packing`),
 follows what becomes of it (`tracking`), and settles each line later (`results`). One worker for
 each provider decides when, and watches the deadlines (`manager`).
 """
-
-from sluiceway.worker.batches.manager import leader_tasks
-
-__all__ = ["leader_tasks"]

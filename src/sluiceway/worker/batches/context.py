@@ -10,8 +10,8 @@ from typing import Any, ParamSpec, TypeVar
 
 from sluiceway.jobs.services import Services
 from sluiceway.observability.observer import Observer
-from sluiceway.policy.backlog import backlog_name
-from sluiceway.policy.batches import going_live
+from sluiceway.policy.backlog import ANY_SLOT, Backlog
+from sluiceway.policy.batches import batch_backlog
 from sluiceway.policy.outcomes import Wait
 from sluiceway.policy.prices import PriceList
 from sluiceway.providers.adapter import Adapter
@@ -33,7 +33,7 @@ PAGE_JOBS, PAGE_BYTES = 200, 4_000_000
 # them all.
 MOST_DOWNLOADS = 4
 # A job with another try goes through the pipeline again, which chooses the provider and the way.
-AGAIN = Wait("turn", backlog_name("quota"))
+AGAIN = Wait("turn", ANY_SLOT)
 WIRE_SETTINGS = {"kind", "vendor", "api"}
 
 
@@ -61,8 +61,8 @@ class Context:
         return self.model.name
 
     @property
-    def backlog(self) -> str:
-        return backlog_name("batch", self.provider)
+    def backlog(self) -> Backlog:
+        return batch_backlog(self.provider)
 
     @property
     def tick(self) -> float:
@@ -93,7 +93,7 @@ class Context:
         adapter = self.api.adapter if settings == self.model.settings else Adapter(settings)
         return replace(self.model, settings=settings, get_prices=lambda: then.prices), adapter
 
-    def read_jobs(self, job_ids: Sequence[str], backlog: str) -> list[ClaimedJob]:
+    def read_jobs(self, job_ids: Sequence[str], backlog: Backlog) -> list[ClaimedJob]:
         return batches.read_jobs(self.services.db, job_ids, backlog, uuid.uuid4().hex)
 
     def pool_of(self, job: ClaimedJob) -> tuple[str, ...]:
@@ -102,8 +102,8 @@ class Context:
         return next((pool for pool in pools if self.provider in pool), (self.provider,))
 
     def go_live(self, job: ClaimedJob) -> Wait:
-        job.progress = going_live(job.progress, self.provider)
-        return Wait("turn", backlog_name("quota", *self.pool_of(job)))
+        job.progress = job.progress.going_live(self.provider)
+        return Wait("turn", Backlog.of("quota", *self.pool_of(job)))
 
     def send_live(self, jobs: Sequence[ClaimedJob]) -> None:
         """Send waiting jobs to the live backlog. Any line that they have stays open."""

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import random
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,9 +13,16 @@ from typing import Any
 from redis import RedisError
 
 from sluiceway.errors import Unavailable
-from sluiceway.jobs.services import Services
-from sluiceway.observability.observer import Observer
-from sluiceway.policy.batches import Cohort, give_up_at, merge_cohorts
+from sluiceway.policy.backlog import Backlog
+from sluiceway.policy.batches import (
+    Cohort,
+    batch_backlog,
+    give_up_at,
+    has_time,
+    may_batch,
+    merge_cohorts,
+)
+from sluiceway.policy.outcomes import Wait
 from sluiceway.policy.quota import amounts
 from sluiceway.redis import workers
 from sluiceway.store import batches, overrides
@@ -23,9 +31,11 @@ from sluiceway.store.leases import ClaimedJob
 from sluiceway.worker.batches.context import Context, in_pages
 from sluiceway.worker.batches.packing import Draft, Packer
 from sluiceway.worker.batches.tracking import Tracker
+from sluiceway.worker.execution import Execution
+from sluiceway.worker.feature import Feature
 from sluiceway.worker.periodic import STAND_BY_S, LeaderTask
 from sluiceway.worker.presence import Presence
-from sluiceway.worker.routes import Routes
+from sluiceway.worker.routes import Model
 
 log = logging.getLogger(__name__)
 
@@ -35,20 +45,40 @@ CALL_TIME_KEPT_S = 60
 MOST_MOVED = 50_000  # In one tick.
 
 
-def leader_tasks(
-    services: Services,
-    routes: Routes,
-    presence: Presence,
-    observer: Observer,
-    loop: asyncio.AbstractEventLoop,
-) -> list[LeaderTask]:
-    """A task for each provider that could have batches, so only workers which have it lead it."""
-    thread = ThreadPoolExecutor(1, "sluiceway-batches")
-    return [
-        _Leader(Context(services, routes, observer, model, model.batches, thread), presence, loop)
-        for model in routes.models.values()
-        if model.batches
-    ]
+class Batches(Feature):
+    """Leaves jobs for a batch where they ask for one, and stands for each provider's manager."""
+
+    async def check_call(self, execution: Execution, models: Sequence[Model]) -> Wait | None:
+        """Leave the job for a batch, if one of these models has that API and there is time."""
+        job, skipped = execution.job, self.parts.presence.controls.failover_providers
+        if not job.request.batch:
+            return None
+        seconds_left = job.deadline_at and job.deadline_at - self.services.db.now()
+        names = [
+            model.name
+            for model in models
+            if model.batches and model.name not in skipped
+            if may_batch(job.request, job.progress, model.name, model.settings)
+        ]
+        if not names or not has_time(seconds_left, self.services.settings.batches):
+            return None
+        return Wait("batch", batch_backlog(random.choice(names)))
+
+    def start(self) -> None:
+        """Each provider has an election of its own, since the leader of maintenance may lack it."""
+        parts, thread = self.parts, ThreadPoolExecutor(1, "sluiceway-batches")
+        contexts = [
+            Context(parts.services, parts.routes, parts.observer, model, model.batches, thread)
+            for model in parts.routes.models.values()
+            if model.batches
+        ]
+        self._leaders = [_Leader(context, parts.presence, parts.loop) for context in contexts]
+        for leader in self._leaders:
+            leader.start()
+
+    def stop(self) -> None:
+        for leader in self._leaders:
+            leader.stop()
 
 
 class _Leader(LeaderTask):
@@ -80,7 +110,7 @@ class _Leader(LeaderTask):
             if batches.has_work(services.db, services.scope, context.provider):
                 managing = Manager(context).run(lambda: self.is_leader)
                 self._manager = asyncio.run_coroutine_threadsafe(managing, self._loop)
-        return min(context.tick, STAND_BY_S)
+        return min(context.tick, 1)
 
 
 class Manager:
@@ -204,7 +234,7 @@ class Manager:
         return due
 
     async def _move(
-        self, backlog: str, due_by: float, send: Callable[[Sequence[ClaimedJob]], None]
+        self, backlog: Backlog, due_by: float, send: Callable[[Sequence[ClaimedJob]], None]
     ) -> None:
         context, run = self._context, self._context.run
         found = await run(batches.due_in, self._db, self._scope, backlog, due_by, MOST_MOVED)

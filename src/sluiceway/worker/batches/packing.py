@@ -7,6 +7,7 @@ from tempfile import TemporaryFile
 from typing import IO, Any
 
 from sluiceway.policy.batches import Cohort, token_limit
+from sluiceway.policy.budgets import Payer
 from sluiceway.policy.calls import NO_OVERRUN
 from sluiceway.store import batches, overrides, queries
 from sluiceway.store.leases import ClaimedJob
@@ -53,7 +54,7 @@ class Packer:
         self._settings = context.services.settings
         self._drafts = drafts  # By id. The caller sends them, and closes their files.
         self._by_path: dict[str, Draft] = {}
-        self._blocked: set[tuple[str, str]] = set()  # Accounts and runs whose share is used up.
+        self._blocked: set[Payer] = set()  # Those whose share of a budget is used up.
         self._tokens_left, self._overrun = 0.0, NO_OVERRUN
         self._is_alone = False  # Whether the provider has no other batch of ours.
         self.is_full = False  # Whether jobs were left for want of room in a batch.
@@ -66,7 +67,7 @@ class Packer:
         while (waiting := await run(self._read, cohort)) and waiting[0].id != first:
             first = waiting[0].id
             for page in in_pages(waiting):
-                job_ids = [job.id for job in page if (job.account, job.run) not in self._blocked]
+                job_ids = [job.id for job in page if Payer.of(job) not in self._blocked]
                 if job_ids and not await run(self._pack_page, job_ids):
                     return
             if len(waiting) < READ_AT_ONCE:
@@ -103,7 +104,7 @@ class Packer:
         seen: set[str | None] = set()
         live, followers, has_room = [], [], True
         for job in jobs:
-            if _budget_owner(job) in self._blocked:
+            if Payer.of(job.request) in self._blocked:
                 continue
             if job.cache_key and (job.cache_key in seen or self._draft_with(job.cache_key)):
                 followers.append(job)
@@ -115,7 +116,7 @@ class Packer:
             is_large = sum(len(each.line) for each in draft.offers) > PAGE_BYTES  # Long histories.
             if is_large or not self._fits(draft, offer):
                 self._add(draft)  # Lines that get no hold give their room back.
-                if _budget_owner(job) in self._blocked:
+                if Payer.of(job.request) in self._blocked:
                     continue
             if not (has_room := self._fits(draft, offer)):
                 self.is_full |= offer.job.input_estimate <= self._tokens_left
@@ -187,7 +188,7 @@ class Packer:
         context.observer.budget_alerts(alerts)
         for offer, fit in zip(offers, fits, strict=True):
             if fit == "later":
-                self._blocked.add(_budget_owner(offer.job))
+                self._blocked.add(Payer.of(offer.job.request))
             if offer.hold and fit != "yes":
                 self._count(draft, offer, -1)
             elif offer.hold:
@@ -196,7 +197,3 @@ class Packer:
                     draft.by_cache_key[offer.job.cache_key] = offer.position
         # If a budget is spent, the live path says so in the usual way.
         context.send_live([o.job for o, fit in zip(offers, fits, strict=True) if fit == "never"])
-
-
-def _budget_owner(job: ClaimedJob) -> tuple[str, str]:
-    return job.request.account, job.request.run or ""

@@ -25,7 +25,8 @@ from sluiceway.store.batches import Batch, Line
 from sluiceway.store.finished import FEW
 from sluiceway.store.leases import ClaimedJob
 from sluiceway.store.ledger import AttemptRecord
-from sluiceway.store.settling import Notify, Settlement
+from sluiceway.store.settling import Settlement
+from sluiceway.store.transitions import Notify
 from sluiceway.worker import fallback
 from sluiceway.worker.attempt import Attempted, charge, reply_of, validate
 from sluiceway.worker.batches.context import AGAIN, Context, in_pages
@@ -87,7 +88,7 @@ def _judge_all(
         if line.number:
             attempted = _attempted(model, adapter, batch, line, result)
             record, fault = attempted.record, attempted.record.response.fault
-            if not fault and job.is_readable:  # Else its schema is unknown to this release.
+            if not fault and job.is_readable:  # Else it has been erased.
                 route = context.routes.get(job.request.route)
                 degraded = bool(route and context.provider not in route.pools[0])
                 # The line has every text, whatever the job has done in parts since it went live.
@@ -102,7 +103,7 @@ def _judge_all(
         elif shared := answers.get(line.position):
             reply = reissue(shared, "shared", job.id, job.attempts, job.cost)
             outcome = Done(reply, saved=to_nano(shared.cost_usd))
-        elif job.line == batch.backlog:
+        elif job.backlog == batch.backlog:
             response, was_run = record.response if record else None, bool(result and result.status)
             outcome = _recover(context, batch, job, response, was_run)
         judged.append(_Judged(line, record, outcome))
