@@ -16,6 +16,7 @@ from tests.support.faults import HANG
 from tests.support.stack import KEY
 from tests.support.waiting import wait_until
 
+CHAT = "/v1/chat/completions"
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "weather", "description": "Today's weather.", "parameters": CITY}
 PIXEL = "data:image/png;base64,iVBORw0KGgo="
@@ -40,6 +41,7 @@ def api(shared_stack):
     providers = {
         "main": stack.provider(max_attempts=2),
         "small": stack.provider(tpm=1000, model="small"),
+        "generic": stack.provider(kind="compatible", model="numbering"),
         "gemini": stack.provider(gemini, kind="compatible", vendor="gemini", model="flash"),
         "deepseek": stack.provider(deepseek, kind="compatible", vendor="deepseek"),
         "claude": stack.provider(kind="anthropic", base_url=strict.root),
@@ -78,7 +80,12 @@ def test_a_chat_is_an_ordinary_job_of_the_keys_account(api, shared_stack):
     assert completion.choices[0].message.content == "Simulated answer to: Hello"
     assert (completion.usage.prompt_tokens, completion.usage.completion_tokens) == (10, 20)
     job = shared_stack.client.job(raw.headers["x-sluiceway-job"]).info()
-    assert (job.account, job.run, job.entity, job.priority) == ("acme", "launch", "ann", "low")
+    assert (job.account, job.run, job.entity, job.priority) == (
+        "acme",
+        "@acme/launch",
+        "ann",
+        "low",
+    )
     assert job.metadata == {"page": "home"}
     assert raw.headers["x-sluiceway-source"] == "provider"
     assert raw.headers["x-sluiceway-degraded"] == "false"
@@ -86,31 +93,29 @@ def test_a_chat_is_an_ordinary_job_of_the_keys_account(api, shared_stack):
     assert not sent(shared_stack.sim, "Hello")[0].body.keys() & {"store", "metadata"}
 
 
-@pytest.mark.parametrize("knows_providers", [True, False])
-def test_a_caller_cannot_join_an_operators_run(api, shared_stack, tmp_path, knows_providers):
-    run, settings = f"nightly-{knows_providers}", tmp_path / "settings.json"
-    servers = {"redis_url": shared_stack.redis_url, "database_url": shared_stack.database_url}
-    settings.write_text(json.dumps(servers))
-    environment = {} if knows_providers else {"SLUICEWAY_CONFIG": str(settings)}
+def test_a_callers_run_is_its_accounts_own(api, shared_stack, tmp_path):
+    for account, run in (("acme", "nightly"), ("globex", "nightly"), ("a", "b/c"), ("a/b", "c")):
+        headers = {"X-Sluiceway-Run": run, "Idempotency-Key": "row-1"}
+        assert api.call(CHAT, says("Me too"), key=new_key(account), headers=headers)[0] == 200
     rows = save(tmp_path / "in.jsonl", "A row")
-    assert sluiceway("run", rows, "--run", run, **environment).exit_code == 0
+    assert sluiceway("run", rows, "--run", "nightly").exit_code == 0
 
-    headers = {"X-Sluiceway-Run": run, "Idempotency-Key": "mine"}
-    status, body = api.call("/v1/chat/completions", says("Me too"), headers=headers)
+    runs = ("nightly", "@acme/nightly", "@globex/nightly", "@a/b/c")
+    accounts = [[job.info().account for job in shared_stack.client.jobs(run=run)] for run in runs]
+    assert accounts == [["default"], ["acme"], ["globex"], ["a"]]
+    status, body = api.call(CHAT, says("Me too"), headers={"X-Sluiceway-Run": "n" * 250})
+    assert (status, body["error"]["param"]) == (400, "X-Sluiceway-Run")
 
-    assert (status, body["error"]["code"]) == (403, "run_not_allowed")
-    assert [job.info().account for job in shared_stack.client.jobs(run=run)] == ["default"]
 
-
-def test_a_caller_cannot_spend_the_budget_of_a_run_that_has_no_record(api, shared_stack):
-    shared_stack.sql("INSERT INTO sluiceway_overrides VALUES ('run:old', 'total_usd', '1')")
-    headers = {"X-Sluiceway-Run": "old"}
-    assert api.call("/v1/chat/completions", says("Me too"), headers=headers)[0] == 403
+@pytest.mark.parametrize(("asked", "told"), [("default", "default"), ("auto", None)])
+def test_a_callers_choice_of_tier_is_sent(api, sim, asked, told):
+    api.sdk.chat.completions.create(**says(f"Tier {asked}"), service_tier=asked)
+    assert sent(sim, f"Tier {asked}")[0].body.get("service_tier") == told
 
 
 def test_a_chat_stream_has_reasoning_text_usage_and_its_origin(api, sim):
     sim.on(
-        "Ponder", Answer(text="It is four.", reasoning="Two and two.", usage=Usage(9, 8, 4, 0, 3))
+        "Ponder", Answer(text="It is four.", reasoning="Two and two.", usage=Usage(9, 8, 4, 2, 3))
     )
     body = says("Ponder", stream=True, stream_options={"include_usage": True})
     lines = api.send("/v1/chat/completions", body).getresponse().read().decode().splitlines()
@@ -122,6 +127,7 @@ def test_a_chat_stream_has_reasoning_text_usage_and_its_origin(api, sim):
     assert (chunks[-2].choices[0].finish_reason, done) == ("stop", "[DONE]")
     usage, origin = chunks[-1].usage, chunks[-1].sluiceway
     assert (usage.total_tokens, usage.prompt_tokens_details.cached_tokens) == (17, 4)
+    assert usage.prompt_tokens_details.cache_write_tokens == 2
     assert usage.completion_tokens_details.reasoning_tokens == 3
     assert (origin["source"], origin["degraded"]) == ("provider", False)
     assert Decimal(origin["cost_usd"]) > 0
@@ -221,6 +227,43 @@ def test_what_a_client_drops_from_a_turn_is_put_back_for_its_own_account(api, sh
 
     (status, mine), (_, theirs) = upstream(api.key), upstream(new_key("globex"))
     assert status == 200 and mine != theirs
+
+
+class EndUser:
+    """One conversation with a model that gives every tool call the same id."""
+
+    def __init__(self, api, sim, question, reasoning, **headers):
+        self._api, self._sim, self._headers = api, sim, headers
+        self._call = {"id": "weather:0", "type": "function"}
+        self._call["function"] = {"name": "weather", "arguments": "{}"}
+        self._body = says(
+            question, model="generic", tools=[{"type": "function", "function": WEATHER}]
+        )
+        turn = {"role": "assistant", "tool_calls": [self._call], "reasoning_content": reasoning}
+        sim.script(Raw(200, {"choices": [{"message": turn, "finish_reason": "tool_calls"}]}))
+        assert api.call(CHAT, self._body, headers=headers)[0] == 200
+
+    def reasoning_sent_next(self, **members):
+        question = {"type": "text", "text": self._body["messages"][0]["content"]}
+        messages = [
+            {"role": "user", "content": [question | {"cache_control": {"type": "ephemeral"}}]},
+            {"role": "assistant", "tool_calls": [self._call], **members},
+            {"role": "tool", "tool_call_id": "weather:0", "content": "Rain"},
+        ]
+        self._api.call(CHAT, self._body | {"messages": messages}, headers=self._headers)
+        return self._sim.requests[-1].body["messages"][1].get("reasoning_content")
+
+
+def test_end_users_whose_tool_calls_have_one_id_each_keep_their_own_reasoning(api, sim):
+    ann, bob = EndUser(api, sim, "In Oslo?", "Ann's"), EndUser(api, sim, "In Lima?", "Bob's")
+    assert (ann.reasoning_sent_next(), bob.reasoning_sent_next()) == ("Ann's", "Bob's")
+    assert ann.reasoning_sent_next(reasoning_content="As she sent it") == "As she sent it"
+
+
+def test_identical_conversations_get_reasoning_back_only_if_they_can_be_told_apart(api, sim):
+    unnamed = [EndUser(api, sim, "And here?", name) for name in ("Ann's", "Bob's")]
+    named = [EndUser(api, sim, "And here?", n, **{"X-Sluiceway-Entity": n}) for n in ("cy", "di")]
+    assert [each.reasoning_sent_next() for each in unnamed + named] == [None, None, "cy", "di"]
 
 
 def test_parallel_calls_and_text_keep_apart_in_a_stream(api, sim):

@@ -162,6 +162,16 @@ def test_a_turn_comes_back_from_responses_items_as_it_was(order):
     assert accepted(responses, {"input": [*HELLO, *items]}).messages == [*HELLO, turn]
 
 
+def test_turns_whose_calls_have_one_id_each_keep_their_own_signature():
+    items, turns = [], []
+    for signature in ("first", "second"):
+        calls = [CALL | {"extra_content": {"google": {"thought_signature": signature}}}]
+        reply = Reply(job_id="j", text="", tool_calls=calls, source="provider")
+        items += [*HELLO, *responses.Response("j", {}, 0).items(reply)]
+        turns += [*HELLO, reply.message]
+    assert accepted(responses, {"input": items}).messages == turns
+
+
 def test_only_reasoning_goes_back_to_a_vendor_in_its_own_form():
     own = [{"type": "thinking", "thinking": "So", "signature": "s"}, {"text_length": 3}]
     hosted = {"type": "web_fetch_tool_result", "content": {"url": "https://example.com"}}

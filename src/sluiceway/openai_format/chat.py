@@ -1,7 +1,7 @@
 """Chat Completions. Our messages and parameters are in this form already, so little moves."""
 
 from sluiceway.errors import InvalidRequest
-from sluiceway.openai_format.common import schema_fields, text_of, without_nulls
+from sluiceway.openai_format.common import cache_usage, schema_fields, text_of, without_nulls
 from sluiceway.schemas import Json, Reply
 
 FINISH_REASONS = ("stop", "length", "tool_calls", "content_filter")
@@ -72,6 +72,6 @@ def usage(reply: Reply) -> Json:
         "prompt_tokens": reply.input_tokens,
         "completion_tokens": reply.output_tokens,
         "total_tokens": reply.input_tokens + reply.output_tokens,
-        "prompt_tokens_details": {"cached_tokens": reply.cached_tokens},
+        "prompt_tokens_details": cache_usage(reply),
         "completion_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
     }

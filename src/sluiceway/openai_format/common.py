@@ -77,6 +77,10 @@ def vendor_members(message: Json) -> tuple[Json, Json]:
     return members, by_call
 
 
+def cache_usage(reply: Reply) -> Json:
+    return {"cached_tokens": reply.cached_tokens, "cache_write_tokens": reply.cache_write_tokens}
+
+
 def origin(reply: Reply) -> Json:
     """Where an answer came from. OpenAI's forms have no place to say that it is degraded."""
     return reply.model_dump(mode="json", include=_ORIGIN)

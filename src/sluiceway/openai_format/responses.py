@@ -5,6 +5,7 @@ So it travels as a reasoning item's `encrypted_content`, which clients return un
 """
 
 import base64
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from sluiceway.openai_format.common import (
     PLAIN_MEMBERS,
     a_list,
     an_object,
+    cache_usage,
     reasoning_params,
     schema_fields,
     text_of,
@@ -49,6 +51,10 @@ ECHOED_DEFAULTS: Json = {
     "safety_identifier": None,
     "prompt_cache_key": None,
 }
+
+# The vendor's members of tool calls, by their turn's position and then by id. Some models use the
+# same ids again in each turn.
+CallStates = defaultdict[int, Json]
 
 
 def fields(body: Json) -> Json:
@@ -120,16 +126,17 @@ def _messages(instructions: Any, items: Any) -> list[Json]:
     if isinstance(items, str):
         items = [{"role": "user", "content": items}]
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
-    call_state: Json = {}
+    call_states: CallStates = defaultdict(dict)
     for index, item in enumerate(items):
         name = f"input.{index}"
-        _add_item(messages, call_state, name, an_object(name, item))
-    for call in (call for message in messages for call in message.get("tool_calls", ())):
-        call |= an_object("input", call_state.get(call["id"], {})) | call
+        _add_item(messages, call_states, name, an_object(name, item))
+    for position, by_id in call_states.items():
+        for call in messages[position].get("tool_calls", ()):
+            call |= an_object("input", by_id.get(call["id"], {})) | call
     return messages
 
 
-def _add_item(messages: list[Json], call_state: Json, name: str, item: Json) -> None:
+def _add_item(messages: list[Json], call_states: CallStates, name: str, item: Json) -> None:
     """A turn of the assistant is several items here, and one message in chat."""
     match item.get("type", "message"), item:
         case "message", {"role": "assistant", "content": content}:
@@ -150,7 +157,7 @@ def _add_item(messages: list[Json], call_state: Json, name: str, item: Json) -> 
             # Another server's reasoning means nothing to our providers, so it is left out.
             if state := _read_state(name, item.get("encrypted_content")):
                 _turn(messages).update(state[0])
-                call_state |= state[1]
+                call_states[len(messages) - 1] |= state[1]
         case "message", _:
             raise InvalidRequest(f"{name}: a message needs `role` and `content`")
         case str(item_type), _ if item_type.removesuffix("_output") in CALL_TYPES:
@@ -346,7 +353,7 @@ def _logprob(entry: Json) -> Json:
 def _usage(reply: Reply) -> Json:
     return {
         "input_tokens": reply.input_tokens,
-        "input_tokens_details": {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},
+        "input_tokens_details": cache_usage(reply),
         "output_tokens": reply.output_tokens,
         "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
         "total_tokens": reply.input_tokens + reply.output_tokens,

@@ -20,7 +20,7 @@ from sluiceway.openai_format import errors
 from sluiceway.openai_format.errors import ApiError
 from sluiceway.openai_format.streams import Stream
 from sluiceway.schemas import Json, Reply
-from sluiceway.server import signatures
+from sluiceway.server.signatures import Conversation
 
 KEEP_ALIVE_S = 5
 SMALL_VECTORS = 100_000  # Bytes.
@@ -57,7 +57,7 @@ class Accepted:
     """A stored job. `abandon` is called if its caller will never get the answer."""
 
     services: Services
-    account: str
+    conversation: Conversation
     job_id: str
     abandon: Callable[[], None]
 
@@ -73,7 +73,7 @@ class WholeAnswer:
             async with _while_connected(self.accepted, receive):
                 (watch,) = await wait_on_loop(services.watcher, [job_id], None)
                 reply = JobRef(job_id).reply(watch)
-                await signatures.note(services, self.accepted.account, reply)
+                await self.accepted.conversation.note(reply)
                 # Writing a megabyte of vectors as JSON would hold up every other request.
                 is_large = reply.embedding and len(reply.embedding.float32) > SMALL_VECTORS
                 response = (
@@ -100,7 +100,7 @@ class StreamedAnswer:
         try:
             async with _while_connected(self._accepted, receive):
                 reply = await self._relay(send)
-                await signatures.note(self._accepted.services, self._accepted.account, reply)
+                await self._accepted.conversation.note(reply)
                 last = stream.finish(reply)
         except ApiError as error:
             if not self._has_started:

@@ -22,7 +22,7 @@ from sluiceway.openai_format.errors import ApiError
 from sluiceway.openai_format.streams import ChatStream, ResponseStream
 from sluiceway.policy.budgets import account_scope
 from sluiceway.schemas import Json, Reply, Request
-from sluiceway.server import guards, signatures
+from sluiceway.server import guards
 from sluiceway.server.answers import (
     JOB_HEADER,
     Accepted,
@@ -32,6 +32,7 @@ from sluiceway.server.answers import (
     job_headers,
 )
 from sluiceway.server.backend import Backend
+from sluiceway.server.signatures import Conversation
 from sluiceway.store import finished, queries
 from sluiceway.store.keys import ApiKey
 
@@ -144,13 +145,9 @@ class Api:
 
     async def _submit(self, caller: Caller, asked: _Translated) -> Accepted:
         fields, is_large = asked.fields, len(caller.body) > SMALL_BODY
-        if messages := fields.get("messages"):
-            is_large |= await signatures.restore(self._services, caller.key.account, messages)
+        conversation = Conversation(self._services, {"messages": []} | fields)
+        is_large |= bool(await conversation.restore())
         request = await _in_thread_if(is_large or "schema" in fields, partial(self._build, fields))
-        # Its job would spend the run's budget and, with a key, count as one of the run's rows.
-        if request.run and await self._backend.is_reserved(request.run):
-            message = "This run is the operator's. Choose another name."
-            raise ApiError(403, "run_not_allowed", message, guards.HEADERS["run"])
         if request.texts:  # Their reply is far larger, and once it is paid for it must be sent.
             size = request.dimensions or self._dimensions.get(request.route, ASSUMED_DIMENSIONS)
             size *= BASE64_BYTES if asked.encoding_format == "base64" else DECIMAL_BYTES
@@ -161,7 +158,7 @@ class Api:
         )
         is_durable = asked.background or request.key is not None
         abandon = (lambda: None) if is_durable else partial(self._backend.abandon, job_id)
-        return Accepted(self._services, caller.key.account, job_id, abandon)
+        return Accepted(self._services, conversation, job_id, abandon)
 
     def _build(self, fields: Json) -> Request:
         request = build_request(fields, self._services.templates)

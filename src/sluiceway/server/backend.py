@@ -13,7 +13,7 @@ from sluiceway.errors import Unavailable
 from sluiceway.jobs import control
 from sluiceway.jobs.services import Services
 from sluiceway.jobs.submit import NewJob, submit
-from sluiceway.store import keys, runs
+from sluiceway.store import keys
 from sluiceway.store.keys import ApiKey
 
 Item = TypeVar("Item")
@@ -28,22 +28,21 @@ class Backend:
         self.services = services
         self._reads, self._writes = Batcher("sluiceway-reads"), Batcher("sluiceway-writes")
         self._find = _failing_together(self._find_keys)
-        self._find_reserved = _failing_together(self._find_reserved_runs)
         self._store = _failing_together(self._store_jobs)
         self._cancel = _failing_together(self._cancel_jobs)
         self._keys: dict[str, tuple[ApiKey, float]] = {}
 
     async def key(self, secret: str) -> ApiKey | None:
-        """The key's record, be it active or not. Unknown keys are not cached: they have no end."""
+        """The key's record, be it active or not.
+
+        Unknown keys are not cached, since a caller could send any number of them and fill memory.
+        """
         digest, now = keys.digest(secret), time.monotonic()
         if (cached := self._keys.get(digest)) and now < cached[1]:
             return cached[0]
         if found := await self._reads.call(self._find, digest):
             self._keys[digest] = found, now + KEY_CACHE_S
         return found
-
-    async def is_reserved(self, run: str) -> bool:
-        return await self._reads.call(self._find_reserved, run)
 
     async def submit(self, job: NewJob, is_large: bool) -> str:
         """Return the job's id, which is an earlier job's if the two have the same `key`."""
@@ -69,10 +68,6 @@ class Backend:
     def _find_keys(self, digests: list[str]) -> list[ApiKey | None]:
         return list(map(keys.by_digest(self.services.db, digests).get, digests))
 
-    def _find_reserved_runs(self, names: list[str]) -> list[bool]:
-        reserved = runs.reserved(self.services.db, names)
-        return [name in reserved for name in names]
-
     def _store_jobs(self, new: list[NewJob]) -> list[str]:
         return submit(self.services, new)
 
@@ -84,7 +79,7 @@ class Backend:
 def _failing_together(
     operation: Callable[[list[Item]], Sequence[Result]],
 ) -> Callable[[list[Item]], Sequence[Result | Exception]]:
-    """Fail a whole batch if SQL is away. Tried row by row, each would wait out its own timeout."""
+    """Fail a whole batch if SQL is unavailable. Row by row, each would wait out its own timeout."""
 
     @wraps(operation)
     def run(items: list[Item]) -> Sequence[Result | Exception]:

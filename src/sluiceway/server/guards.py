@@ -16,7 +16,7 @@ from sluiceway.config import Settings
 from sluiceway.errors import InvalidRequest
 from sluiceway.openai_format.common import a_list, an_object, providers_named, reasoning_params
 from sluiceway.openai_format.errors import ApiError
-from sluiceway.schemas import PRIORITIES, Json, Request
+from sluiceway.schemas import MAX_NAME, PRIORITIES, Json, Request
 from sluiceway.store.keys import ApiKey
 
 HEADERS = {
@@ -84,6 +84,8 @@ def header_fields(headers: Mapping[str, str], key: ApiKey) -> Json:
         given[field] = switch
     if "deadline" in given:
         given["deadline"] = _seconds(given["deadline"])
+    if "run" in given:
+        given["run"] = _own_run(key.account, given["run"])
     default = max("medium", key.max_priority, key=PRIORITIES.index)
     if (priority := given.get("priority", default).lower()) not in PRIORITIES:
         raise InvalidRequest("priority: must be high, medium or low")
@@ -91,6 +93,18 @@ def header_fields(headers: Mapping[str, str], key: ApiKey) -> Json:
         message = f"This key's priority is at most {key.max_priority}."
         raise ApiError(403, "priority_not_allowed", message, HEADERS["priority"])
     return given | {"priority": priority, "account": key.account}
+
+
+def _own_run(account: str, name: str) -> str:
+    """Put a caller's run under its account's name, where no other account's caller can reach it.
+
+    Runs are found by name alone, so a bare name would share its budget and its rows with any other
+    run of that name. A slash in the account is escaped, so that no two pairs give the same name.
+    """
+    prefix = f"@{account.replace('%', '%25').replace('/', '%2F')}/"
+    if len(prefix + name) > MAX_NAME:
+        raise InvalidRequest(f"run: with {prefix!r} before it, it is over {MAX_NAME} characters")
+    return prefix + name
 
 
 def checked(fields: Json) -> Json:
@@ -101,10 +115,10 @@ def checked(fields: Json) -> Json:
     params.pop("store", None)  # The job is stored here, not under the operator's account there.
     if params.get("modalities") == ["text"]:
         del params["modalities"]
-    if params.get("service_tier") in ("auto", "default"):  # The operator's setting decides.
+    if params.get("service_tier") == "auto":  # The operator's setting decides.
         del params["service_tier"]
     _only(PARAMS, "", params)
-    if params.get("service_tier", "flex") != "flex":
+    if params.get("service_tier", "flex") not in ("default", "flex"):
         raise InvalidRequest('service_tier: only "auto", "default" and "flex" are supported')
     if params.get("response_format") not in (None, {"type": "text"}, {"type": "json_object"}):
         raise InvalidRequest("response_format: must be text, json_object or json_schema")

@@ -1,58 +1,103 @@
 """Putting back the signatures and thinking that a client has dropped from the assistant's turns.
 
 Some vendors refuse a tool loop whose earlier turns lack them, and most agent frameworks send back
-only the members that OpenAI defines. They do keep the calls' ids. So Redis notes which job made
-which calls, and the rest is read from that job's reply.
+only the members that OpenAI defines. So Redis notes which job made each turn, and the rest is read
+from that job's reply.
+
+The ids of a turn's tool calls are not enough to find it: some models number their calls, and so
+give every end user the same ids. A turn is named by those ids and the whole conversation before it.
 """
 
 import asyncio
 from contextlib import suppress
+from hashlib import blake2b
+from typing import Any
 
+from pydantic_core import to_json
 from redis import RedisError
 
 from sluiceway.jobs.services import Services
 from sluiceway.openai_format.common import vendor_members
-from sluiceway.policy.identity import name_within
+from sluiceway.policy.identity import digest
 from sluiceway.schemas import Json, Reply
 from sluiceway.store import finished
 
 KEEP_S = 3600  # Since the turn was last sent back.
 MAX_TURNS = 200
+NOTHING = b""  # The note of a turn that has nothing to put back.
 
 
-async def note(services: Services, account: str, reply: Reply) -> None:
-    """Call this before the answer's end goes out: the next turn may come at once."""
-    if reply.tool_calls and any(vendor_members(reply.message)):
+class Conversation:
+    """The names of a request's turns with tool calls, and of the turn that will answer it."""
+
+    def __init__(self, services: Services, fields: Json) -> None:
+        self._services = services
+        params = fields["params"]
+        whose = (fields["account"], fields.get("entity"))
+        self._so_far = blake2b(to_json([*whose, *map(params.get, ("user", "safety_identifier"))]))
+        self._unsigned: dict[str, Json] = {}  # By their keys in Redis.
+        for message in fields["messages"]:
+            if "tool_calls" in message and not _is_signed(message):
+                self._unsigned[self._key_of_next(message)] = message
+            self._so_far.update(to_json(_what_was_said(message)))
+
+    async def restore(self) -> int:
+        """Complete the request's messages in place, and return how many bytes that added."""
+        turns, self._unsigned = list(self._unsigned.items())[-MAX_TURNS:], {}
+        lookups = (self._services.redis.call(("GETEX", key, "EX", KEEP_S)) for key, _ in turns)
+        notes = await asyncio.gather(*lookups, return_exceptions=True)
+        found = [
+            (turn, note.decode().partition(" ")[2])
+            for (_, turn), note in zip(turns, notes, strict=True)
+            if note and isinstance(note, bytes)
+        ]
+        return await asyncio.to_thread(self._complete, found) if found else 0
+
+    async def note(self, reply: Reply) -> None:
+        """Note which job made this turn, before the answer's end goes out and the next turn comes.
+
+        If an identical conversation got the same ids with other reasoning, nothing tells the two
+        turns apart, and neither is completed.
+        """
+        if not reply.tool_calls:
+            return
+        redis, key = self._services.redis, self._key_of_next(reply.message)
+        members = vendor_members(reply.message)
+        reasoning = f"{digest(members)} ".encode()
+        note = reasoning + reply.job_id.encode() if any(members) else NOTHING
         with suppress(RedisError):
-            key = _key(account, reply.message)
-            await services.redis.call(("SET", key, reply.job_id, "EX", KEEP_S))
+            replacing = redis.call(("GETSET", key, note))
+            redis.send(("EXPIRE", key, KEEP_S))
+            earlier = await replacing
+            if note and earlier is not None and not earlier.startswith(reasoning):
+                await redis.call(("SET", key, NOTHING, "EX", KEEP_S))
 
+    def _complete(self, found: list[tuple[Json, str]]) -> int:
+        replies, added = finished.read(self._services.db, {job_id for _, job_id in found}), 0
+        for turn, job_id in found:
+            if isinstance(reply := replies.get(job_id), Reply):  # Unless it has been erased.
+                members, by_call = vendor_members(reply.message)
+                turn |= members | turn  # What the caller sent stays as it is.
+                for call in turn["tool_calls"]:
+                    call |= by_call.get(call["id"], {}) | call
+                added += len(to_json([members, by_call]))
+        return added
 
-async def restore(services: Services, account: str, messages: list[Json]) -> bool:
-    """Complete the messages in place, and return whether any was found."""
-    turns = [each for each in messages if "tool_calls" in each and not _is_signed(each)]
-    turns = turns[-MAX_TURNS:]
-    lookups = (services.redis.call(("GETEX", _key(account, t), "EX", KEEP_S)) for t in turns)
-    noted = await asyncio.gather(*lookups, return_exceptions=True)
-    found = [
-        (t, job.decode()) for t, job in zip(turns, noted, strict=True) if isinstance(job, bytes)
-    ]
-    if not found:
-        return False
-    replies = await asyncio.to_thread(finished.read, services.db, {job for _, job in found})
-    for turn, job_id in found:
-        if isinstance(reply := replies.get(job_id), Reply):  # Unless it has been erased.
-            members, by_call = vendor_members(reply.message)
-            turn |= members
-            for call in turn["tool_calls"]:
-                call |= by_call.get(call["id"], {})
-    return True
+    def _key_of_next(self, turn: Json) -> str:
+        """The key of a turn that follows the messages so far. Clients rewrite calls' arguments."""
+        named = self._so_far.copy()
+        calls = [(call.get("id"), call[call["type"]].get("name")) for call in turn["tool_calls"]]
+        named.update(to_json(calls))
+        return f"sluiceway:turn:{named.hexdigest()[:32]}"
 
 
 def _is_signed(turn: Json) -> bool:
     return "extra_content" in turn or any("extra_content" in call for call in turn["tool_calls"])
 
 
-def _key(account: str, turn: Json) -> str:
-    calls = [(call.get("id"), call[call["type"]].get("name")) for call in turn["tool_calls"]]
-    return f"sluiceway:turn:{name_within(account, None, repr(calls))}"
+def _what_was_said(message: Json) -> Any:
+    """A message less what clients change from one request to the next, such as cache marks."""
+    content = message["content"] or []
+    parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+    calls = [(call.get("id"), call[call["type"]]) for call in message.get("tool_calls", ())]
+    return message.get("role"), message.get("name"), [part[part["type"]] for part in parts], calls
