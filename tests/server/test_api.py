@@ -54,7 +54,9 @@ def api(shared_stack):
         routes={"default": ["main"], "safe": ["main", "rules"]},
         budget={"accounts": {"broke": {"daily_usd": 0}, "acme": {"daily_usd": 5}}},
     )
-    yield Server(stack)
+    server = Server(stack)
+    server.strict = strict  # The simulator behind `claude` and `responses`.
+    yield server
     assert "Traceback" not in stack.logs
 
 
@@ -159,13 +161,8 @@ def test_a_response_and_its_stream_have_the_sdks_shapes(api, sim):
     events = [STREAM_EVENT.validate_python(event.to_dict()) for event in stream]
     assert [event.sequence_number for event in events] == list(range(len(events)))
 
-    def joined(kind):
-        return "".join(event.delta for event in events if event.type == f"response.{kind}.delta")
-
-    assert (joined("output_text"), joined("reasoning_summary_text")) == (
-        "It is four.",
-        "Two and two.",
-    )
+    assert deltas_of(events, "output_text") == "It is four."
+    assert deltas_of(events, "reasoning_summary_text") == "Two and two."
     assert (events[0].type, events[-1].type) == ("response.created", "response.completed")
     assert events[-1].sluiceway["source"] == "provider"
     assert api.sdk.responses.retrieve(events[0].response.id).output == events[-1].response.output
@@ -341,6 +338,96 @@ def test_an_answer_cut_off_at_its_cap_says_so(api):
     )
 
 
+def three_ways(api, **asked):
+    """The same response whole, at the end of its stream, and fetched later. And the events."""
+    whole = Response.model_validate(api.sdk.responses.create(**asked).to_dict())
+    stream = api.sdk.responses.create(**asked, stream=True)
+    events = [STREAM_EVENT.validate_python(event.to_dict()) for event in stream]
+    return [whole, events[-1].response, api.sdk.responses.retrieve(whole.id)], events
+
+
+def deltas_of(events, kind):
+    return "".join(event.delta for event in events if event.type == f"response.{kind}.delta")
+
+
+def chat_stream(api, **asked):
+    """The pieces of a chat's stream, and its finish reason."""
+    choices = [chunk.choices[0] for chunk in api.sdk.chat.completions.create(**asked, stream=True)]
+    return [choice.delta for choice in choices], choices[-1].finish_reason
+
+
+@pytest.fixture
+def scripted(shared_stack, api):
+    """Has each wire format's simulator give one answer to a prompt."""
+    return lambda prompt, answer: [sim.on(prompt, answer) for sim in (shared_stack.sim, api.strict)]
+
+
+@pytest.mark.parametrize("model", ["main", "claude", "responses"])
+def test_a_refusal_is_a_200_that_says_so_and_a_failed_job(api, shared_stack, scripted, model):
+    words = "I cannot. " * 60 + "Sorry."  # Longer than a failure's message may be.
+    scripted("Forbidden", Answer(refusal=words))
+    raw = api.sdk.chat.completions.with_raw_response.create(**says("Forbidden", model=model))
+    choice = ChatCompletion.model_validate_json(raw.text).choices[0]
+    assert (choice.message.refusal, choice.message.content) == (words, None)
+    job = shared_stack.client.job(raw.headers["x-sluiceway-job"]).info()
+    assert (job.state, job.error, job.attempts) == ("failed", "refusal", 1)
+    assert Decimal(raw.headers["x-sluiceway-cost-usd"]) == job.cost_usd > 0
+    assert raw.headers["x-sluiceway-degraded"] == "false"
+
+    deltas, finish_reason = chat_stream(api, **says("Forbidden", model=model))
+    assert "".join(delta.refusal or "" for delta in deltas) == words
+    assert finish_reason == choice.finish_reason
+    responses, events = three_ways(api, model=model, input="Forbidden")
+    for response in responses:
+        assert [part.refusal for part in response.output[-1].content] == [words]
+    assert deltas_of(events, "refusal") == words
+    with api.sdk.responses.stream(model=model, input="Forbidden") as stream:
+        assert [each.refusal for each in stream if each.type == "response.refusal.done"] == [words]
+
+
+@pytest.mark.parametrize("model", ["main", "claude", "responses"])
+@pytest.mark.parametrize(
+    ("finish_reason", "reason"), [("length", "max_output_tokens"), ("content_filter",) * 2]
+)
+def test_json_that_was_cut_off_is_a_200_that_says_so(api, scripted, model, finish_reason, reason):
+    prompt, start = f"Cut by {reason}", '{"city": "Llanfair pwll'
+    scripted(prompt, Answer(text=start, finish_reason=finish_reason))
+    form = {"name": "place", "schema": CITY}
+    asked = says(prompt, model=model, response_format={"type": "json_schema", "json_schema": form})
+    completion = api.sdk.chat.completions.create(**asked)
+    (choice,) = completion.choices
+    assert (choice.message.content, choice.finish_reason) == (start, finish_reason)
+    assert completion.usage.completion_tokens > 0
+    deltas, last = chat_stream(api, **asked)
+    assert ("".join(delta.content or "" for delta in deltas), last) == (start, finish_reason)
+
+    text = {"format": {"type": "json_schema", **form}}
+    responses, events = three_ways(api, model=model, input=prompt, text=text)
+    endings = [(r.status, r.incomplete_details.reason, r.output_text) for r in responses]
+    assert endings == [("incomplete", reason, start)] * 3
+    assert (deltas_of(events, "output_text"), events[-1].type) == (start, "response.incomplete")
+
+
+@pytest.mark.parametrize("model", ["main", "responses"])
+def test_a_tool_call_that_was_cut_off_is_a_200_that_says_so(api, scripted, model):
+    start = '{"city": "Llan'
+    scripted("Half", Answer(tool_calls=(ToolCall("weather", start),), finish_reason="length"))
+    (choice,) = api.sdk.chat.completions.create(**says("Half", model=model)).choices
+    assert (choice.message.tool_calls[0].function.arguments, choice.finish_reason) == (
+        start,
+        "length",
+    )
+    deltas, last = chat_stream(api, **says("Half", model=model))
+    pieces = [call.function.arguments for delta in deltas for call in delta.tool_calls or ()]
+    assert ("".join(pieces), last) == (start, "length")
+
+    responses, events = three_ways(api, model=model, input="Half")
+    for response in responses:
+        (call,) = (item for item in response.output if item.type == "function_call")
+        assert (response.status, call.status, call.arguments) == ("incomplete", "incomplete", start)
+    assert deltas_of(events, "function_call_arguments") == start
+
+
 def test_a_retry_in_mid_answer_ends_the_stream_and_splices_nothing(api, sim):
     broken = Answer(text="first " * 8, damage="cut", chunk_delay=0.2)
     sim.on("Splice", broken, Answer(text="second"), broken, Answer(text="second"))
@@ -483,7 +570,7 @@ def test_a_spent_budget_is_a_429_that_the_sdk_does_not_send_again(api, shared_st
             "Bad seed",
             1,
         ),
-        (Answer(refusal="I cannot."), 400, "I cannot.", 1),
+        (Raw.error(400, "Filtered.", code="content_filter"), 400, "Filtered.", 1),
     ],
 )
 def test_a_failure_is_not_bought_again_and_shows_no_secret(api, sim, step, status, words, calls):

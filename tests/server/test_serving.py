@@ -126,13 +126,13 @@ def test_the_vectors_that_a_request_awaits_count_as_its_bytes(stack):
     def texts(count, **more):
         return {"model": "main", "input": ["Hi"] * count, "encoding_format": "base64"} | more
 
-    held = server.send(path, texts(2))  # 36,864 of the account's 50,000 bytes.
+    held = server.send(path, texts(2))  # 49,152 of the account's 50,000 bytes.
     await_jobs(stack, 1)
     assert server.call(path, texts(1))[0] == 429
     stack.worker()
     assert held.getresponse().status == 200
-    wait_until(lambda: server.call(path, texts(80))[0] == 200)  # It knows their size now.
-    for large in (texts(80, encoding_format="float"), texts(80, dimensions=200)):
+    wait_until(lambda: server.call(path, texts(60))[0] == 200)  # It knows their size now.
+    for large in (texts(70), texts(60, dimensions=200)):
         assert server.call(path, large)[0] == 429
     assert stack.sim.totals.calls == 2
 

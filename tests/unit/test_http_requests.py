@@ -2,7 +2,6 @@
 
 import base64
 import json
-from contextlib import suppress
 
 import pytest
 
@@ -203,19 +202,26 @@ def places(node):
             yield from places(node[name])
 
 
+def can_be_answered(form, body):
+    try:
+        fields = {"route": "main", "params": {}} | accepted(form, body).stored()
+    except InvalidRequest:
+        return False
+    streams = ChatStream("j", fields, False), ResponseStream(responses.Response("j", fields, 0))
+    return all(stream.opening for stream in streams)
+
+
 @pytest.mark.parametrize(
     "wrong", [None, 0, True, "", "function", [], [1], [{}], {}, {"type": []}, {"tools": 1}], ids=str
 )
 def test_a_wrong_value_anywhere_is_refused_or_harmless(wrong):
     for form, body in ((chat, FULL_CHAT), (responses, FULL_RESPONSES)):
+        assert can_be_answered(form, body)
+        outcomes = set()
         for node, name in places(body):
             right, node[name] = node[name], wrong
             try:
-                with suppress(InvalidRequest):
-                    fields = {"route": "main", "params": {}} | accepted(form, body).stored()
-                    (
-                        ChatStream("j", fields, False),
-                        ResponseStream(responses.Response("j", fields, 0)),
-                    )
+                outcomes.add(can_be_answered(form, body))
             finally:
                 node[name] = right
+        assert outcomes == {True, False}

@@ -1,7 +1,13 @@
 """Chat Completions. Our messages and parameters are in this form already, so little moves."""
 
 from sluiceway.errors import InvalidRequest
-from sluiceway.openai_format.common import cache_usage, schema_fields, text_of, without_nulls
+from sluiceway.openai_format.common import (
+    cache_usage,
+    refusal_of,
+    schema_fields,
+    text_of,
+    without_nulls,
+)
 from sluiceway.schemas import Json, Reply
 
 FINISH_REASONS = ("stop", "length", "tool_calls", "content_filter")
@@ -53,11 +59,11 @@ def completion_id(job_id: str) -> str:
 
 def message(reply: Reply) -> Json:
     """The assistant's turn, with whatever its vendor needs back on the next one."""
-    text = text_of(reply)
-    turn = reply.message | {"content": text or (None if reply.tool_calls else "")}
+    text, refusal = text_of(reply), refusal_of(reply)
+    turn = reply.message | {"content": text or (None if reply.tool_calls or refusal else "")}
     if reply.reasoning:
         turn.setdefault("reasoning_content", reply.reasoning)
-    return turn | {"refusal": None, "annotations": reply.annotations}
+    return turn | {"refusal": refusal, "annotations": reply.annotations}
 
 
 def finish_reason(reply: Reply) -> str:

@@ -66,6 +66,11 @@ def text_of(reply: Reply) -> str:
     return json.dumps(reply.data, ensure_ascii=False)
 
 
+def refusal_of(reply: Reply) -> str | None:
+    """The model's own words, if it refused to answer."""
+    return reply.message.get("refusal")
+
+
 def vendor_members(message: Json) -> tuple[Json, Json]:
     """What a vendor needs back on the next turn: of the message, and of each tool call by id."""
     members = {name: value for name, value in message.items() if name not in PLAIN_MEMBERS}

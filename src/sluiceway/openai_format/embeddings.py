@@ -27,10 +27,13 @@ def fields(body: Json) -> Json:
 
 
 def vectors(reply: Reply, encoding_format: str | None) -> Json:
-    """The reply's body. A text that the provider refused has no item in `data`."""
+    """The reply's body. A text that the provider refused has no item in `data`.
+
+    `data` is an iterator, since all the vectors as lists of floats take eight times their bytes.
+    """
     rows = reply.embedding.rows() if reply.embedding else []
     as_base64 = encoding_format == "base64"
-    data = [
+    data = (
         {
             "object": "embedding",
             "index": index,
@@ -38,7 +41,7 @@ def vectors(reply: Reply, encoding_format: str | None) -> Json:
         }
         for index, row in enumerate(rows)
         if row
-    ]
+    )
     usage = {"prompt_tokens": reply.input_tokens, "total_tokens": reply.input_tokens}
     return {"object": "list", "data": data, "model": reply.model, "usage": usage}
 

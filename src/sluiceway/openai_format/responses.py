@@ -21,6 +21,7 @@ from sluiceway.openai_format.common import (
     an_object,
     cache_usage,
     reasoning_params,
+    refusal_of,
     schema_fields,
     text_of,
     vendor_members,
@@ -40,6 +41,8 @@ LOGPROBS = "message.output_text.logprobs"
 INCLUDES = (LOGPROBS, "reasoning.encrypted_content")
 CALL_ITEMS = {"function": "function_call", "custom": "custom_tool_call"}
 CALL_TYPES = {item: kind for kind, item in CALL_ITEMS.items()}
+# By chat's `finish_reason`: why a response is incomplete.
+INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 ECHOED_DEFAULTS: Json = {
     "tool_choice": "auto",
     "parallel_tool_calls": True,
@@ -244,6 +247,12 @@ def _type_of(tagged: Json) -> str:
     return f"the type {str(tagged.get('type'))[:40]!r}"
 
 
+def echoed(fields: Json) -> Json:
+    """The fields that a response repeats. Of the messages, that is only the instructions."""
+    instructions = [first for first in fields["messages"][:1] if first["role"] == "system"]
+    return fields | {"messages": instructions}
+
+
 @dataclass(frozen=True, slots=True)
 class Response:
     """Writes one job's response object. It repeats the request, which is given as our `fields`."""
@@ -271,10 +280,10 @@ class Response:
         }
 
     def answered(self, reply: Reply, completed_at: float) -> Json:
-        is_cut_off = reply.finish_reason == "length"
-        return self.unanswered("incomplete" if is_cut_off else "completed") | {
-            "completed_at": None if is_cut_off else int(completed_at),
-            "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
+        reason = INCOMPLETE.get(reply.finish_reason or "")
+        return self.unanswered("incomplete" if reason else "completed") | {
+            "completed_at": None if reason else int(completed_at),
+            "incomplete_details": {"reason": reason} if reason else None,
             "model": reply.model or reply.source,
             "output": list(self.items(reply)),
             "usage": _usage(reply),
@@ -284,15 +293,12 @@ class Response:
         state = _write_state(reply.message)
         if reply.reasoning or state:
             yield self.reasoning(reply.reasoning) | without_nulls({"encrypted_content": state})
-        if (text := text_of(reply)) or not reply.tool_calls:
-            part = text_part(text) | {
-                "annotations": list(map(_flat, reply.annotations)),
-                "logprobs": list(map(_logprob, (reply.logprobs or {}).get("content") or ())),
-            }
-            status = "incomplete" if reply.finish_reason == "length" else "completed"
-            yield self.message(status, [part])
+        status = "incomplete" if reply.finish_reason in INCOMPLETE else "completed"
+        if parts := list(_answer_parts(reply)):
+            yield self.message(status, parts)
         for index, call in enumerate(reply.tool_calls):
-            yield self.tool_call(index, call, "completed")
+            is_last = index == len(reply.tool_calls) - 1  # Only that one can have been cut off.
+            yield self.tool_call(index, call, status if is_last else "completed")
 
     def reasoning(self, text: str | None) -> Json:
         summary = [summary_part(text)] if text else []
@@ -342,6 +348,17 @@ def text_part(text: str) -> Json:
 
 def summary_part(text: str) -> Json:
     return {"type": "summary_text", "text": text}
+
+
+def _answer_parts(reply: Reply) -> Iterator[Json]:
+    refusal = refusal_of(reply)
+    if (text := text_of(reply)) or not (reply.tool_calls or refusal):
+        yield text_part(text) | {
+            "annotations": list(map(_flat, reply.annotations)),
+            "logprobs": list(map(_logprob, (reply.logprobs or {}).get("content") or ())),
+        }
+    if refusal:
+        yield {"type": "refusal", "refusal": refusal}
 
 
 def _logprob(entry: Json) -> Json:

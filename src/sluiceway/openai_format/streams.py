@@ -3,13 +3,14 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import partial
 from itertools import count
 from typing import Any
 
 from pydantic_core import to_json
 
 from sluiceway.openai_format import chat, errors
-from sluiceway.openai_format.common import CALL_MEMBERS, origin, text_of, vendor_members
+from sluiceway.openai_format.common import CALL_MEMBERS, origin, refusal_of, text_of, vendor_members
 from sluiceway.openai_format.responses import Response, summary_part, text_part
 from sluiceway.schemas import Event, Json, Reply
 
@@ -99,6 +100,8 @@ class ChatStream(Stream):
             delta.pop("reasoning", None)
         if reply.annotations:
             delta["annotations"] = reply.annotations
+        if refusal := refusal_of(reply):
+            delta["refusal"] = refusal
         if by_call:
             calls = enumerate(reply.tool_calls)
             delta["tool_calls"] = [
@@ -165,7 +168,7 @@ class ResponseStream(Stream):
 
     def _closing(self, reply: Reply) -> bytes:
         whole = self._response.answered(reply, time.time())
-        added = [self._add(item) for item in whole["output"]]
+        added = [self._announce(item) for item in whole["output"]]
         whole["output"].sort(key=lambda item: self._positions[item["id"]])
         done = [event for item in whole["output"] for event in self._done(item)]
         last = self._event(whole["status"], response=whole, sluiceway=origin(reply))
@@ -173,10 +176,9 @@ class ResponseStream(Stream):
 
     def _done(self, item: Json) -> Iterator[bytes]:
         match item:
-            case {"type": "message", "content": [part]}:
-                text = {"text": part["text"], "logprobs": part["logprobs"]}
-                yield self._of(item, "output_text.done", content_index=0, **text)
-                yield self._of(item, "content_part.done", content_index=0, part=part)
+            case {"type": "message", "content": parts}:
+                for index, part in enumerate(parts):
+                    yield from self._part_done(item, index, part)
             case {"type": "reasoning", "summary": [part]}:
                 yield self._of(
                     item, "reasoning_summary_text.done", summary_index=0, text=part["text"]
@@ -187,6 +189,21 @@ class ResponseStream(Stream):
             case {"type": "custom_tool_call", "input": text}:
                 yield self._of(item, "custom_tool_call_input.done", input=text)
         yield self._event("output_item.done", output_index=self._positions[item["id"]], item=item)
+
+    def _part_done(self, item: Json, index: int, part: Json) -> Iterator[bytes]:
+        of_part = partial(self._of, item, content_index=index)
+        if refusal := part.get("refusal"):  # No piece of it has come before.
+            yield of_part("content_part.added", part=part | {"refusal": ""})
+            yield of_part("refusal.delta", delta=refusal)
+            yield of_part("refusal.done", refusal=refusal)
+        else:
+            yield of_part("output_text.done", text=part["text"], logprobs=part["logprobs"])
+        yield of_part("content_part.done", part=part)
+
+    def _announce(self, item: Json) -> bytes:
+        """Announce a whole item of which no piece has come. A refusal's part is added later."""
+        is_refusal = item["type"] == "message" and "refusal" in item["content"][0]
+        return self._add(item | {"content": []} if is_refusal else item)
 
     def _add(self, item: Json) -> bytes:
         """Announce an item, unless that has been done."""

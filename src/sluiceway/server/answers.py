@@ -1,29 +1,33 @@
 """Waiting for a job on a caller's connection, and sending its answer whole or as a stream."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 from pydantic_core import to_json
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from sluiceway.client.answers import JobRef
 from sluiceway.client.streaming import follow_on_loop
 from sluiceway.client.waiting import wait_on_loop
-from sluiceway.errors import JobFailed, StreamRestarted
+from sluiceway.errors import JobFailed, StreamRestarted, Unavailable
 from sluiceway.jobs.services import Services
 from sluiceway.openai_format import errors
 from sluiceway.openai_format.errors import ApiError
 from sluiceway.openai_format.streams import Stream
 from sluiceway.schemas import Json, Reply
+from sluiceway.server import unusable
+from sluiceway.server.limits import SMALL, Share
 from sluiceway.server.signatures import Conversation
 
 KEEP_ALIVE_S = 5
-SMALL_VECTORS = 100_000  # Bytes.
+PIECE_BYTES = 64_000
+TEXT_COPIES = 8  # As read, parsed and written. The end of a Responses stream has a text four times.
+EVENT_COPIES = 4
+LOGPROB_BYTES = 1000  # For each token and each alternative, parsed and written.
 COMMENT = b": waiting\n\n"
 JOB_HEADER = "x-sluiceway-job"
 STREAM_HEADERS = {
@@ -34,9 +38,41 @@ STREAM_HEADERS = {
 RESTARTED = "The call failed in mid-answer. Discard what has come, and send the request again."
 
 
-class JsonReply(JSONResponse):
-    def render(self, content: Any) -> bytes:
-        return to_json(content)
+class JsonReply(Response):
+    """A reply that goes out in pieces, so that its request stays open until it has been read."""
+
+    media_type = "application/json"
+
+    def __init__(self, content: Json, status: int = 200, headers: Json | None = None) -> None:
+        self._vectors: Iterator[Json] | None = None
+        if isinstance(content.get("data"), Iterator):
+            self._vectors = content.pop("data")
+        super().__init__(to_json(content), status, headers)
+        if self._vectors:
+            del self.headers["content-length"]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start = {"status": self.status_code, "headers": self.raw_headers}
+        await send({"type": "http.response.start", **start})
+        if self._vectors is None:
+            await _send_body(send, bytes(self.body), more=False)
+            return
+        written = b'{"data":['
+        for index, vector in enumerate(self._vectors):
+            written += (b"," if index else b"") + to_json(vector)
+            if len(written) > PIECE_BYTES:
+                await _send_body(send, written, more=True)
+                written = b""
+        await _send_body(send, written + b"]," + self.body[1:], more=False)
+
+
+async def _send_body(send: Send, body: bytes, more: bool) -> None:
+    """Uvicorn would buffer a body of any size. Given pieces, it waits until each has been sent."""
+    for start in range(0, len(body), PIECE_BYTES):
+        if start:
+            await asyncio.sleep(0)  # A fast reader must not keep the loop to itself.
+        piece, is_last = body[start : start + PIECE_BYTES], start + PIECE_BYTES >= len(body)
+        await send({"type": "http.response.body", "body": piece, "more_body": more or not is_last})
 
 
 def error_reply(error: ApiError, headers: dict[str, str] | None = None) -> JsonReply:
@@ -57,9 +93,49 @@ class Accepted:
     """A stored job. `abandon` is called if its caller will never get the answer."""
 
     services: Services
+    share: Share
     conversation: Conversation
     job_id: str
     abandon: Callable[[], None]
+
+    async def reply(self) -> Reply:
+        """Wait for the job's reply, and count it against the account.
+
+        While the account has too many unread replies, a large one is dropped and read again later.
+        """
+        reply = await self._result()
+        if reply.embedding:  # Its size was estimated and counted beforehand.
+            self.share.keep(0)
+        if not self.share.must_wait(size := _memory_of(reply)):
+            self.share.add(size)
+            return reply
+        del reply
+        await self.share.add_when_free(size)
+        return await self._result()
+
+    async def unusable_reply(self, failure: JobFailed) -> Reply:
+        """The refusal or the cut-off answer that failed the job. Any other failure is raised."""
+        if failure.kind in unusable.ENDINGS:
+            with suppress(Unavailable, ApiError):  # The failure still says what happened.
+                if reply := await self.share.run(
+                    partial(unusable.reply_of, self.services, failure)
+                ):
+                    return reply
+        raise failure
+
+    async def _result(self) -> Reply:
+        (watch,) = await wait_on_loop(self.services.watcher, [self.job_id], None)
+        result = watch.result()
+        return await self.unusable_reply(result) if isinstance(result, JobFailed) else result
+
+
+def _memory_of(reply: Reply) -> int:
+    """Roughly how many bytes a reply takes while it is being sent."""
+    if reply.embedding:
+        return 2 * len(reply.embedding.float32)
+    tokens = (reply.logprobs or {}).get("content") or ()
+    logprobs = sum(1 + len(token.get("top_logprobs") or ()) for token in tokens)
+    return TEXT_COPIES * len(to_json(reply.message)) + LOGPROB_BYTES * logprobs
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,23 +144,14 @@ class WholeAnswer:
     translate: Callable[[Reply], Json]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        services, job_id = self.accepted.services, self.accepted.job_id
         try:
             async with _while_connected(self.accepted, receive):
-                (watch,) = await wait_on_loop(services.watcher, [job_id], None)
-                reply = JobRef(job_id).reply(watch)
+                reply = await self.accepted.reply()
                 await self.accepted.conversation.note(reply)
-                # Writing a megabyte of vectors as JSON would hold up every other request.
-                is_large = reply.embedding and len(reply.embedding.float32) > SMALL_VECTORS
-                response = (
-                    await asyncio.to_thread(self._reply, reply) if is_large else self._reply(reply)
-                )
+                response = JsonReply(self.translate(reply), headers=job_headers(reply))
         except ApiError as error:
-            response = error_reply(error, {JOB_HEADER: job_id})
+            response = error_reply(error, {JOB_HEADER: self.accepted.job_id})
         await response(scope, receive, send)
-
-    def _reply(self, reply: Reply) -> JsonReply:
-        return JsonReply(self.translate(reply), headers=job_headers(reply))
 
 
 class StreamedAnswer:
@@ -92,6 +159,7 @@ class StreamedAnswer:
 
     def __init__(self, accepted: Accepted, stream: Stream, at_once: bool = False) -> None:
         self._accepted, self._stream, self._at_once = accepted, stream, at_once
+        self._writing = asyncio.Lock()  # So that no comment lands between an event's pieces.
         self._has_started = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -99,7 +167,7 @@ class StreamedAnswer:
         keep_alive = asyncio.create_task(self._keep_alive(send))
         try:
             async with _while_connected(self._accepted, receive):
-                reply = await self._relay(send)
+                reply = await self._relay(send) or await self._accepted.reply()
                 await self._accepted.conversation.note(reply)
                 last = stream.finish(reply)
         except ApiError as error:
@@ -112,22 +180,37 @@ class StreamedAnswer:
             keep_alive.cancel()
         await self._write(send, last, more=False)
 
-    async def _relay(self, send: Send) -> Reply:
-        """Pass the events on, and return the reply. A retry takes over only if none went out."""
-        services, job_id, has_sent = self._accepted.services, self._accepted.job_id, False
+    async def _relay(self, send: Send) -> Reply | None:
+        """Pass the events on, and return the reply unless it is so large that it must be counted.
+
+        If the call fails, a retry takes over only if no event went out.
+        """
+        accepted, share = self._accepted, self._accepted.share
+        has_sent = has_waited = False
         while True:
             self._stream.begin_answer()
+            following = follow_on_loop(
+                accepted.services, accepted.job_id, on_failure=accepted.unusable_reply
+            )
             try:
-                async with aclosing(follow_on_loop(services, job_id)) as items:
+                async with aclosing(following) as items:
                     async for item in items:
                         if isinstance(item, Reply):
-                            return item
+                            return item if _memory_of(item) <= SMALL else None
+                        size = EVENT_COPIES * len(item.text)
+                        if not (has_sent or has_waited) and share.must_wait(size):
+                            break  # The job has a whole answer already, as after a cache hit.
+                        share.add(0 if has_waited else size)
                         if events := self._stream.add(item):
                             has_sent = True
                             await self._write(send, events)
             except StreamRestarted:
                 if has_sent:
                     raise
+            else:
+                del item
+                await share.add_when_free(size)
+                has_waited = True
 
     async def _keep_alive(self, send: Send) -> None:
         await asyncio.sleep(0 if self._at_once else KEEP_ALIVE_S)
@@ -136,13 +219,13 @@ class StreamedAnswer:
             await asyncio.sleep(KEEP_ALIVE_S)
 
     async def _write(self, send: Send, events: bytes, more: bool = True) -> None:
-        if events and not self._has_started:
-            self._has_started = True
-            headers = Headers(STREAM_HEADERS | {JOB_HEADER: self._accepted.job_id})
-            await send({"type": "http.response.start", "status": 200, "headers": headers.raw})
-            events = self._stream.opening + events
-        if events:
-            await send({"type": "http.response.body", "body": events, "more_body": more})
+        async with self._writing:
+            if not self._has_started:
+                self._has_started = True
+                headers = Headers(STREAM_HEADERS | {JOB_HEADER: self._accepted.job_id})
+                await send({"type": "http.response.start", "status": 200, "headers": headers.raw})
+                events = self._stream.opening + events
+            await _send_body(send, events, more)
 
 
 @asynccontextmanager

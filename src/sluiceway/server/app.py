@@ -19,9 +19,10 @@ from sluiceway.jobs.services import Services
 from sluiceway.openai_format.errors import ApiError
 from sluiceway.server import guards
 from sluiceway.server.answers import JsonReply, error_reply
-from sluiceway.server.api import Api, Caller
+from sluiceway.server.api import Api
 from sluiceway.server.backend import Backend
-from sluiceway.server.limits import OpenRequests
+from sluiceway.server.intake import Caller
+from sluiceway.server.limits import OpenRequests, Share
 from sluiceway.store.keys import ApiKey
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ def create_app(services: Services) -> Starlette:
     api, checker = Api(backend), RequestChecker(backend, open_requests)
 
     async def health(request: Request) -> Response:
-        """With only Redis away, requests are still stored, and wait."""
+        """With only Redis unavailable, requests are still stored, and wait."""
         answers = await backend.health()
         body = {name: "ok" if is_up else "unavailable" for name, is_up in answers.items()}
         return JsonReply(body, 200 if answers["database"] else 503)
@@ -79,14 +80,14 @@ class RequestChecker:
 
     async def admit(self, request: Request, held: ExitStack) -> Caller:
         key = await self._authenticate(request)
-        count_bytes = held.enter_context(self._open.request(key.account))
-        _check_size(int(request.headers.get("content-length", 0)))
+        share = held.enter_context(self._open.request(key.account))
+        # Counted before it comes, or several large bodies could each be refused halfway.
+        _count_body(share, int(request.headers.get("content-length", 0)))
         body = bytearray()
         async for piece in request.stream():
-            _check_size(len(body) + len(piece))
-            count_bytes(len(piece))
+            _count_body(share, len(body) + len(piece))
             body += piece
-        return Caller(key, request, bytes(body), count_bytes)
+        return Caller(key, request, body, share)
 
     async def _authenticate(self, request: Request) -> ApiKey:
         scheme, _, secret = request.headers.get("authorization", "").partition(" ")
@@ -111,9 +112,11 @@ class _Endpoint:
             await answer(scope, receive, send)
 
 
-def _check_size(size: int) -> None:
+def _count_body(share: Share, size: int) -> None:
     if size > MAX_REQUEST_BYTES:
         raise ApiError(413, "request_too_large", "The body is over the limit of 20 MB.")
+    if size > share.size:
+        share.take(size - share.size)
 
 
 async def _reply_to_error(request: Request, error: Exception) -> Response:

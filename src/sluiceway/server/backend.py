@@ -44,10 +44,8 @@ class Backend:
             self._keys[digest] = found, now + KEY_CACHE_S
         return found
 
-    async def submit(self, job: NewJob, is_large: bool) -> str:
+    async def submit(self, job: NewJob) -> str:
         """Return the job's id, which is an earlier job's if the two have the same `key`."""
-        if is_large:  # In a batch, it would hold up the small ones behind it.
-            return (await asyncio.to_thread(submit, self.services, [job]))[0]
         return await self._writes.call(self._store, job)
 
     def abandon(self, job_id: str) -> None:

@@ -20,7 +20,7 @@ from sluiceway.errors import ConfigError
 from sluiceway.jobs.session import open_services
 from sluiceway.observability.http import MetricsAddress, Observed
 from sluiceway.server.app import create_app
-from sluiceway.server.limits import BoundedProtocol
+from sluiceway.server.connections import BoundedProtocol
 
 BACKLOG = 4096
 IDLE_CONNECTION_S = 75  # Longer than most load balancers', so that they are the ones to close.

@@ -36,7 +36,7 @@ class Conversation:
         whose = (fields["account"], fields.get("entity"))
         self._so_far = blake2b(to_json([*whose, *map(params.get, ("user", "safety_identifier"))]))
         self._unsigned: dict[str, Json] = {}  # By their keys in Redis.
-        for message in fields["messages"]:
+        for message in fields.get("messages", ()):
             if "tool_calls" in message and not _is_signed(message):
                 self._unsigned[self._key_of_next(message)] = message
             self._so_far.update(to_json(_what_was_said(message)))
