@@ -148,4 +148,7 @@ def pytest_collection_finish():
 
 def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("on_both_databases"):
-        metafunc.parametrize("database_url", ["sqlite", "postgres"], indirect=True)
+        # A whole stack is costly, so `make test` runs it on PostgreSQL alone.
+        marks = [pytest.mark.slow] if "stack" in metafunc.fixturenames else []
+        databases = [pytest.param("sqlite", marks=marks), "postgres"]
+        metafunc.parametrize("database_url", databases, indirect=True)

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-import psycopg
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from redis import Redis
@@ -43,6 +42,7 @@ def honcho(folder, environment, *processes):
         print(log.read_text())  # Shown if the test fails.
 
 
+@pytest.mark.slow
 def test_the_procfile_runs_under_honcho_with_redis_over_tls(tmp_path, database_url):
     require(RedisServer.available(tls=True), "redis-server with openssl")
     with RedisServer(tls=True) as redis, Simulator(api_key=KEY) as sim:
@@ -77,6 +77,7 @@ def test_the_procfile_runs_under_honcho_with_redis_over_tls(tmp_path, database_u
         assert not re.search(f"Traceback|{KEY}", log.read_text())
 
 
+@pytest.mark.slow
 def test_a_worker_of_200_slots_and_a_web_process_stay_under_20_connections(stack):
     stack.sim.configure(latency=2, keep_bodies=False)
     stack.redis.client_kill_filter(_type="normal")  # Whatever earlier tests left open.
@@ -90,7 +91,7 @@ def test_a_worker_of_200_slots_and_a_web_process_stay_under_20_connections(stack
 
     with (
         ThreadPoolExecutor(250) as web,
-        psycopg.connect(stack.database_url.replace("+psycopg", ""), autocommit=True) as sql,
+        stack.connect(autocommit=True) as sql,
     ):
         replies = [web.submit(request, number) for number in range(400)]
 

@@ -26,6 +26,7 @@ def start_dev(analyst):
     return dev
 
 
+@pytest.mark.slow
 def test_an_app_finds_it_and_outlives_its_restart(analyst):
     dev = start_dev(analyst)
     address = ADDRESS.read_text()
@@ -50,6 +51,7 @@ def test_an_app_finds_it_and_outlives_its_restart(analyst):
         late.submit("Four")
 
 
+@pytest.mark.slow
 def test_it_serves_the_api_at_an_address_and_key_that_last(analyst):
     exports = []
     for _ in range(2):
@@ -63,6 +65,7 @@ def test_it_serves_the_api_at_an_address_and_key_that_last(analyst):
     assert exports[0] == exports[1] and exports[0][0].startswith("http://127.0.0.1:")
 
 
+@pytest.mark.slow
 def test_it_ends_when_its_worker_dies(analyst):
     dev = start_dev(analyst)
     dev.part("worker_main").kill()

@@ -19,6 +19,8 @@ from tests.support.operator import await_state, fetch, free_port, listening_on
 from tests.support.stack import KEY
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 SECRET = "Rumpelstiltskin"
 PASSWORD = "open-sesame"
 
@@ -50,7 +52,6 @@ def states(url):
     return {job_id: task["state"] for job_id, task in get(f"{url}/api/tasks").items()}
 
 
-@pytest.mark.slow
 def test_in_a_browser(stack):
     require(chromium := shutil.which("chromium"), "Chromium")
     stack.sim.on("wrong", "bad_request")

@@ -13,6 +13,7 @@ MB = 1_000_000
 FREE = {"price": "free"}
 
 
+@pytest.mark.slow
 def test_small_jobs_pass_a_large_one_on_a_slow_link(stack):
     stack.sim.configure(keep_bodies=False)
     stack.configure(FREE)
@@ -32,6 +33,8 @@ def test_small_jobs_pass_a_large_one_on_a_slow_link(stack):
     assert "takes no jobs" not in stack.logs
 
 
+@pytest.mark.in_process
+@pytest.mark.slow
 @pytest.mark.on_both_databases
 def test_a_history_past_the_limit_fails_before_it_is_loaded(stack):
     stack.sim.configure(keep_bodies=False)
@@ -48,6 +51,7 @@ def test_a_history_past_the_limit_fails_before_it_is_loaded(stack):
     assert client.submit("And now?", entity="chat", history=2).result(20).source == "provider"
 
 
+@pytest.mark.in_process
 def test_a_worker_holds_only_so_many_bytes_of_large_requests(stack):
     stack.sim.on("large", "timeout")
     client = stack.start(FREE, worker={"max_bytes": MB})
@@ -65,6 +69,7 @@ def test_a_worker_holds_only_so_many_bytes_of_large_requests(stack):
     wait_until(lambda: stack.sim.totals.calls >= 3)
 
 
+@pytest.mark.in_process
 def test_a_row_that_cannot_be_written_holds_up_no_other(stack):
     stack.sql(
         "CREATE FUNCTION refuse() RETURNS trigger AS $$ BEGIN RAISE disk_full; END $$ "
@@ -85,9 +90,10 @@ def test_a_row_that_cannot_be_written_holds_up_no_other(stack):
     assert stuck.result(20).attempts == 1
 
 
+@pytest.mark.in_process
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["cancel", "erase", "deadline"])
 def test_ending_a_large_backlog_sends_no_message_for_each_job(stack, how):
-    stack.configure(providers={"main": stack.provider(rpm=1), "other": stack.provider()})
     client = stack.start(providers={"main": stack.provider(rpm=1), "other": stack.provider()})
     seed = generate.apply_async(("Hello",), {"account": "many", "route": "main"}, countdown=3600)
     deadline = "created_at" if how == "deadline" else "NULL"
@@ -106,6 +112,7 @@ def test_ending_a_large_backlog_sends_no_message_for_each_job(stack, how):
     assert stack.redis.dbsize() < 700
 
 
+@pytest.mark.slow
 def test_callbacks_of_jobs_that_are_cancelled_in_bulk_are_sent_a_few_at_a_time(stack):
     on_error = generate.si("errback", account="callbacks", cache=False)
     seed = generate.apply_async(("Hi",), {"account": "many"}, countdown=3600, link_error=on_error)

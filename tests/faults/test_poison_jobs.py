@@ -1,41 +1,40 @@
 """Jobs that a worker cannot handle as it does others. They end, and harm no other."""
 
-import asyncio
-import os
-import time
 from decimal import Decimal
 from functools import partial
+from unittest import mock
 
 import pytest
 
 from sluiceway import JobFailed
 from sluiceway.providers.http.provider import HttpProvider
-from sluiceway.store import ledger
+from sluiceway.testing.simulator import Answer
 from sluiceway.worker import attempt
-from tests.support.faults import altered_worker
+from tests.support.faults import HANG
 from tests.support.stack import PENNY
+from tests.support.waiting import wait_until
 
 
-def die_of_poison():
-    make = attempt.Attempts.make
-
-    async def make_or_die(self, execution, *more):
-        if "poison" in execution.messages()[-1]["content"]:
-            await asyncio.sleep(0.3)  # By then its neighbours are running.
-            os._exit(1)
-        return await make(self, execution, *more)
-
-    attempt.Attempts.make = make_or_die
+def calls_for(stack, prompt):
+    return sum(each.prompt == prompt for each in stack.sim.requests)
 
 
+@pytest.mark.slow
 def test_a_job_that_kills_workers_takes_no_neighbour_along(stack):
-    stack.sim.configure(latency=0.5)
-    stack.configure(worker={"lease": 1})
+    stack.sim.on("poison", HANG)
+    for neighbour in ("first", "last"):
+        stack.sim.on(neighbour, HANG, HANG, Answer(delay=1))
+    stack.configure(worker={"lease": 2})
     first, poison, last = [stack.client.submit(text) for text in ("first", "poison", "last")]
 
-    for _ in range(3):
-        assert stack.spawn("worker", alter=die_of_poison).wait(30) == 1
-    stack.worker(alter=die_of_poison)
+    for deaths in (1, 2):
+        worker = stack.worker()
+        wait_until(lambda deaths=deaths: stack.sim.totals.calls == 3 * deaths)
+        worker.kill()
+    worker = stack.worker()
+    wait_until(lambda: calls_for(stack, "poison") == 3)
+    worker.kill()
+    stack.worker()
 
     with pytest.raises(JobFailed, match="worker_lost"):
         poison.result(30)
@@ -46,7 +45,7 @@ def plant_a_bug(owner, name):
     def bug(*arguments, **options):
         raise KeyError(str(arguments))
 
-    setattr({"adapter": HttpProvider, "attempt": attempt}[owner], name, bug)
+    mock.patch.object({"adapter": HttpProvider, "attempt": attempt}[owner], name, bug).start()
 
 
 @pytest.mark.parametrize(
@@ -55,10 +54,10 @@ def plant_a_bug(owner, name):
 )
 def test_a_bug_in_the_worker_ends_the_job_with_its_call_booked(stack, place, cost, uncertain):
     stack.configure(PENNY)
-    worker = altered_worker(stack, partial(plant_a_bug, *place))
+    worker = stack.worker(alter=partial(plant_a_bug, *place))
 
     with pytest.raises(JobFailed, match=r"unknown: .* unexpected KeyError"):
-        stack.client.submit("My secret").result(30)
+        stack.client.submit("My secret", schema={"type": "object"}).result(30)
 
     usage = stack.client.usage()
     assert (usage.cost_usd, usage.uncertain_usd) == (Decimal(cost), Decimal(uncertain))
@@ -66,18 +65,25 @@ def test_a_bug_in_the_worker_ends_the_job_with_its_call_booked(stack, place, cos
     assert "My secret" not in worker.log
 
 
-def outlast_the_databases_timeout_in_batches():
-    opened = ledger._opened
+@pytest.mark.in_process
+@pytest.mark.parametrize("error", ["query_canceled", "data_exception"])
+def test_a_group_commit_that_the_database_refuses_goes_row_by_row(stack, error):
+    """The first of these errors is that of a statement that has run out of time."""
+    stack.sql(
+        "CREATE SEQUENCE refusals;"  # It is not rolled back.
+        "CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN "
+        "IF (SELECT count(*) FROM added) > 1 THEN "
+        f"PERFORM nextval('refusals'); RAISE {error}; END IF; RETURN NULL; END $$;"
+        "CREATE TRIGGER refuse AFTER INSERT ON sluiceway_attempts REFERENCING NEW TABLE AS added "
+        "FOR EACH STATEMENT EXECUTE FUNCTION refuse()"
+    )
+    client = stack.start()
 
-    def slowly(*arguments):
-        time.sleep(0.8)
-        return opened(*arguments)
+    def some_were_refused_together():
+        replies = client.map(dict.fromkeys(range(10), "Hello"), timeout=30)
+        assert [getattr(each, "attempts", each) for each in replies.values()] == [1] * 10
+        return stack.sql("SELECT last_value FROM refusals WHERE is_called")
 
-    ledger._opened = slowly
+    [(refusals,)] = wait_until(some_were_refused_together)
 
-
-def test_a_batch_that_is_too_slow_for_the_database_goes_row_by_row(stack):
-    jobs = [stack.client.submit(f"Job {n}") for n in range(6)]
-    altered_worker(stack, outlast_the_databases_timeout_in_batches)
-
-    assert [job.result(60).attempts for job in jobs] == [1] * 6
+    assert stack.logs.count("row by row") == refusals

@@ -7,6 +7,7 @@ import pytest
 from sluiceway import JobFailed
 from sluiceway.testing.simulator import Answer, Simulator, ToolCall
 from tests.support.alerts import alert_inbox
+from tests.support.backlog import count, submit_many
 from tests.support.operator import report
 from tests.support.stack import KEY, PENNY
 from tests.support.waiting import wait_until
@@ -261,11 +262,14 @@ def test_jobs_wait_for_the_probe_of_a_dead_key(stack, is_fixed):
     client = stack.start()
     stack.sim.script("quota")
     assert outcome(client.submit("No credit")).kind == "quota"
-    stack.sim.configure(latency=1, **{} if is_fixed else {"default": "quota"})
+    stack.sim.configure(held=True, **{} if is_fixed else {"default": "quota"})
     stack.advance(BREAKER_S)
 
-    got = client.map({n: f"job {n}" for n in range(20)}, timeout=25).values()
+    submit_many(client, 20, run="later")
+    wait_until(lambda: count(stack, "state = 'waiting'") == 19 and stack.sim.totals.in_flight)
+    stack.sim.configure(held=False)
 
+    got = map(outcome, client.jobs(run="later"))
     outcomes = {each.kind if isinstance(each, JobFailed) else each.source for each in got}
     assert outcomes == {"provider" if is_fixed else "quota"}
     assert stack.sim.totals.calls == (21 if is_fixed else 2)

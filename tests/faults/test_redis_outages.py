@@ -6,11 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from kombu.transport import redis as stock
 
-from sluiceway.redis.queues import QUEUES
 from sluiceway.tasks import generate
 from sluiceway.tasks._compat import transport
-from sluiceway.testing.simulator import Answer
-from tests.support.faults import HANG, altered_worker, frozen, stopped
+from tests.support.faults import HANG, OUTAGES, stopped
 from tests.support.waiting import wait_until
 
 
@@ -19,11 +17,12 @@ def use_the_stock_transport():
 
 
 def restart_redis_during_a_call(stack, redis_server):
-    stack.sim.script(Answer(delay=4))
+    stack.sim.configure(held=True)
     job = stack.client.submit("Hello")
     wait_until(lambda: stack.sim.requests)
     with stopped(redis_server):  # It must still be down when the worker closes its channel.
         wait_until(lambda: "Cannot connect" in stack.logs or "Unrecoverable" in stack.logs)
+    stack.sim.configure(held=False)
     return job
 
 
@@ -37,23 +36,25 @@ def test_a_worker_and_its_call_outlive_a_restart(stack, redis_server):
     assert stack.processes[0].stop() == 0
 
 
+@pytest.mark.slow
 def test_on_kombus_own_transport_the_worker_would_die(stack, redis_server):
     """When this fails, kombu has been fixed and that part of our transport can go."""
-    worker = altered_worker(stack, use_the_stock_transport)
+    worker = stack.worker(alter=use_the_stock_transport)
 
     restart_redis_during_a_call(stack, redis_server)
 
     wait_until(lambda: "Unrecoverable error: AttributeError" in worker.log, 30, "the crash")
 
 
-@pytest.mark.parametrize("outage", [stopped, frozen])
+@pytest.mark.parametrize("outage", OUTAGES)
 def test_without_redis_jobs_are_accepted_and_no_call_starts(stack, redis_server, outage):
-    stack.sim.on("early", Answer(delay=1))
+    stack.sim.configure(held=True)
     client = stack.start()
     early = generate.delay("early")
     wait_until(lambda: stack.sim.requests)
 
     with outage(redis_server):
+        stack.sim.configure(held=False)
         late = [generate.delay("late"), generate.delay("later")]
         assert early.get(timeout=40)["attempts"] == 1
         assert stack.sim.totals.calls == 1
@@ -81,13 +82,14 @@ def test_a_job_stored_but_never_published_runs(stack):
     stack.redis.execute_command("ACL", "SETUSER", "default", "-lpush")
     try:
         job = client.submit("Hello")
-        assert (job.status(), stack.redis.exists(*QUEUES)) == ("queued", 0)
+        assert (job.status(), stack.redis.llen("sluiceway.medium")) == ("queued", 0)
     finally:
         stack.redis.execute_command("ACL", "SETUSER", "default", "+lpush")
 
     assert job.result(30).attempts == 1
 
 
+@pytest.mark.slow
 def test_a_message_that_merely_waits_in_its_queue_is_not_published_again(stack):
     stack.client.submit("Nobody serves this queue", priority="low")
     lost = stack.client.submit("This one is lost", priority="medium")
@@ -100,6 +102,7 @@ def test_a_message_that_merely_waits_in_its_queue_is_not_published_again(stack):
     assert stack.redis.llen("sluiceway.low") == 1
 
 
+@pytest.mark.slow
 def test_an_emptied_redis_allows_at_most_one_extra_burst(stack, redis_server):
     per_second, burst = 5, 10
     client = stack.start({"rpm": 60 * per_second, "burst": burst / per_second})
@@ -123,6 +126,7 @@ def test_a_worker_started_before_redis_waits_for_it(stack, redis_server):
     assert job.result(40).attempts == 1
 
 
+@pytest.mark.slow
 def test_sigterm_ends_a_worker_that_has_no_redis(stack, redis_server):
     stack.sim.script(HANG)
     job = stack.start().submit("Hello")

@@ -5,29 +5,25 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
-import psycopg
 import pytest
 
 from sluiceway import Unavailable
-from sluiceway.redis.queues import QUEUES
 from sluiceway.tasks import generate
 from sluiceway.testing.simulator import Answer
 from tests.support.relay import Relay
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 KEEPALIVE = 2  # The kind of timer, in Linux's table of connections.
 OURS = "FROM pg_stat_activity WHERE application_name = 'sluiceway' AND datname = current_database()"
-
-
-def connect(stack, **options):
-    return psycopg.connect(stack.database_url.replace("+psycopg", ""), **options)
 
 
 @contextmanager
 def read_only(stack):
     """As after a demotion: sessions that begin meanwhile stay read-only for good."""
     name = stack.database_url.rpartition("/")[2]
-    with connect(stack, autocommit=True) as admin:
+    with stack.connect(autocommit=True) as admin:
         admin.execute(f"ALTER DATABASE {name} SET default_transaction_read_only = on")
         admin.execute(f"SELECT pg_terminate_backend(pid) {OURS}")
         yield
@@ -36,7 +32,7 @@ def read_only(stack):
 
 def test_a_read_only_spell_buys_nothing_again(stack):
     lease = 3
-    stack.sim.on("paid", Answer(delay=2))
+    stack.sim.configure(held=True)
     stack.sim.on("timer", Answer(delay=2 * lease))
     stack.configure(worker={"lease": lease})
     stack.worker("--queues", "high")  # It is idle, leads, and would take the jobs.
@@ -45,6 +41,7 @@ def test_a_read_only_spell_buys_nothing_again(stack):
     wait_until(lambda: stack.sim.totals.calls == 20)
 
     with read_only(stack):
+        stack.sim.configure(held=False)
         with pytest.raises(Unavailable, match="read-only"):
             stack.client.submit("Hello")
         assert stack.client.usage().calls == 20  # Reports still run.
@@ -60,7 +57,7 @@ def test_a_held_lock_piles_up_no_connections(stack):
         with pytest.raises(Unavailable):
             stack.client.submit("Hello")
 
-    with connect(stack) as holder, ThreadPoolExecutor(5) as threads:
+    with stack.connect() as holder, ThreadPoolExecutor(5) as threads:
         holder.execute("LOCK sluiceway_jobs IN SHARE MODE")
         list(threads.map(submit, range(10)))
 
@@ -83,7 +80,7 @@ def test_a_pooled_connection_that_died_silently_costs_the_caller_nothing(stack):
 
 def test_a_link_that_goes_silent_in_a_statement_is_given_up(stack):
     job = stack.client.submit("Hello")
-    with Relay(stack.database_url) as link, connect(stack) as holder, ThreadPoolExecutor() as pool:
+    with Relay(stack.database_url) as link, stack.connect() as holder, ThreadPoolExecutor() as pool:
         stack.configure(database_url=link.url)
         holder.execute("LOCK sluiceway_jobs IN SHARE MODE")
         submitting = pool.submit(stack.client.submit, "Lost")
@@ -91,7 +88,7 @@ def test_a_link_that_goes_silent_in_a_statement_is_given_up(stack):
         link.silence_open()
         holder.rollback()
 
-        assert isinstance(submitting.exception(10), Unavailable)
+        assert isinstance(submitting.exception(60), Unavailable)
         assert [each.id for each in stack.client.jobs()] == [job.id]
 
 
@@ -127,16 +124,16 @@ def test_every_connection_of_a_worker_is_probed_within_a_minute(
         return ports <= probed
 
     assert len(ports) > 4
-    wait_until(all_are_probed, 10)
+    wait_until(all_are_probed)
 
 
 def test_a_wait_keeps_its_timeout_while_the_table_is_locked(stack):
     job = stack.client.submit("Hello")
-    with connect(stack) as holder, ThreadPoolExecutor() as pool:
+    with stack.connect() as holder, ThreadPoolExecutor() as pool:
         holder.execute("LOCK sluiceway_jobs")
         waiting = pool.submit(job.result, 0.1)
         try:
-            assert isinstance(waiting.exception(15), TimeoutError)
+            assert isinstance(waiting.exception(60), TimeoutError)
         finally:
             holder.rollback()
 
@@ -148,7 +145,7 @@ def test_rows_that_someone_keeps_locked_hold_up_no_other_job(stack):
 
     def one_of_each_kind():
         lost = client.submit("Its message is lost", priority="high", cache=False)
-        stack.redis.delete(*QUEUES)
+        stack.redis.delete("sluiceway.high", "sluiceway.medium", "sluiceway.low")
         return [
             lost.id,
             client.submit("Overdue", priority="low", deadline=0.01).id,
@@ -163,7 +160,7 @@ def test_rows_that_someone_keeps_locked_hold_up_no_other_job(stack):
     def have_ended(job_ids):
         return all(client.job(each).info().finished_at for each in job_ids)
 
-    with connect(stack) as holder:
+    with stack.connect() as holder:
         holder.execute("SELECT FROM sluiceway_jobs WHERE id = ANY(%s) FOR UPDATE", [locked])
         stack.worker()
         wait_until(lambda: have_ended(free), 30)

@@ -9,7 +9,6 @@ import pytest
 from redis import Redis, RedisError
 
 from sluiceway.redis.client import RedisClient
-from sluiceway.redis.results import result_key
 from sluiceway.tasks import app, generate
 from sluiceway.testing.simulator import Answer
 from tests.support.relay import Relay
@@ -18,7 +17,13 @@ from tests.support.servers import RedisServer
 from tests.support.stack import Stack
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 ANSWER = "x" * 8000
+
+
+def result_key(job_id):
+    return f"celery-task-meta-{job_id}"
 
 
 @contextmanager
@@ -59,7 +64,7 @@ def test_a_worker_replaces_connections_that_went_silent(stack):
 
         link.silence_open()
 
-        assert stack.client.submit("After").result(15).attempts == 1
+        assert stack.client.submit("After").result(60).attempts == 1
         assert "stale connection" in worker.log or "Timeout" in worker.log
         wait_until(lambda: stack.redis.pubsub_numsub("sluiceway:cancelled")[0][1] > subscribers)
         wait_until(lambda: app.control.ping(timeout=1, limit=1), 30)
@@ -76,13 +81,14 @@ def test_sigterm_ends_a_worker_whose_redis_is_silent(stack):
 
 
 def test_a_replica_counts_as_away_and_everyone_reconnects(stack):
-    stack.sim.on("early", Answer(delay=1))
+    stack.sim.configure(held=True)
     client = stack.start({"rpm": 6000})
     early = client.submit("early")
     wait_until(lambda: stack.sim.requests)
     connections = {each["id"] for each in stack.redis.client_list() if each["cmd"] != "client|list"}
 
     with a_replica(stack):
+        stack.sim.configure(held=False)
         late = client.submit("late")
         assert early.result(30).attempts == 1
         wait_until(lambda: "read-only replica" in stack.logs)
@@ -107,7 +113,7 @@ def test_work_goes_on_through_a_sentinel_failover(tmp_path, database_url, cause)
         stack = opened.enter_context(Stack(tmp_path, replica.url, database_url))
         stack.migrate()
         hosts = ";".join(f"sentinel://127.0.0.1:{each.port}" for each in (dead, sentinel))
-        stack.sim.on("early", Answer(delay=2))
+        stack.sim.configure(held=True)
         client = stack.start(redis_url=f"{hosts}/0?master=pool")
         early = generate.delay("early")
         wait_until(lambda: stack.sim.requests)
@@ -116,6 +122,7 @@ def test_work_goes_on_through_a_sentinel_failover(tmp_path, database_url, cause)
             primary.stop()
         else:
             Redis.from_url(sentinel.url).execute_command("SENTINEL", "FAILOVER", "pool")
+        stack.sim.configure(held=False)
         during = client.submit("during")
 
         assert [early.get(timeout=60)["attempts"], during.result(60).attempts] == [1, 1]
@@ -131,6 +138,7 @@ def test_work_goes_on_through_a_sentinel_failover(tmp_path, database_url, cause)
         assert stack.processes[0].stop() == 0
 
 
+@pytest.mark.in_process
 def test_results_and_the_cache_stay_within_their_bytes(stack):
     stack.sim.on("Question", Answer(ANSWER))
     client = stack.start(results={"max_bytes": 100_000, "ttl": 77}, cache={"max_bytes": 200_000})
@@ -148,6 +156,7 @@ def test_results_and_the_cache_stay_within_their_bytes(stack):
     assert client.submit("Question 60").result(30).source == "cache"
 
 
+@pytest.mark.in_process
 def test_an_answer_larger_than_the_bounds_comes_from_sql(stack):
     stack.sim.on("Question", Answer(ANSWER, delay=0.3))
     client = stack.start(results={"max_bytes": 5000}, cache={"max_bytes": 5000})

@@ -10,6 +10,8 @@ from tests.support.operator import report, sluiceway
 from tests.support.relay import Relay
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def leader(stack):
     return (stack.redis.get("sluiceway:role:maintenance") or b"").decode()
@@ -34,7 +36,7 @@ def test_a_leader_that_loses_one_server_is_replaced(stack, server, fault):
 
     getattr(link, fault)()
 
-    wait_until(lambda: is_leader(stack, healthy), 5, "the other worker to lead")
+    wait_until(lambda: is_leader(stack, healthy), what="the other worker to lead")
     calls = stack.sim.totals.calls
     wait_until(lambda: stack.sim.totals.calls > calls + 40)
     wait_until(lambda: "takes no jobs" in sick.log, 30)

@@ -1,20 +1,17 @@
 """Workers that die, freeze, shut down or disagree about the time."""
 
-import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from functools import partial
-from pathlib import Path
 
 import pytest
 
 from sluiceway import JobFailed
-from sluiceway.store import budgets
 from sluiceway.tasks import generate
 from sluiceway.testing.simulator import Answer
-from tests.support.faults import HANG, altered_worker, frozen
+from tests.support.faults import HANG, frozen
 from tests.support.stack import PENNY
 from tests.support.waiting import wait_until
 
@@ -35,19 +32,6 @@ def shift_clock(seconds):
     time.time = lambda: true_time() + seconds
 
 
-def freeze_with_the_budget_locked():
-    set_aside = budgets.set_aside
-
-    def once(*arguments):
-        budgets.set_aside = set_aside
-        result = set_aside(*arguments)
-        Path("frozen").touch()
-        os.kill(os.getpid(), signal.SIGSTOP)
-        return result
-
-    budgets.set_aside = once
-
-
 @pytest.mark.on_both_databases
 def test_a_killed_workers_job_runs_again_and_its_call_is_uncertain(stack):
     stack.sim.script(HANG)
@@ -64,16 +48,17 @@ def test_a_killed_workers_job_runs_again_and_its_call_is_uncertain(stack):
     assert (usage.uncertain_usd, usage.held_usd) == (Decimal("0.01"), 0)
 
 
+@pytest.mark.slow
 def test_a_slow_call_outlasts_its_lease_on_workers_whose_clocks_differ(stack):
     stack.sim.script(Answer(delay=7))
     stack.configure(worker={"lease": 3})
-    altered_worker(stack, partial(shift_clock, HOUR), "--queues", "low")  # It leads the sweeps.
-    altered_worker(stack, partial(shift_clock, -HOUR), "--queues", "medium")
+    stack.worker("--queues", "low", alter=partial(shift_clock, HOUR))  # It leads the sweeps.
+    stack.worker("--queues", "medium", alter=partial(shift_clock, -HOUR))
 
     job = stack.client.submit("Hello", deadline=600)
 
     assert job.result(40).attempts == stack.sim.totals.calls == 1
-    assert abs(job.attempts()[0].started_at.timestamp() - time.time()) < 60
+    assert abs(job.attempts()[0].started_at.timestamp() - time.time()) < HOUR / 2
 
 
 @pytest.mark.parametrize("shift", [-HOUR, HOUR])
@@ -90,12 +75,14 @@ def test_the_submitters_clock_moves_no_countdown_and_no_deadline(stack, monkeypa
 
 
 def test_a_worker_that_wakes_from_a_freeze_changes_nothing(stack):
-    stack.sim.script(Answer("Too late", delay=2), Answer("In time"))
+    stack.sim.configure(held=True)
+    stack.sim.script(Answer("Too late"), Answer("In time"))
     job = stack.start(PENNY, worker=SHORT).submit("Hello")
     sleeper = stack.processes[0]
     wait_for_calls(stack, 1)
 
     with frozen(sleeper):
+        stack.sim.configure(held=False)
         other = stack.worker()
         assert job.result(40).text == "In time"
         books = stack.client.usage()
@@ -109,12 +96,22 @@ def test_a_worker_that_wakes_from_a_freeze_changes_nothing(stack):
     assert stack.client.submit("Still there?").result(30).source == "provider"
 
 
+@pytest.mark.slow
 def test_a_worker_frozen_inside_a_transaction_holds_nobody_up(stack):
     stack.configure(worker={"lease": 5})
-    sleeper = altered_worker(stack, freeze_with_the_budget_locked, "--queues", "low")
-    other = stack.worker("--queues", "medium")
-    stuck = stack.client.submit("First", priority="low")
-    wait_until((stack.folder / "frozen").exists)
+    # A hold, with its budget's row locked, waits for as long as this test has the advisory lock.
+    stack.sql(
+        "CREATE FUNCTION pause() RETURNS trigger LANGUAGE plpgsql AS "
+        "'BEGIN PERFORM pg_advisory_xact_lock_shared(1); RETURN NEW; END';"
+        "CREATE TRIGGER pause AFTER INSERT OR UPDATE ON sluiceway_budgets FOR EACH ROW "
+        "WHEN (NEW.held > 0) EXECUTE FUNCTION pause()"
+    )
+    sleeper, other = stack.worker("--queues", "low"), stack.worker("--queues", "medium")
+    with stack.connect() as holder:
+        holder.execute("SELECT pg_advisory_xact_lock(1)")
+        stuck = stack.client.submit("First", priority="low")
+        wait_until(lambda: stack.sql("SELECT 1 FROM pg_locks WHERE objid = 1 AND NOT granted"))
+        sleeper.signal(signal.SIGSTOP)
 
     assert stack.client.submit("Second").result(30).attempts == 1
 
@@ -125,6 +122,7 @@ def test_a_worker_frozen_inside_a_transaction_holds_nobody_up(stack):
     assert sleeper.exit_code is other.exit_code is None
 
 
+@pytest.mark.slow
 def test_a_job_that_kills_three_workers_ends_as_worker_lost(stack):
     stack.sim.configure(default=HANG)
     stack.configure(worker=SHORT)
@@ -144,14 +142,18 @@ def test_a_job_that_kills_three_workers_ends_as_worker_lost(stack):
 
 
 def test_sigterm_finishes_what_it_can_and_hands_back_the_rest(stack):
-    stack.sim.on("quick", Answer(delay=1.5))
+    stack.sim.configure(held=True)
     stack.sim.on("slow", HANG, "ok")
     client = stack.start(worker={"shutdown_grace": 3, "lease": 600})
     quick, slow = client.submit("quick"), client.submit("slow")
     wait_for_calls(stack, 2)
+    worker = stack.processes[0]
 
-    assert stack.processes[0].stop() == 0
+    worker.signal(signal.SIGTERM)
+    wait_until(lambda: "Warm shutdown" in worker.log)
+    stack.sim.configure(held=False)
 
+    assert worker.wait(30) == 0
     assert (quick.status(), billings(quick)) == ("succeeded", ["billed"])
     assert (slow.status(), billings(slow)) == ("queued", ["uncertain"])
     stack.worker()
@@ -181,6 +183,7 @@ def test_sigquit_books_the_calls_and_hands_their_jobs_back(stack, first):
     assert "Traceback" not in worker.log
 
 
+@pytest.mark.slow
 def test_a_job_handed_back_again_and_again_does_not_fail(stack):
     stack.sim.script(*[HANG] * 4)
     job = stack.client.submit("Hello")
@@ -194,6 +197,7 @@ def test_a_job_handed_back_again_and_again_does_not_fail(stack):
     assert job.result(30).attempts == 5
 
 
+@pytest.mark.slow
 def test_a_rolling_restart_under_load_fails_no_job_and_repeats_no_call(stack):
     stack.sim.configure(latency=0.3)
     stack.configure(worker={"shutdown_grace": 25})

@@ -254,6 +254,7 @@ def test_a_hold_larger_than_its_budget_says_so(stack):
     assert alerts_of(stack, "tiny") == []
 
 
+@pytest.mark.slow
 def test_two_retries_at_once_ask_for_each_job_once(stack):
     stack.sim.on("flaky", *["bad_request"] * 80, "ok")
     items = {n: f"flaky {n}" for n in range(40)}

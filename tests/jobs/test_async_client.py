@@ -73,6 +73,7 @@ def test_every_method(stack):
     asyncio.run(main())
 
 
+@pytest.mark.slow
 @pytest.mark.real_workers
 def test_hundreds_of_waits_share_a_few_connections_and_threads(stack):
     def in_use():

@@ -34,6 +34,7 @@ def test_a_broken_url_is_named_without_its_password(tmp_path, redis_server, name
     assert raised.value.__context__ is None or raised.value.__suppress_context__
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "url"), [BROKEN[0], BROKEN[3]])
 def test_every_command_reports_a_broken_url(stack, redis_server, name, url):
     broken = {f"SLUICEWAY_{name.upper()}": url.format(at=f"127.0.0.1:{redis_server.port}")}

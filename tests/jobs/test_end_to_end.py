@@ -55,6 +55,7 @@ def test_delay_and_the_client_both_raise_job_failed(stack):
     assert result.state == "FAILURE"
 
 
+@pytest.mark.slow
 def test_two_workers_answer_hundreds_and_the_books_agree(stack):
     stack.sim.configure(usage=None)
     stack.start()

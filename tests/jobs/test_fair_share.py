@@ -135,6 +135,7 @@ def test_a_backlog_fails_over_to_the_next_model_in_bulk(stack):
     assert client.submit("urgent", priority="high").result(20).cause == "server"
 
 
+@pytest.mark.slow
 def test_jobs_of_a_spent_account_take_no_quota_from_others(stack):
     client = stack.start(PENNY | {"rpm": 300}, budget={"accounts": {"spent": {"daily_usd": 0}}})
     submit_many(client, 300, "spent", account="spent", priority="high")
@@ -147,6 +148,7 @@ def test_jobs_of_a_spent_account_take_no_quota_from_others(stack):
     assert Counter(callers(stack.sim)) == {"healthy": 10}
 
 
+@pytest.mark.slow
 def test_accounts_that_wait_for_their_holds_send_no_more_jobs_through_the_workers(stack):
     stack.sim.on("holds", "timeout")
     budget = {"accounts": {"*": {"daily_usd": "0.015"}, "healthy": {}}}

@@ -210,6 +210,7 @@ application = get_wsgi_application()
 """
 
 
+@pytest.mark.slow
 def test_delay_on_commit_in_django_under_gunicorn(stack):
     (stack.folder / "shop.py").write_text(DJANGO_APP)
     address = f"127.0.0.1:{free_port()}"

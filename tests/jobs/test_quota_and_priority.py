@@ -181,6 +181,7 @@ def test_a_pool_adds_up_its_quotas_and_outlives_a_member(stack):
     assert not any(reply.degraded for reply in replies)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("headers", [True, False])
 def test_an_unset_limit_fails_no_job(stack, headers):
     # A quick first answer could tell the limit before it was met.
@@ -216,6 +217,7 @@ def test_nonsense_in_limit_headers_teaches_nothing(stack):
     assert all(job.result(20) for job in submit(client, 30))
 
 
+@pytest.mark.slow
 @pytest.mark.real_workers
 def test_permits_come_back_after_timeouts_and_a_killed_worker(stack):
     stack.sim.on("stuck", "timeout")
@@ -269,6 +271,7 @@ def test_cancel_stops_a_waiting_job_and_a_call_under_way(stack):
     assert (running.status(), waiting.attempts(), client.usage().held_usd) == ("cancelled", [], 0)
 
 
+@pytest.mark.slow
 def test_history_is_charged_to_the_token_bucket_before_the_call(stack):
     stack.sim.configure(usage=None)
     client = stack.start({"max_output_tokens": 20, "tpm": 600_000})

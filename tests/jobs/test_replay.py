@@ -254,6 +254,7 @@ def test_the_failures_of_an_imported_recording_are_not_retried(stack):
     assert report("retry", "--all")["jobs"] == {}
 
 
+@pytest.mark.slow
 def test_a_recording_is_imported_in_flat_memory(stack):
     with (file := stack.folder / "long.jsonl").open("wb") as out:
         out.writelines(write_recording("long", (answered(n, "x" * 25_000) for n in range(800))))

@@ -6,15 +6,16 @@ import pytest
 
 from sluiceway import JobFailed
 from sluiceway.testing.simulator import Answer, Raw
+from tests.support.backlog import count, submit_many
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.in_process
 
 
-def followers(stack, count, **fields):
+def followers(stack, number, **fields):
     """Twins of a leader whose call is under way, once they all wait for it."""
     wait_until(lambda: stack.sim.totals.in_flight == 1)
-    jobs = [stack.client.submit("same", **fields) for _ in range(count)]
+    jobs = [stack.client.submit("same", **fields) for _ in range(number)]
     wait_until(lambda: all(job.status() == "waiting" for job in jobs))
     return jobs
 
@@ -25,12 +26,15 @@ def sources(jobs):
 
 @pytest.mark.on_both_databases
 def test_a_hundred_at_once_make_one_call_for_each_account(stack):
-    stack.sim.configure(latency=1)
+    stack.sim.configure(held=True)
     client = stack.start()
     stack.worker()
 
     items = {n: {"prompt": "same", "account": "ab"[n % 2]} for n in range(200)}
-    replies = client.map(items, entity=None, timeout=60).values()
+    client.map(items, entity=None, timeout=0)
+    wait_until(lambda: count(stack, "waiting_for = 'twin' AND state = 'waiting'") >= 10)
+    stack.sim.configure(held=False)
+    replies = [job.result(60) for job in client.jobs(limit=200)]
 
     assert stack.sim.totals.calls == 2
     assert Counter(reply.source for reply in replies).keys() >= {"provider", "shared"}
@@ -40,26 +44,27 @@ def test_a_hundred_at_once_make_one_call_for_each_account(stack):
 
 def test_a_degraded_answer_is_shared_as_degraded_and_never_cached(stack):
     refusing = stack.simulator(default="bad_request")
-    stack.sim.configure(latency=3)
+    stack.sim.configure(held=True)
     client = stack.start(providers={"a": stack.provider(refusing), "b": stack.provider()})
     client.submit("same")
     (follower,) = followers(stack, 1)
 
     assert follower.info().waiting.reason == "twin"
+    stack.sim.configure(held=False)
     reply = follower.result(20)
     assert (reply.source, reply.degraded, reply.cause) == ("shared", True, "bad_request")
-    stack.sim.configure(latency=0)
     assert client.submit("same").result(20).source == "provider"
 
 
 @pytest.mark.real_workers
 @pytest.mark.parametrize("fate", ["fails", "is cancelled", "dies"])
 def test_a_follower_takes_over_when_the_leader(stack, fate):
-    stack.sim.script(Raw(400, "no", delay=3) if fate == "fails" else "timeout")
-    stack.sim.configure(default=Answer(delay=0.3))
+    stack.sim.script(Raw(400, "no") if fate == "fails" else "timeout")
+    stack.sim.configure(default=Answer(delay=0.3), held=True)
     leader = stack.start(worker={"lease": 3}).submit("same")
     jobs = followers(stack, 5)
 
+    stack.sim.configure(held=False)
     if fate == "is cancelled":
         leader.cancel()
     if fate == "dies":
@@ -76,8 +81,9 @@ def test_a_follower_takes_over_when_the_leader(stack, fate):
 
 def test_a_high_job_does_not_wait_for_an_identical_low_job_in_the_backlog(stack):
     client = stack.start({"rpm": 60})
-    low = [client.submit(f"low {n}", priority="low") for n in range(60)]
-    wait_until(lambda: low[-1].status() == "waiting")
+    submit_many(client, 600, "low", priority="low")
+    low = client.submit("same", priority="low")
+    wait_until(lambda: low.status() == "waiting")
 
-    assert client.submit("low 59", priority="high").result(20).source == "provider"
-    assert low[-1].status() == "waiting"
+    assert client.submit("same", priority="high").result(20).source == "provider"
+    assert low.status() == "waiting"

@@ -20,6 +20,7 @@ def submit_with_the_others(urls, barrier, job_ids):
     job_ids.put(client.submit("Hello", key="the one", cache=False).id)
 
 
+@pytest.mark.slow
 def test_a_long_countdown_with_a_link_outlives_every_worker(stack):
     host = Host(stack)
     stack.start(worker={"lease": 2})
@@ -57,6 +58,7 @@ def test_nul_in_any_text_is_kept_and_spoils_no_batch(stack):
         assert attempt.response["choices"][0]["message"]["content"] == reply.text
 
 
+@pytest.mark.slow
 @pytest.mark.on_both_databases
 def test_one_key_from_ten_processes_is_one_job(stack):
     stack.start()

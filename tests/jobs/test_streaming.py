@@ -46,6 +46,7 @@ def test_the_pieces_are_the_reply_and_usage_is_exact(stack, api):
         list(client.submit("bad", stream=True).stream(30))
 
 
+@pytest.mark.slow
 def test_readers_join_in_mid_call_from_any_process(stack):
     stack.sim.script(STALLS)
     job = stack.start().submit("Hello", stream=True)

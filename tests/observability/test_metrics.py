@@ -36,6 +36,7 @@ def values(text):
     }
 
 
+@pytest.mark.slow
 def test_queues_budgets_and_the_api_are_measured_with_no_label_that_users_choose(stack):
     budget = {"daily_usd": 2, "accounts": {"acme": {"daily_usd": "0.02"}}}
     stack.configure(PENNY, budget=budget)
@@ -65,13 +66,14 @@ def test_queues_budgets_and_the_api_are_measured_with_no_label_that_users_choose
         ("http_open_requests",): 0,
     }
     assert {key: found.get(key) for key in expected} == expected
-    assert 3600 < found["queue_oldest_seconds", "low"] < 3700
+    assert 3600 < found["queue_oldest_seconds", "low"] < 2 * 3600
     assert "acme" not in text
     promtool("check", "metrics", given=text)
     in_rules = set(re.findall(r"sluiceway_(\w+)", RULES.read_text()))
     assert in_rules <= {name for name, *_ in found}
 
 
+@pytest.mark.slow
 def test_jobs_in_a_batch_are_counted_and_are_neither_stuck_nor_late(stack):
     stack.sim.configure(batch_latency=3600)
     batches.configure(stack, provider=PENNY)

@@ -68,6 +68,7 @@ def test_no_rightful_wait_is_stuck_and_each_is_named(stack):
     assert "flood" in sluiceway("status").stdout
 
 
+@pytest.mark.slow
 def test_full_slots_are_not_stuck_until_their_calls_outlive_the_timeout(stack):
     stack.configure(worker={"lease": 5})
     stack.sim.configure(default=HANG)
@@ -138,6 +139,7 @@ def test_a_stall_is_found_although_every_worker_looks_well(stack):
     assert report("status", "--check")["ok"]
 
 
+@pytest.mark.slow
 @pytest.mark.real_workers
 def test_a_held_lock_is_named_and_a_monitor_needs_two_looks(stack):
     stack.configure(worker={"lease": 60})

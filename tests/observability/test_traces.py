@@ -105,6 +105,7 @@ def test_the_callers_span_leads_to_the_wait_each_attempt_and_the_callbacks(stack
     assert receiver.services == {"sluiceway"}
 
 
+@pytest.mark.slow
 def test_a_job_with_no_caller_keeps_one_trace_across_workers(stack, receiver):
     stack.sim.on("Hello", Answer(damage="hang"), "ok")
     first = stack.worker(**receiver.variables)
@@ -146,6 +147,7 @@ def test_an_exporter_that_is_not_installed_stops_no_worker(stack):
     assert "Traces are off: the exporter zipkin is not installed" in worker.log
 
 
+@pytest.mark.slow
 def test_with_traces_off_nothing_of_the_sdk_is_loaded(stack):
     program = """
 import sys
@@ -160,6 +162,7 @@ print([name for name in sys.modules if name.startswith("opentelemetry.sdk.trace"
     assert ran.stdout == "[]\n", ran.stderr
 
 
+@pytest.mark.slow
 def test_an_http_requests_traceparent_leads_to_its_job(stack, receiver):
     stack.worker(**receiver.variables)
     server, trace_id, caller_id = Server(stack, **receiver.variables), "ab" * 16, "cd" * 8

@@ -66,6 +66,7 @@ def test_shares_and_probes_are_read_from_the_books():
     assert calls_past_breaker(failures) == 2
 
 
+@pytest.mark.slow
 def test_a_broken_scenario_fails_the_run_and_the_next_one_still_runs(monkeypatch):
     require(RedisServer.available() and PostgresServer.available(), "Redis or PostgreSQL")
 

@@ -44,6 +44,7 @@ def test_redis_comes_back_empty_at_the_same_address(tls):
     assert not server.folder.exists()
 
 
+@pytest.mark.slow
 @needs_postgres
 @pytest.mark.parametrize("durable", [False, True])
 def test_postgres_keeps_commits_through_a_restart(durable):
@@ -59,6 +60,7 @@ def test_postgres_keeps_commits_through_a_restart(durable):
         server.drop_database(url)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

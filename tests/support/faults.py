@@ -5,15 +5,11 @@ import signal
 from contextlib import contextmanager, suppress
 
 import psutil
+import pytest
 
 from sluiceway.testing.simulator import Answer
 
 HANG = Answer(damage="hang")
-
-
-def altered_worker(stack, alter, *arguments, **environment):
-    """A worker whose process first calls `alter`, which has to be picklable."""
-    return stack.worker(*arguments, alter=alter, **environment)
 
 
 @contextmanager
@@ -35,6 +31,10 @@ def frozen(process):
         yield
     finally:
         _signal_each(family, signal.SIGCONT)
+
+
+# It takes several timeouts to find out that a server is frozen.
+OUTAGES = [stopped, pytest.param(frozen, marks=pytest.mark.slow)]
 
 
 def _signal_each(processes, number):

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from functools import cached_property
 from unittest import mock
 
+import psycopg
 import redis
 import sqlalchemy
 
@@ -105,6 +106,10 @@ class Stack(ExitStack):
         with self._engine.begin() as connection:
             result = connection.execute(sqlalchemy.text(statement), parameters)
             return result.all() if result.returns_rows else None
+
+    def connect(self, **options):
+        """A PostgreSQL connection of the test's own, such as to hold a lock."""
+        return psycopg.connect(self.database_url.replace("+psycopg", ""), **options)
 
     @property
     def logs(self):
