@@ -47,8 +47,6 @@ FALLBACK_SOURCES: tuple[Source, ...] = ("stale", "offline", "fallback")
 
 MAX_TEXTS = 2048
 MAX_NAME = 255
-# Raised by each release that lets a stored request hold something that earlier ones cannot read.
-REQUEST_FORMAT = 2
 # Names are stored in text columns, where PostgreSQL does not allow NUL.
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME, pattern=r"^[^\x00]*$")]
 Usd = Annotated[Decimal, PlainSerializer(lambda usd: f"{usd:f}", str, when_used="json")]

@@ -245,7 +245,7 @@ def _state(answer: bytes) -> LimiterState:
 
 def _keys(provider: str) -> list[str]:
     """The keys of its state, its permits and its backlog."""
-    return [f"sluiceway:{part}:{provider}" for part in ("provider", "places", "backlog")]
+    return [f"sluiceway:{part}:{provider}" for part in ("provider", "permits", "backlog")]
 
 
 def _result(
