@@ -309,15 +309,15 @@ def test_jobs_leave_a_provider_that_fails_over_or_has_lost_its_batch_api(stack):
     assert (left.result(20).provider, stack.sim.batches) == ("main", [])
 
 
+@pytest.mark.slow
 def test_a_pause_does_not_strand_a_job_that_was_taken_out_of_its_batch(stack):
-    start(stack)
+    start(stack, worker={"lease": 2})
     sluiceway("pause", "--account", "a")
     (job,) = submit(stack, 1, account="a")
     await_state(job, "waiting")
     # As if a worker had died while it looked at the job's deadline.
     died = "line = 'batch:main+over', turn = NULL, state = 'running', lease = 'x', lease_until = 1"
     stack.sql(f"UPDATE sluiceway_jobs SET {died}, published_at = NULL")
-    stack.tick()
     await_state(job, "waiting")
     sluiceway("resume", "--account", "a")
     assert job.result(20).batched
@@ -354,6 +354,7 @@ def test_a_spent_budget_fails_the_rest_and_is_never_passed(stack):
     ("kind", "limit"),
     [("openai", {"batch_enqueued_tokens": 40}), ("anthropic", {"batch_max_bytes": 500})],
 )
+@pytest.mark.slow
 def test_a_batch_that_is_too_large_is_split(stack, kind, limit):
     stack.sim.configure(**limit)
     start(stack, kind)
@@ -425,6 +426,7 @@ def test_status_names_a_batch_whose_provider_is_gone_and_one_with_batch_off_coll
     check_books(stack)
 
 
+@pytest.mark.slow
 def test_a_batch_that_waits_out_a_refusal_is_not_bought_after_a_cancel_or_a_pause(stack):
     def await_refusal(lines):
         def is_refused():

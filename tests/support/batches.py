@@ -75,11 +75,11 @@ def await_batches(stack):
     wait_until(lambda: stack.sql(query) == [(0,)], 30, "every batch to end")
 
 
-def check_books(stack):
+def check_books(stack, account=None):
     """Once every batch has ended, the ledger is the provider's bill and nothing is left behind."""
     await_batches(stack)
     billed = [each for each in stack.sim.requests if each.usage]
-    usage = stack.client.usage()
+    usage = stack.client.usage(account=account)
     assert usage.cost_usd == sum(BATCH_USD if each.batch else LIVE_USD for each in billed)
     assert usage.batch_saved_usd == sum(BATCH_USD for each in billed if each.batch)
     assert usage.held_usd == usage.uncertain_usd == 0
