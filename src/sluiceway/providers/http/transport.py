@@ -114,6 +114,8 @@ def headers_of(reply: aiohttp.ClientResponse) -> dict[str, str]:
 async def read(reply: aiohttp.ClientResponse, most: int = MAX_REPLY) -> bytes:
     """The whole body of a success, or as much of an error's as is useful and arrives."""
     if reply.status < 300:
+        if (reply.content_length or 0) > most:
+            raise ReplyTooLarge
         chunks, size = [], 0
         async for chunk in reply.content.iter_any():  # Decompressed a bounded piece at a time.
             if (size := size + len(chunk)) > most:
