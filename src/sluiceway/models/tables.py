@@ -239,6 +239,15 @@ run_providers = Table(
     Column("providers", Text, nullable=False),
 )
 
+# Celery's unfinished chords, from which their counts in Redis can be rebuilt.
+chords = Table(
+    "sluiceway_chords",
+    metadata,
+    Column("id", Text, primary_key=True),  # The id of the group of its parts.
+    Column("header", Text, nullable=False),  # The parts' ids, as JSON in Celery's form.
+    Column("created_at", Double, nullable=False),
+)
+
 # The keys of the HTTP API.
 api_keys = Table(
     "sluiceway_api_keys",

@@ -7,27 +7,21 @@ from queue import Empty, Queue
 from typing import Any
 
 from celery import states
-from celery.backends.redis import RedisBackend
 from celery.result import AsyncResult, ResultSet
 from pydantic_core import from_json
 from redis import Redis, RedisError
 
 from sluiceway.errors import JobFailed, JobNotFound
-from sluiceway.jobs.services import Services
 from sluiceway.jobs.watcher import WaitTimeout, Watch
 from sluiceway.redis import results
 from sluiceway.schemas import Json, Reply
 from sluiceway.store import finished, queries
+from sluiceway.tasks._compat.chords import ChordBackend
 
 Hook = Callable[..., object] | None
 
 
-class Backend(RedisBackend):  # type: ignore[misc]
-    @property
-    def services(self) -> Services:
-        services: Services = self.app.services.open()
-        return services
-
+class Backend(ChordBackend):
     @property
     def client(self) -> Redis:
         return self.services.redis.client
