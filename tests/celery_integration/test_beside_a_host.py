@@ -68,6 +68,7 @@ def run_python(code, environment=None):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("imports", [(OURS, THEIRS), (THEIRS, OURS)], ids=["we_first", "we_last"])
 def test_the_hosts_app_and_its_variables_stay_its_own(stack, imports):
     theirs = stack.redis_url.removesuffix("0") + "1"
@@ -94,6 +95,7 @@ def test_on_one_redis_each_app_sees_only_its_own_workers_and_tasks(stack):
         assert [name.startswith(prefix) for pong in pongs for name in pong] == [True]
 
 
+@pytest.mark.slow
 @pytest.mark.on_both_databases
 def test_under_a_forking_server(stack):
     stack.start()
@@ -127,9 +129,10 @@ def test_a_web_app_loads_neither_the_sdk_nor_alembic(entry_point):
     loaded = run_python(f"{entry_point}\nimport sys; print(*sys.modules)").split()
 
     assert "sqlalchemy" in loaded
-    assert not {"openai", "aiohttp", "alembic"} & set(loaded)
+    assert not {"openai", "aiohttp", "alembic", "jsonschema_rs"} & set(loaded)
 
 
+@pytest.mark.slow
 def test_celerys_own_command_starts_a_worker(stack):
     command = [sys.executable, "-m", "celery", "-A", "sluiceway.worker", "worker"]
 
@@ -142,6 +145,7 @@ def test_celerys_own_command_starts_a_worker(stack):
             worker.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("option", "advice"), [("--pool=solo", "threads pool"), ("--queues=celery", "our queues")]
 )

@@ -13,6 +13,8 @@ from tests.support.faults import HANG, stopped
 from tests.support.host import QUEUE, Host, host_app, note
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.in_process
+
 
 @pytest.fixture
 def send(stack):
@@ -55,15 +57,17 @@ def test_a_job_that_ends_while_it_waits_makes_no_call_and_its_errback_runs(stack
     host = Host(stack)
     stack.start()
     revoked = generate.apply_async(["Hi"], countdown=600, link_error=note("revoked"))
-    expired = generate.apply_async(["Hi"], countdown=600, expires=0.5, link_error=note("expired"))
+    expired = generate.apply_async(["Hi"], countdown=600, expires=60, link_error=note("expired"))
 
     revoked.revoke()
+    stack.advance(61)
 
     assert (kind_of(revoked), kind_of(expired)) == ("cancelled", "deadline")
     assert (host.wait_for("revoked"), host.wait_for("expired")) == ([revoked.id], [expired.id])
     assert stack.sim.totals.calls == 0
 
 
+@pytest.mark.real_workers
 def test_a_revoke_broadcast_to_the_workers_cancels_too(stack):
     stack.start()
     result = generate.apply_async(["Hi"], countdown=600)
@@ -112,6 +116,8 @@ def test_a_wait_that_times_out_leaves_the_job(stack):
     assert stack.client.job(result.id).status() == "queued"
 
 
+@pytest.mark.slow
+@pytest.mark.real_workers
 def test_callbacks_that_could_not_be_sent_go_when_redis_is_back(stack, redis_server):
     stack.sim.script(Answer(delay=1))
     stack.start(worker={"lease": 2})
@@ -127,15 +133,19 @@ def test_callbacks_that_could_not_be_sent_go_when_redis_is_back(stack, redis_ser
 
 
 def test_a_callback_that_can_never_be_sent_is_given_up(stack):
-    stack.start(worker={"lease": 1})
+    stack.start()
     broken = app.signature("host.note", queue=QUEUE, serializer="no such thing")
 
     result = generate.apply_async(["Hi"], link=broken)
 
     wait_until(lambda: f"Gave up on the callbacks of {result.id}" in stack.logs, 60)
+    wait_until(lambda: stack.sql("SELECT 1 FROM sluiceway_jobs WHERE canvas IS NULL"))
+    assert stack.sql("SELECT 1 FROM sluiceway_jobs WHERE deaths > 0") == []
     assert result.get(timeout=30)["job_id"] == result.id
 
 
+@pytest.mark.slow
+@pytest.mark.real_workers
 def test_send_task_keeps_its_countdown_and_expiry_in_the_row(stack, send):
     stack.start()
     began = time.time()
@@ -150,6 +160,7 @@ def test_send_task_keeps_its_countdown_and_expiry_in_the_row(stack, send):
     assert [each.arrived_at > began + 1.95 for each in stack.sim.requests] == [True]
 
 
+@pytest.mark.real_workers
 def test_send_task_with_a_known_key_gives_the_earlier_jobs_outcome(stack, send):
     stack.sim.script(Answer(delay=1.5))
     first = stack.start().submit("Hi", key="k")
@@ -162,6 +173,7 @@ def test_send_task_with_a_known_key_gives_the_earlier_jobs_outcome(stack, send):
     assert stack.sim.totals.calls == len(stack.client.jobs()) == 1
 
 
+@pytest.mark.real_workers
 def test_send_task_with_a_known_key_shares_a_failure_too(stack, send):
     stack.sim.script(HANG)
     first = stack.start().submit("Hi", key="k")

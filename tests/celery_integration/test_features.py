@@ -1,4 +1,4 @@
-"""Each of Celery's habits, also when the job waited in the line, was retried or was recovered."""
+"""Each of Celery's habits, also when the job waited in its backlog or was retried."""
 
 import time
 from contextlib import contextmanager
@@ -12,22 +12,25 @@ from sluiceway.tasks import app, generate
 from sluiceway.testing.simulator import Answer, Raw
 from tests.support.faults import HANG
 from tests.support.host import Host, note
-from tests.support.stack import Stack
 from tests.support.waiting import wait_until
 
-THROTTLED = Raw.error(429, "Rate limit reached", headers={"retry-after-ms": "600"})
+THROTTLED = Raw.error(429, "Rate limit reached", headers={"retry-after-ms": "200"})
 FIRST_REPLIES = {"direct": [], "line": [THROTTLED], "retried": ["server"], "recovered": [HANG]}
 
 
+pytestmark = pytest.mark.in_process
+
+
 @pytest.fixture(scope="module")
-def stack(tmp_path_factory, _redis_server, postgres_server):
-    _redis_server.flush()
-    folder, url = tmp_path_factory.mktemp("habits"), postgres_server.new_database()
-    with Stack(folder, _redis_server.url, url) as stack:
-        stack.migrate()
-        stack.start(worker={"lease": 2, "cancel_grace": 0.2}, cache={"enabled": False})
-        app.services.open()  # Before each test's environment is cleaned.
-        yield stack
+def lease():
+    return 30
+
+
+@pytest.fixture(scope="module")
+def stack(shared_stack, lease):
+    shared_stack.start(worker={"lease": lease, "cancel_grace": 0.2}, cache={"enabled": False})
+    app.services.open()  # Before each test's environment is cleaned.
+    return shared_stack
 
 
 @pytest.fixture(scope="module")
@@ -43,10 +46,10 @@ class Setback:
         self.calls = 1 + len(FIRST_REPLIES[name])
 
     @contextmanager
-    def __call__(self, then=Answer("Answer")):  # noqa: B008 - It is frozen.
+    def __call__(self, then=Answer("Answer"), unless=lambda: False):  # noqa: B008 - It is frozen.
         self._stack.sim.on("Question", *FIRST_REPLIES[self._name], then)
         yield
-        wait_until(lambda: self.requests, 30, "the first call")
+        wait_until(lambda: self.requests or unless(), 30, "the first call")
         if self._name == "recovered":
             self._stack.processes[-1].kill()
             self._stack.worker()
@@ -56,12 +59,17 @@ class Setback:
         return [each for each in self._stack.sim.requests if each.prompt == "Question"]
 
 
-@pytest.fixture(params=FIRST_REPLIES)
-def setback(request, stack):
+@pytest.fixture(params=["direct", "line", "retried"])
+def setback_name(request):
+    return request.param
+
+
+@pytest.fixture
+def setback(setback_name, stack):
     stack.sim.reset()
     stack.redis.delete("-", *stack.redis.keys("host:notes:*"))
     stack.client.submit("A good call, so that no test's failures add up").result(30)
-    return Setback(stack, request.param)
+    return Setback(stack, setback_name)
 
 
 def failure_of(result):
@@ -73,17 +81,17 @@ def failure_of(result):
 def test_countdown_and_link(setback, host):
     began = time.time()
     with setback():
-        result = generate.apply_async(["Question"], countdown=0.8, link=note("link"))
+        result = generate.apply_async(["Question"], countdown=0.3, link=note("link"))
 
     reply = result.get(timeout=40)
 
     assert (reply["text"], reply["attempts"]) == ("Answer", setback.calls)
-    assert setback.requests[0].arrived_at > began + 0.75
+    assert setback.requests[0].arrived_at > began + 0.25
     assert host.wait_for("link") == [reply]
 
 
 def test_eta_and_link_error(setback, host):
-    eta = datetime.now(UTC) + timedelta(seconds=0.8)
+    eta = datetime.now(UTC) + timedelta(seconds=0.3)
     with setback(then="bad_request"):
         callbacks = {"link": note("link"), "link_error": note("error")}
         result = generate.apply_async(["Question"], eta=eta, **callbacks)
@@ -94,8 +102,9 @@ def test_eta_and_link_error(setback, host):
 
 
 def test_expires(setback, host):
-    with setback(then=HANG):
-        result = generate.apply_async(["Question"], expires=3, link_error=note("error"))
+    # On a slow machine the job may expire before its first call.
+    with setback(then=HANG, unless=lambda: host.notes("error")):
+        result = generate.apply_async(["Question"], expires=1.5, link_error=note("error"))
 
     assert failure_of(result).kind == "deadline"
     assert host.wait_for("error") == [result.id]

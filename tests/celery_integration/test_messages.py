@@ -51,13 +51,14 @@ def test_a_message_holds_no_text(stack):
     assert b"secret" not in stack.redis.lindex(QUEUE, 0)
 
 
+@pytest.mark.in_process
 @pytest.mark.on_both_databases
 def test_duplicates_before_during_and_after_the_call_change_nothing(stack):
     stack.sim.script(Answer(delay=1))
     job = stack.client.submit("Hello", cache=False)
     message = stack.redis.lindex(QUEUE, 0)
     stack.redis.lpush(QUEUE, *[message] * 10)
-    stack.worker("--concurrency", 3)
+    stack.worker(concurrency=3)
 
     wait_until(lambda: stack.sim.requests)
     stack.redis.lpush(QUEUE, *[message] * 10)
@@ -82,6 +83,7 @@ def test_foreign_and_broken_messages_are_dropped_and_cost_no_slot(stack):
     assert (worker.stop(), stack.redis.llen(QUEUE)) == (0, 0)
 
 
+@pytest.mark.slow
 def test_a_busy_worker_takes_many_messages_at_once_and_drops_only_the_broken(stack):
     stack.sim.configure(latency=1)
     worker = stack.worker("--concurrency", 200)

@@ -140,6 +140,7 @@ for fields in requests:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS and /proc")
 def test_oversized_requests_are_refused_within_caps_on_memory_and_cpu(stack):
     loop = "{% for a in range(99999) %}{% for b in range(99999) %}" + "x" * 1000

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from celery import Task, exceptions
@@ -119,7 +120,7 @@ class Generate(Task):  # type: ignore[misc]
         if self.runner is None or self.request.called_directly:
             raise InvalidRequest("Use .delay(...): only a Sluiceway worker runs this task")
         context = self.request
-        context.has_row, context.lease = False, None
+        context.has_row, context.acknowledge = False, None
         job_id = (context.headers or {}).get(FOLLOWS, context.id)
         if args or fields:
             job_id = self._store_from_message(self.runner, args, fields)
@@ -134,7 +135,8 @@ class Generate(Task):  # type: ignore[misc]
 
         if isinstance(ran.outcome, Done | Failed):
             canvas.restore(context, ran.canvas)
-            context.lease = ran.lease
+            if ran.lease:
+                context.acknowledge = partial(self.runner.acknowledge, job_id, ran.lease)
             if ran.canvas:  # Celery sends the callbacks between here and `after_return`.
                 context.sending = ExitStack()
                 context.sending.enter_context(self.runner.observer.callbacks(job_id, ran.trace))
@@ -154,8 +156,8 @@ class Generate(Task):  # type: ignore[misc]
         if sending := getattr(self.request, "sending", None):
             sending.close()
         has_sent_callbacks = state == "SUCCESS" or isinstance(result, JobFailed)
-        if has_sent_callbacks and self.runner and (lease := getattr(self.request, "lease", None)):
-            self.runner.acknowledge(job_id, lease)
+        if has_sent_callbacks and (acknowledge := getattr(self.request, "acknowledge", None)):
+            acknowledge()
 
     def _new_job(self, args: Any, fields: Json, options: Json) -> NewJob:
         return canvas.new_job(args, fields, options, app.services.open())

@@ -1,5 +1,6 @@
 """Celery's Redis result backend, changed to read the job's row when Redis has no result."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -8,17 +9,22 @@ from typing import Any
 
 from celery import states
 from celery.result import AsyncResult, ResultSet
+from kombu.exceptions import EncodeError, SerializerNotInstalled
 from pydantic_core import from_json
 from redis import Redis, RedisError
 
-from sluiceway.errors import JobFailed, JobNotFound
+from sluiceway.errors import InvalidRequest, JobFailed, JobNotFound
 from sluiceway.jobs.watcher import WaitTimeout, Watch
 from sluiceway.redis import results
 from sluiceway.schemas import Json, Reply
 from sluiceway.store import finished, queries
 from sluiceway.tasks._compat.chords import ChordBackend
 
+log = logging.getLogger(__name__)
+
 Hook = Callable[..., object] | None
+# What Celery raises for a signature that it cannot build or encode. No outage raises these.
+MALFORMED_CALLBACK = (EncodeError, SerializerNotInstalled, InvalidRequest, KeyError, TypeError)
 
 
 class Backend(ChordBackend):
@@ -45,9 +51,15 @@ class Backend(ChordBackend):
     def mark_as_failure(
         self, task_id: str, exc: BaseException, *args: Any, request: Any = None, **more: Any
     ) -> None:
-        # Any other error is ours or Redis's, and not the job's outcome: the job will come again.
+        """Record a job's failure. Any other error is not its outcome, and the job will come again.
+
+        So callbacks are sent again for as long as it takes, unless they can never be sent.
+        """
         if isinstance(exc, JobFailed) or not _is_a_job(request):
             super().mark_as_failure(task_id, exc, *args, request=request, **more)
+        elif isinstance(exc, MALFORMED_CALLBACK) and request.acknowledge:
+            log.error("Gave up on the callbacks of %s, which can never be sent", task_id)
+            request.acknowledge()
 
     # Reading. The stock way subscribes at every publish, and waits for Redis alone.
 
