@@ -295,13 +295,16 @@ def test_a_bad_template_is_refused_and_says_why(stack, prompts):
         "{% include self_name %}": "recursion",
         "{{ 1 // 0 }}": "by zero",
         "{{ '{missing}'.format() }}": "missing",
+        "{{ photo }}": "prints bytes",
+        "{{ [{'a': photo}] }}": "prints bytes",
         "{# nothing #}": "is empty",
     }
     for number, (source, reason) in enumerate(sources.items()):
         (prompts / (name := f"{number}.j2")).write_text(source)
         with pytest.raises(InvalidRequest, match=reason):
             stack.client.submit(
-                template=name, variables={"name": "x", "items": [], "self_name": name}
+                template=name,
+                variables={"name": "x", "photo": b"\xff", "items": [], "self_name": name},
             )
     for name in ("../../secret", "../secret", str(secret), "override", "", "a\0b", "x" * 999):
         with pytest.raises(InvalidRequest, match="template"):

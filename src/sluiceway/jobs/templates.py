@@ -43,7 +43,9 @@ class Templates:
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
         loader = FunctionLoader(self._load)
-        return ImmutableSandboxedEnvironment(loader=loader, undefined=StrictUndefined)
+        return ImmutableSandboxedEnvironment(
+            loader=loader, undefined=StrictUndefined, finalize=_refuse_bytes
+        )
 
     def _load(self, name: str) -> tuple[str, str, Any]:
         path = self._find(name)
@@ -88,3 +90,13 @@ class Templates:
             ValueError,
         ) as error:
             raise InvalidRequest(f"template {name!r}: {error}") from None
+
+
+def _refuse_bytes(value: Any) -> Any:
+    """Check a value that a template prints. Bytes would be sent, and paid for, as `b'\\xff...'`."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        raise TypeError("it prints bytes. Decode them, or send a file as a part of `messages`.")
+    if isinstance(value, Mapping | list | tuple):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            _refuse_bytes(each)
+    return value
