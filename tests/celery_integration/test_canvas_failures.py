@@ -78,6 +78,7 @@ def test_a_revoke_broadcast_to_the_workers_cancels_too(stack):
     assert kind_of(result) == "cancelled"
 
 
+@pytest.mark.real_workers
 def test_a_failed_step_fails_what_depends_on_it(stack):
     stack.sim.on("Bad", "bad_request")
     stack.start()

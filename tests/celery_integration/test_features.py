@@ -12,25 +12,30 @@ from sluiceway.tasks import app, generate
 from sluiceway.testing.simulator import Answer, Raw
 from tests.support.faults import HANG
 from tests.support.host import Host, note
+from tests.support.in_process import InProcessStack
 from tests.support.waiting import wait_until
 
 THROTTLED = Raw.error(429, "Rate limit reached", headers={"retry-after-ms": "200"})
 FIRST_REPLIES = {"direct": [], "line": [THROTTLED], "retried": ["server"], "recovered": [HANG]}
 
 
-pytestmark = pytest.mark.in_process
+@pytest.fixture(scope="module")
+def stack_kind():
+    """The class of the stack, and its workers' lease."""
+    return InProcessStack, 30
 
 
 @pytest.fixture(scope="module")
-def lease():
-    return 30
-
-
-@pytest.fixture(scope="module")
-def stack(shared_stack, lease):
-    shared_stack.start(worker={"lease": lease, "cancel_grace": 0.2}, cache={"enabled": False})
-    app.services.open()  # Before each test's environment is cleaned.
-    return shared_stack
+def stack(stack_kind, tmp_path_factory, _redis_server, postgres_server):
+    """Not `shared_stack`: Celery goes on publishing to the first Redis that this process used."""
+    stack_class, lease = stack_kind
+    _redis_server.flush()
+    folder, url = tmp_path_factory.mktemp("habits"), postgres_server.new_database()
+    with stack_class(folder, _redis_server.url, url) as stack:
+        stack.migrate()
+        stack.start(worker={"lease": lease, "cancel_grace": 0.2}, cache={"enabled": False})
+        app.services.open()  # Before each test's environment is cleaned.
+        yield stack
 
 
 @pytest.fixture(scope="module")

@@ -3,13 +3,14 @@
 import pytest
 
 from tests.celery_integration.test_features import *  # noqa: F403
+from tests.support.stack import Stack
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def lease():
-    return 2
+def stack_kind():
+    return Stack, 2
 
 
 @pytest.fixture
