@@ -20,8 +20,10 @@ def add(db: Database, chord_id: str, header: str) -> None:
 
 def header_of(db: Database, chord_id: str) -> str | None:
     """The recorded header. None for a chord that has ended, or that another app started."""
+    query = select(chords.c.header).where(chords.c.id == chord_id)
     with db.transaction(read_only=True) as connection:
-        return connection.scalar(select(chords.c.header).where(chords.c.id == chord_id))
+        header: str | None = connection.scalar(query)
+    return header
 
 
 def remove(db: Database, chord_id: str) -> None:
