@@ -221,9 +221,8 @@ def test_jobs_sit_out_an_outage_unless_they_are_urgent_and_have_a_fallback(stack
 
 def test_the_wait_for_a_provider_ends_at_max_outage(stack):
     job = open_the_breaker(stack, max_outage=10).submit("Hello", priority="low", fallback="later")
-    wait_until(lambda: (waiting := job.info().waiting) and waiting.reason == "outage")
 
-    stack.advance(10)
+    stack.advance_until(lambda: job.info().finished_at, step=2)
 
     assert (job.result(20).cause, job.attempts()) == ("server", [])
     assert (job.info().finished_at - job.info().created_at).total_seconds() >= 10

@@ -45,7 +45,8 @@ def test_tokens_are_shared_by_weight_whatever_the_jobs_sizes(stack):
     wait_until(lambda: count(stack, "state = 'waiting'") == 630)
 
     sluiceway("resume", "main")
-    stack.advance_until(lambda: callers(stack.sim).count("large") >= 8, step=0.5)
+    # At this rate some job is always under way, so `advance_until` would never take a step.
+    wait_until(lambda: callers(stack.sim).count("large") >= 8 or stack.advance(0.5), 60)
 
     order = callers(stack.sim)
     large = [index for index, name in enumerate(order) if name == "large"]

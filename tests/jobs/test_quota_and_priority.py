@@ -79,16 +79,14 @@ def test_three_workers_share_one_token_bucket(stack):
     client = stack.start(PENNY | {"tpm": 2000})  # A job takes 30 s of it.
     stack.worker()
     stack.worker()
-    began, jobs = stack.now(), submit(client, 100)
+    submit_many(client, 100)
 
-    for calls in range(1, 8):
-        wait_until(lambda calls=calls: count(stack, "state = 'succeeded'") >= calls)
-        wait_until(lambda: not count(stack, "state IN ('queued', 'running')"))
-        assert stack.sim.totals.calls <= 1 + (stack.now() - began + 5) / 30
-        waiting = jobs[-1].info().waiting
-        stack.advance(30)
+    stack.advance_until(lambda: count(stack, "state = 'succeeded'") >= 7, step=10)
 
+    first, *_, seventh = sorted(map(started_at, client.jobs(state="succeeded")))[:7]
+    assert 4 * 30 < seventh - first < 12 * 30  # One in 30 s, and not three.
     assert count(stack, "state = 'failed'") == 0
+    waiting = client.jobs()[0].info().waiting
     assert waiting.reason == "tpm" and "main" in waiting.message
     assert 70 < waiting.ahead < waiting.seconds / 30 < 110
 
@@ -99,12 +97,11 @@ def test_a_request_over_the_bucket_goes_and_one_over_the_limit_fails(stack):
     first = client.submit("A", max_tokens=5000)
     first.result(20)
     second = client.submit("B", max_tokens=7000)
-    wait_until(lambda: second.status() == "waiting")
 
-    stack.advance(50)
+    stack.advance_until(lambda: second.info().finished_at, step=5)
 
     assert failure_of(second).kind == "too_large"
-    assert started_at(second) - started_at(first) > 30
+    assert 30 < started_at(second) - started_at(first) < 100
 
 
 def test_jobs_past_their_deadline_fail_and_use_no_quota(stack):

@@ -38,8 +38,20 @@ class InProcessStack(Stack):
         self.tick()
 
     def advance_until(self, condition, step):
-        """Skip `step` seconds at a time until the condition holds, and return its value."""
-        return wait_until(lambda: condition() or self.advance(step), 60, what=condition)
+        """Skip `step` seconds at a time until the condition holds, and return its value.
+
+        A step waits until no job is under way, so a slow machine does not make jobs look late.
+        """
+
+        def holds_or_step():
+            is_idle = self.is_idle()
+            return condition() or (is_idle and self.advance(step))
+
+        return wait_until(holds_or_step, 60, what=condition)
+
+    def is_idle(self):
+        """Whether every job has ended or is waiting."""
+        return not self.sql("SELECT 1 FROM sluiceway_jobs WHERE state IN ('queued', 'running')")
 
     def tick(self):
         """Have each running worker make one pass of maintenance."""
