@@ -16,6 +16,8 @@ from tests.support.faults import HANG
 from tests.support.stack import KEY
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.in_process
+
 CHAT = "/v1/chat/completions"
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "weather", "description": "Today's weather.", "parameters": CITY}
@@ -136,7 +138,7 @@ def test_a_chat_stream_has_reasoning_text_usage_and_its_origin(api, sim):
 
 
 def test_text_arrives_while_the_provider_still_writes(api, sim):
-    sim.on("Slowly", Answer(text="one two three four five six", chunk_delay=0.3))
+    sim.on("Slowly", Answer(text="one " * 1000, chunk_delay=0.3))
     with api.sdk.chat.completions.create(**says("Slowly"), stream=True) as stream:
         next(chunk for chunk in stream if chunk.choices[0].delta.content)
         assert sent(sim, "Slowly")[0].ended_at is None
@@ -428,6 +430,7 @@ def test_a_tool_call_that_was_cut_off_is_a_200_that_says_so(api, scripted, model
     assert deltas_of(events, "function_call_arguments") == start
 
 
+@pytest.mark.slow
 def test_a_retry_in_mid_answer_ends_the_stream_and_splices_nothing(api, sim):
     broken = Answer(text="first " * 8, damage="cut", chunk_delay=0.2)
     sim.on("Splice", broken, Answer(text="second"), broken, Answer(text="second"))
@@ -526,6 +529,13 @@ def test_a_failed_background_response_says_why(api):
     assert failed.error.type == "insufficient_quota"
 
 
+def hang_up_on_another_job(api, stack, name):
+    connection = api.send(CHAT, says(name), headers={"X-Sluiceway-Entity": name})
+    (job,) = wait_until(lambda: stack.client.jobs(entity=name))
+    connection.close()
+    wait_until(lambda: job.status() == "cancelled")
+
+
 @pytest.mark.parametrize(
     ("path", "body", "headers", "state"),
     [
@@ -539,11 +549,16 @@ def test_hanging_up_cancels_a_job_that_could_not_be_found_again(
     api, shared_stack, path, body, headers, state
 ):
     prompt = body.get("input") or body["messages"][0]["content"]
-    shared_stack.sim.on(prompt, Answer(delay=2))
-    headers = headers | {"X-Sluiceway-Entity": prompt}
-    connection = api.send(f"/v1/{path}", {"model": "main"} | body, headers=headers)
-    wait_until(lambda: sent(shared_stack.sim, prompt))
-    connection.close()
+    shared_stack.sim.configure(held=True)
+    try:
+        asked = (f"/v1/{path}", {"model": "main"} | body)
+        connection = api.send(*asked, headers=headers | {"X-Sluiceway-Entity": prompt})
+        wait_until(lambda: sent(shared_stack.sim, prompt))
+        connection.close()
+        # The server has noticed this hang-up once it has cancelled the job of a later one.
+        hang_up_on_another_job(api, shared_stack, f"After {prompt}")
+    finally:
+        shared_stack.sim.configure(held=False)
     (job,) = shared_stack.client.jobs(entity=prompt)
     wait_until(lambda: job.info().finished_at)
     assert job.status() == state

@@ -11,13 +11,14 @@ import openai
 import psutil
 import pytest
 
-from sluiceway.testing.simulator import Answer
 from tests.support import ROOT
-from tests.support.api import Server, new_key, says
+from tests.support.api import Server, ServerThread, new_key, says
 from tests.support.faults import HANG
 from tests.support.operator import report, sluiceway
 from tests.support.relay import Relay
 from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.in_process
 
 CHAT = "/v1/chat/completions"
 
@@ -36,10 +37,17 @@ def close_stdin():
     sys.stdin = None
 
 
+def is_listening(server):
+    with suppress(ConnectionError), server.socket():
+        return True
+    return False
+
+
 def await_jobs(stack, count):
     wait_until(lambda: len(stack.client.jobs(limit=count)) == count, 60, f"{count} jobs")
 
 
+@pytest.mark.slow
 def test_a_key_is_shown_once_and_revoked_on_every_server(stack):
     made = report(
         "keys", "create", "--account", "acme", "--name", "shop", "--routes", "main, default"
@@ -52,18 +60,19 @@ def test_a_key_is_shown_once_and_revoked_on_every_server(stack):
     assert [status_with(servers[0], key) for key in (secret[:-1], made["id"], " ")] == [401] * 3
 
     assert report("keys", "revoke", made["id"])["state"] == "revoked"
-    wait_until(lambda: {status_with(server, secret) for server in servers} == {401}, 5)
+    wait_until(lambda: {status_with(server, secret) for server in servers} == {401})
     assert report("keys", "revoke", secret)["id"] == made["id"]
     assert secret not in stack.logs
 
 
 @pytest.mark.on_both_databases
 def test_a_key_expires(stack):
-    server = Server(stack)
+    server = ServerThread(stack)
     assert status_with(server, server.key) == 200
-    key = report("keys", "create", "--account", "acme", "--expires", "3s")["key"]
+    key = report("keys", "create", "--account", "acme", "--expires", "1h")["key"]
     assert status_with(server, key) == 200
-    wait_until(lambda: status_with(server, key) == 401)
+    stack.advance(3601)
+    assert status_with(server, key) == 401
     assert report("keys", "list")[-1]["state"] == "expired"
 
 
@@ -83,7 +92,7 @@ def test_a_bad_option_makes_no_key(stack):
 
 def test_slow_and_oversized_requests_are_refused(stack):
     stack.configure(server={"upload_timeout": 1})
-    server = Server(stack)
+    server = ServerThread(stack)
 
     def answer_to(*pieces):
         with server.socket() as connection, suppress(ConnectionError):
@@ -97,13 +106,14 @@ def test_slow_and_oversized_requests_are_refused(stack):
     assert answer_to(head_for(server, "Content-Length: 100", ""), b"{") == b"408"
     assert answer_to(head_for(server)) == b"408"
     assert answer_to(head_for(server), b"X-Long: " + b"x" * 64_000) == b"431"
+    assert answer_to(head_for(server, "X-Long: " + "x" * 64_000, "")) == b"431"
     assert answer_to() == b""
     assert stack.client.jobs() == [] and "Traceback" not in stack.logs
 
 
 def test_one_account_cannot_take_every_open_request_or_byte(stack):
     stack.configure(server={"max_requests": 4, "max_bytes": 100_000})
-    server, globex = Server(stack), new_key("globex")
+    server, globex = ServerThread(stack), new_key("globex")
     status, body = server.call(CHAT, says("x" * 50_000))
     assert (status, "50,000 bytes" in body["error"]["message"]) == (429, True)
 
@@ -121,7 +131,7 @@ def test_one_account_cannot_take_every_open_request_or_byte(stack):
 def test_the_vectors_that_a_request_awaits_count_as_its_bytes(stack):
     stack.sim.configure(dimensions=100)
     stack.configure({"api": "embeddings"}, server={"max_bytes": 100_000})
-    server, path = Server(stack), "/v1/embeddings"
+    server, path = ServerThread(stack), "/v1/embeddings"
 
     def texts(count, **more):
         return {"model": "main", "input": ["Hi"] * count, "encoding_format": "base64"} | more
@@ -137,6 +147,7 @@ def test_the_vectors_that_a_request_awaits_count_as_its_bytes(stack):
     assert stack.sim.totals.calls == 2
 
 
+@pytest.mark.slow
 def test_streams_wait_for_quota_with_comments_on_a_few_connections(stack):
     stack.sim.configure(rpm=3000)
     stack.configure({"rpm": 3000})
@@ -155,7 +166,7 @@ def test_streams_wait_for_quota_with_comments_on_a_few_connections(stack):
 
 def test_a_refused_request_does_not_fail_those_that_are_stored_with_it(stack):
     stack.start()
-    server = Server(stack)
+    server = ServerThread(stack)
 
     def ask(number):
         headers = {"Idempotency-Key": "shared"} if number % 4 == 0 else {}
@@ -167,6 +178,7 @@ def test_a_refused_request_does_not_fail_those_that_are_stored_with_it(stack):
     assert statuses.count(200) == stack.sim.totals.calls == len(stack.client.jobs()) == 31
 
 
+@pytest.mark.slow
 def test_with_sql_away_it_answers_503_and_then_recovers(stack):
     stack.start()
     link = stack.enter_context(Relay(stack.database_url))
@@ -201,20 +213,22 @@ def test_with_its_redis_away_a_request_is_still_answered(stack):
 
 
 def test_a_job_outlives_a_killed_server(stack):
-    stack.sim.script(Answer(delay=1))
+    stack.sim.configure(held=True)
     stack.start()
-    first, second = Server(stack), Server(stack)
+    first, second = Server(stack), ServerThread(stack)
     once = {"Idempotency-Key": "order-1"}
     first.send(CHAT, says("Hello"), headers=once)
     wait_until(lambda: stack.sim.requests)
     first.process.kill()
+    stack.sim.configure(held=False)
     completion = second.sdk.chat.completions.create(**says("Hello"), extra_headers=once)
     assert completion.choices[0].message.content == "Simulated answer to: Hello"
     assert stack.sim.totals.calls == 1
 
 
+@pytest.mark.slow
 def test_sigterm_lets_requests_finish_and_tells_those_that_cannot(stack):
-    stack.sim.on("Short", Answer(delay=1))
+    stack.sim.configure(held=True)
     stack.sim.on("Long", HANG)
     stack.start(server={"shutdown_grace": 4})
     server = Server(stack)
@@ -227,9 +241,9 @@ def test_sigterm_lets_requests_finish_and_tells_those_that_cannot(stack):
     wait_until(lambda: stack.sim.totals.calls == 3)
 
     server.process.signal(signal.SIGTERM)
+    wait_until(lambda: not is_listening(server))
+    stack.sim.configure(held=False)
     assert short.getresponse().status == 200
-    with pytest.raises(ConnectionError):
-        server.send("/healthz")
     assert long.getresponse().status == 503
     assert b"shutting_down" in durable.getresponse().read()
     assert server.process.wait(30) == 0
@@ -239,6 +253,7 @@ def test_sigterm_lets_requests_finish_and_tells_those_that_cannot(stack):
     assert "Traceback" not in server.process.log
 
 
+@pytest.mark.slow
 def test_the_procfiles_web_serves_from_several_processes_with_no_provider_key(stack):
     stack.start()
     unset = {"SLUICEWAY_PROVIDERS__MAIN__API_KEY": "${NOT_SET_HERE}"}

@@ -13,7 +13,7 @@ from sluiceway.openai_format.errors import ApiError
 from sluiceway.server import limits
 from sluiceway.server.limits import FREE_S, HUGE, REST, OpenRequests
 from sluiceway.testing.simulator import Answer
-from tests.support.api import Server, new_key, says
+from tests.support.api import ServerThread, new_key, says
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.in_process
@@ -39,13 +39,13 @@ def text_of(response):
 def server_with_a_long_answer(stack, **settings):
     stack.sim.on("Long", Answer(text=LONG))
     stack.start(server={"max_bytes": 10_000_000} | settings)
-    server = Server(stack)
+    server = ServerThread(stack)
     assert server.call(CHAT, says("Long"), headers=ONCE)[0] == 200
     wait_until(lambda: has_room(server))
     return server
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_unread_replies_count_against_their_account_and_none_is_lost(stack, stream):
     server = server_with_a_long_answer(stack)
     stack.sim.configure(held=True)
@@ -71,7 +71,7 @@ def test_a_reply_that_is_never_read_is_cut_off(stack):
 
 def test_a_waiting_request_counts_only_what_its_reply_repeats(stack):
     stack.configure(server={"max_bytes": 200_000})
-    server, text = Server(stack), "x" * 60_000
+    server, text = ServerThread(stack), "x" * 60_000
     for count in (1, 2, 3):
         server.send(CHAT, says(text))
         wait_until(lambda count=count: len(stack.client.jobs()) == count)

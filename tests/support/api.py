@@ -5,10 +5,14 @@ import re
 import socket
 from contextlib import closing
 from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
 import openai
 
 from sluiceway import Settings
+from sluiceway.jobs.services import Services
+from sluiceway.server import process
+from sluiceway.server.app import create_app
 from sluiceway.store import keys
 from sluiceway.store.database import Database
 from tests.support.waiting import wait_until
@@ -25,17 +29,22 @@ def says(text, **more):
 
 
 class Server:
+    """`sluiceway serve`, as a process."""
+
     def __init__(self, stack, *arguments, port=0, key=None, **environment):
         self._stack, self.key = stack, key or new_key()
-        self.process = process = stack.spawn("serve", "--port", port, *arguments, **environment)
+        self.url = f"{self._start('--port', port, *arguments, **environment)}/v1"
+        self.port = urlsplit(self.url).port
+        self.sdk = self.client()
+
+    def _start(self, *arguments, **environment):
+        self.process = started = self._stack.spawn("serve", *arguments, **environment)
 
         def announced():
-            assert process.exit_code is None, process.log
-            return re.search(r"Serving (http://127.0.0.1:(\d+)/v1)", process.log)
+            assert started.exit_code is None, started.log
+            return re.search(r"Serving (http://127.0.0.1:\d+)/v1", started.log)
 
-        found = wait_until(announced, 60, "a server")
-        self.url, self.port = found[1], int(found[2])
-        self.sdk = self.client()
+        return wait_until(announced, 60, "a server")[1]
 
     def client(self, key=None, **options):
         options = {"max_retries": 0, "timeout": 60} | options
@@ -59,3 +68,16 @@ class Server:
 
     def socket(self):
         return socket.create_connection(("127.0.0.1", self.port), timeout=30)
+
+
+class ServerThread(Server):
+    """The same app on a thread of the test's process, which starts at once and has its clock."""
+
+    def _start(self, *unused):
+        stack = self._stack
+        services = stack.enter_context(closing(Services(Settings())))
+        listener = stack.enter_context(process.listen("127.0.0.1", 0))
+        stack.enter_context(
+            process.serving(create_app(services), listener, services.settings.server)
+        )
+        return process.address(listener)

@@ -26,10 +26,10 @@ def fields(body: Json) -> Json:
     return {"texts": texts, "dimensions": params.pop("dimensions", None), "params": params}
 
 
-def vectors(reply: Reply, encoding_format: str | None) -> Json:
+def vectors(reply: Reply, encoding_format: str | None, lazily: bool = False) -> Json:
     """The reply's body. A text that the provider refused has no item in `data`.
 
-    `data` is an iterator, since all the vectors as lists of floats take eight times their bytes.
+    `lazily` makes `data` an iterator, since lists of floats take eight times the vectors' bytes.
     """
     rows = reply.embedding.rows() if reply.embedding else []
     as_base64 = encoding_format == "base64"
@@ -43,7 +43,12 @@ def vectors(reply: Reply, encoding_format: str | None) -> Json:
         if row
     )
     usage = {"prompt_tokens": reply.input_tokens, "total_tokens": reply.input_tokens}
-    return {"object": "list", "data": data, "model": reply.model, "usage": usage}
+    return {
+        "object": "list",
+        "data": data if lazily else list(data),
+        "model": reply.model,
+        "usage": usage,
+    }
 
 
 def failure(reply: Reply) -> JobFailed | None:

@@ -139,7 +139,7 @@ class Api:
 
 def _all_vectors(encoding_format: str | None, reply: Reply) -> Json:
     """If a text was refused, the error carries the others' vectors, which have been paid for."""
-    body = embeddings.vectors(reply, encoding_format)
+    body = embeddings.vectors(reply, encoding_format, lazily=True)
     if failure := embeddings.failure(reply):
         error = errors.of_failure(failure)
         error.param, error.beside = f"input.{min(reply.refusals())}", {"data": body["data"]}

@@ -21,6 +21,7 @@ from sluiceway.server import guards
 from sluiceway.server.answers import JsonReply, error_reply
 from sluiceway.server.api import Api
 from sluiceway.server.backend import Backend
+from sluiceway.server.connections import MAX_HEAD_BYTES, headers_too_large
 from sluiceway.server.intake import Caller
 from sluiceway.server.limits import OpenRequests, Share
 from sluiceway.store.keys import ApiKey
@@ -79,6 +80,9 @@ class RequestChecker:
         self._backend, self._open = backend, open_requests
 
     async def admit(self, request: Request, held: ExitStack) -> Caller:
+        # The connection stops only headers that are still arriving.
+        if sum(len(name) + len(value) for name, value in request.headers.raw) > MAX_HEAD_BYTES:
+            raise headers_too_large()
         key = await self._authenticate(request)
         share = held.enter_context(self._open.request(key.account))
         # Counted before it comes, or several large bodies could each be refused halfway.

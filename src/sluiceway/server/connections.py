@@ -13,6 +13,10 @@ MAX_HEAD_BYTES = 64_000
 SLOWEST_UPLOAD = 100_000  # Bytes a second.
 
 
+def headers_too_large() -> ApiError:
+    return ApiError(431, "headers_too_large", "The headers are over the limit of 64 KB.")
+
+
 class BoundedProtocol(HttpToolsProtocol):
     """Closes a connection that sends too slowly, has endless headers, or leaves a reply unread.
 
@@ -39,7 +43,7 @@ class BoundedProtocol(HttpToolsProtocol):
         self._received += len(data)
         super().data_received(data)
         if not self._is_in_body and self._received > MAX_HEAD_BYTES:
-            self._refuse(431, "headers_too_large", "The headers are over the limit of 64 KB.")
+            self._refuse(headers_too_large())
 
     def on_headers_complete(self) -> None:
         self._is_in_body = True
@@ -83,14 +87,14 @@ class BoundedProtocol(HttpToolsProtocol):
             message = (
                 f"The request took over {self._grace:g} s to arrive, at under 100 KB a second."
             )
-            self._refuse(408, "upload_too_slow", message)
+            self._refuse(ApiError(408, "upload_too_slow", message))
         else:
             self._socket.close()
 
-    def _refuse(self, status: int, code: str, message: str) -> None:
-        body = to_json(ApiError(status, code, message).body())
+    def _refuse(self, error: ApiError) -> None:
+        body = to_json(error.body())
         head = (
-            f"HTTP/1.1 {status} \r\ncontent-type: application/json\r\n"
+            f"HTTP/1.1 {error.status} \r\ncontent-type: application/json\r\n"
             f"content-length: {len(body)}\r\nconnection: close\r\n\r\n"
         )
         if not self._socket.is_closing():

@@ -20,6 +20,7 @@ from sluiceway.server.answers import Accepted
 from sluiceway.server.backend import Backend
 from sluiceway.server.limits import HUGE, SMALL, Share
 from sluiceway.server.signatures import Conversation
+from sluiceway.store import queries
 from sluiceway.store.keys import ApiKey
 
 VALUE_BYTES = 100  # What a value of JSON takes once it is parsed, besides its text.
@@ -81,9 +82,21 @@ class Intake:
                 (job_id,) = await share.run(partial(submit, self._services, [job]))
             else:
                 job_id = await self._backend.submit(job)
+        if job_id != job.id:
+            await self._count_earlier_reply(share, job_id)
         is_durable = asked.background or request.key is not None
         abandon = (lambda: None) if is_durable else partial(self._backend.abandon, job_id)
         return asked, Accepted(self._services, share, asked.conversation, job_id, abandon)
+
+    async def _count_earlier_reply(self, share: Share, job_id: str) -> None:
+        """Count the reply that a repeated `Idempotency-Key` may have at once, however large.
+
+        If the account has no room, the request is refused. Sending it again costs nothing.
+        """
+        async with share.turn(HUGE):  # Its size is not known yet.
+            share.take(0)
+            row = await share.run(partial(queries.one, self._services.db, job_id, "reply"))
+            share.add(len(row.reply or ""))
 
     def _translate(self, caller: Caller, to_fields: Callable[[Json], Json]) -> Asked:
         body = _parse(caller.body)
