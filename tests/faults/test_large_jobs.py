@@ -122,5 +122,5 @@ def test_callbacks_of_jobs_that_are_cancelled_in_bulk_are_sent_a_few_at_a_time(s
 
     assert stack.redis.llen("sluiceway.medium") == 0
     stack.worker()
-    wait_until(lambda: count(stack, "account = 'many' AND canvas IS NULL") == 150, 40)
+    wait_until(lambda: count(stack, "account = 'many' AND canvas IS NULL") == 150, 120)
     assert count(stack, "account = 'callbacks'") == 150

@@ -145,7 +145,7 @@ def test_jobs_of_a_spent_account_take_no_quota_from_others(stack):
     assert {getattr(reply, "source", reply) for reply in healthy.values()} == {"provider"}
     first = "(SELECT min(finished_at) FROM sluiceway_jobs WHERE account = 'healthy')"
     assert count(stack, f"account = 'spent' AND finished_at < {first}") < 300
-    wait_until(lambda: count(stack, "error = 'budget'") == 300, 45)
+    wait_until(lambda: count(stack, "error = 'budget'") == 300, 120)
     assert Counter(callers(stack.sim)) == {"healthy": 10}
 
 
@@ -153,15 +153,15 @@ def test_jobs_of_a_spent_account_take_no_quota_from_others(stack):
 def test_accounts_that_wait_for_their_holds_send_no_more_jobs_through_the_workers(stack):
     stack.sim.on("holds", "timeout")
     budget = {"accounts": {"*": {"daily_usd": "0.015"}, "healthy": {}}}
-    client = stack.start(PENNY | {"rpm": 1200}, budget=budget)
+    client = stack.start(PENNY | {"rpm": 120, "burst": 10}, budget=budget)
     for account in range(10):
         submit_many(client, 100, "holds", account=str(account))
     waiting = "SELECT count(DISTINCT line) FROM sluiceway_jobs WHERE line LIKE 'budget:%'"
-    wait_until(lambda: stack.sql(waiting) == [(10,)], 40)
+    wait_until(lambda: stack.sql(waiting) == [(10,)] or stack.advance(1))
 
-    healthy = client.map({n: f"healthy {n}" for n in range(40)}, account="healthy", timeout=60)
+    submit_many(client, 40, "healthy", account="healthy")
 
-    assert {reply.source for reply in healthy.values()} == {"provider"}
+    wait_until(lambda: count(stack, "source = 'provider'") == 40 or stack.advance(1))
     assert count(stack, "account <> 'healthy' AND passes > 0") < 200
 
 

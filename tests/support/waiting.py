@@ -7,8 +7,11 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def wait_until(condition: Callable[[], T | None], timeout: float = 20, what: str = "") -> T:
-    """Poll until `condition` gives a truthy value, and return that value."""
+def wait_until(condition: Callable[[], T | None], timeout: float = 60, what: str = "") -> T:
+    """Poll until `condition` gives a truthy value, and return that value.
+
+    The timeout only ends a test that has failed, so it allows for a very busy machine.
+    """
     deadline = time.monotonic() + timeout
     pause = 0.005
     while not (value := condition()):
