@@ -36,7 +36,7 @@ def test_why_does_this_job_wait(stack):
     assert (shown["waiting"]["reason"], shown["waiting"]["ahead"]) == ("rpm", 1)
     assert 600 < shown["waiting"]["seconds"] <= 1200
     text = sluiceway("show", second.id).stdout
-    assert "waiting for the requests a minute of main. It is behind 1 job. About" in text
+    assert "waiting for the request quota of main. It is behind 1 job. About" in text
     assert '{"ticket": 7}' in sluiceway("show", first.id).stdout
 
     status = wait_until(lambda: (found := report("status"))["workers"] and found)
