@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from sluiceway import InvalidRequest, Reply
+from sluiceway import InvalidRequest, Reply, Settings
 from sluiceway.jobs.requests import build_request
 from sluiceway.jobs.templates import Templates
 from sluiceway.openai_format import chat, responses
@@ -131,6 +131,18 @@ def test_an_image_is_inline_or_on_a_public_host():
     for url in ("file:///a.png", "/a.png", *(f"http://{host}/a" for host in (*hosts, *names))):
         with pytest.raises(InvalidRequest, match="public host"):
             image(url)
+
+
+def test_a_model_server_in_a_private_network_is_given_no_address_to_fetch():
+    def check(url, base_url):  # Only checked: nothing is sent anywhere.
+        provider = {"kind": "compatible", "model": "m", "base_url": base_url}
+        request = accepted(chat, part(type="image_url", image_url={"url": url}))
+        guards.check_images(request, Settings(providers={"main": provider}))
+
+    check("https://example.com/a.png", "https://models.example.com/v1")
+    check("data:image/png;base64,AA==", "http://127.0.0.1:1/v1")
+    with pytest.raises(InvalidRequest, match="only as a data: URL"):
+        check("https://example.com/a.png", "http://127.0.0.1:1/v1")
 
 
 def test_a_responses_request_becomes_the_same_request_in_chat_form():

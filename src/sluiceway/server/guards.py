@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 import durationpy
 
 from sluiceway.config import Settings
+from sluiceway.config.sections import ProviderSettings
 from sluiceway.errors import InvalidRequest
 from sluiceway.openai_format.common import a_list, an_object, providers_named, reasoning_params
 from sluiceway.openai_format.errors import ApiError
@@ -138,12 +139,25 @@ def checked_embedding(fields: Json) -> Json:
 
 def check_cap(request: Request, settings: Settings) -> None:
     """The quota is charged the whole cap, so a huge one would make every account wait it off."""
-    providers = [
-        settings.providers[n] for pool in settings.route(request.route) or () for n in pool
-    ]
-    limit = min([MAX_CAP, *(each.tpm for each in providers if each.tpm)])
+    limit = min([MAX_CAP, *(each.tpm for each in _providers(request, settings) if each.tpm)])
     if (request.max_tokens or 0) > limit:
         raise InvalidRequest(f"max_tokens: over the limit of {limit:,.0f} for this model")
+
+
+def check_images(request: Request, settings: Settings) -> None:
+    """Let no model server in a private network fetch an image: any name can point back into it."""
+    providers = _providers(request, settings)
+    if all(each.kind == "offline" or _is_public(each.url) for each in providers):
+        return
+    for name, message in _each("messages", request.messages):
+        for part in message["content"] if isinstance(message["content"], list) else ():
+            if not part.get("image_url", {}).get("url", "data:").startswith("data:"):
+                raise InvalidRequest(f"{name}: this model takes an image only as a data: URL")
+
+
+def _providers(request: Request, settings: Settings) -> list[ProviderSettings]:
+    pools = settings.route(request.route) or ()
+    return [settings.providers[name] for pool in pools for name in pool]
 
 
 def _check_tool_choice(choice: Any) -> None:

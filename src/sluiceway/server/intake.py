@@ -121,6 +121,7 @@ class Intake:
         request = build_request(fields, self._services.templates)
         check_route(request, self._services.settings)
         guards.check_cap(request, self._services.settings)
+        guards.check_images(request, self._services.settings)
         # Vectors are far larger than their texts, and once they are paid for they must be sent.
         numbers = request.dimensions or self.dimensions.get(request.route, ASSUMED_DIMENSIONS)
         vectors = len(request.texts) * numbers * NUMBER_BYTES
