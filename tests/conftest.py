@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 from hypothesis import settings
 
-from sluiceway.store.database import Database
+from sluiceway.sql.database import Database
 from tests.support.forks import start_fork_server
 from tests.support.in_process import InProcessStack
 from tests.support.servers import PostgresServer, RedisServer

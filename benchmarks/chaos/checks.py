@@ -46,7 +46,11 @@ def one_outcome_each(seen: Evidence) -> Iterator[str]:
 def no_needless_failure(seen: Evidence) -> Iterator[str]:
     for job in seen.jobs.values():
         is_over_budget = job.error == "budget" and job.account == CAPPED
-        if job.error and not is_over_budget and not (job.error == "worker_lost" and job.deaths > 2):
+        if (
+            job.error
+            and not is_over_budget
+            and not (job.error == "worker_lost" and job.crashes > 2)
+        ):
             yield f"{job.id} failed as {job.error}: {job.error_message}"
 
 

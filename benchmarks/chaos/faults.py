@@ -13,8 +13,8 @@ import psycopg
 from benchmarks.chaos.system import System, Worker
 from benchmarks.chaos.traffic import TIMEOUT_S, LiveJobs
 from sluiceway import JobFailed
-from sluiceway.policy.backlog import Message
-from sluiceway.redis import queues
+from sluiceway.queue import broker
+from sluiceway.queue.backlog import Message
 from sluiceway.redis.client import RedisClient
 from sluiceway.testing.simulator import Answer
 from tests.support.faults import frozen, stopped
@@ -87,7 +87,7 @@ class Faults:
         newest = "SELECT id, priority FROM sluiceway_jobs ORDER BY created_at DESC LIMIT 120"
         messages = [Message(*job, time.time()) for job in self._system.sql(newest)]
         with closing(RedisClient.from_url(self._system.redis_url)) as redis:
-            queues.publish(redis, messages * 2)
+            broker.publish(redis, messages * 2)
 
     def oversized(self) -> None:
         """A request just under the size limit, while each link to SQL carries 4 MB a second."""

@@ -3,9 +3,8 @@
 from sqlalchemy import update
 
 from sluiceway.models import jobs
-from sluiceway.redis import workers
-from sluiceway.store import transitions
-from sluiceway.store.ledger import Reservation
+from sluiceway.money.ledger import Reservation
+from sluiceway.queue import roster, transitions
 from sluiceway.worker.writer import Writer
 
 
@@ -22,7 +21,7 @@ def no_fencing() -> None:
         .where(jobs.c.id == given.c.id)
         .values({name: given.c[name] for name in transitions._CHANGED})
         .values(lease=None, released_at=None)
-        .returning(jobs.c.id, jobs.c.passes)
+        .returning(jobs.c.id, jobs.c.executions)
     )
     transitions._STORE = unfenced
 
@@ -53,8 +52,8 @@ def no_write_before_call() -> None:
 
 def no_new_leader() -> None:
     """The first leader keeps its roles, whether or not it can do the work."""
-    workers.LEADER_MS = 3_600_000
-    workers.resign = lambda *arguments: None
+    roster.LEADER_MS = 3_600_000
+    roster.resign = lambda *arguments: None
 
 
 SABOTAGES = {

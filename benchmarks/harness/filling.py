@@ -5,7 +5,7 @@ from itertools import product
 from sqlalchemy import Table
 
 from sluiceway.models import attempts, jobs
-from sluiceway.policy.budgets import OVERALL, TOTAL
+from sluiceway.money.budgets import OVERALL, TOTAL
 
 from .system import System
 

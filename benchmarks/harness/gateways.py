@@ -13,8 +13,8 @@ from typing import Any
 
 import aiohttp
 
-from sluiceway.store import keys
-from sluiceway.store.database import Database
+from sluiceway.features.accounts import keys
+from sluiceway.sql.database import Database
 from sluiceway.testing.simulator import SimulatorProcess
 from tests.support.environments import environment
 from tests.support.operator import fetch, free_port

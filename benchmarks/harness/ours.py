@@ -11,9 +11,9 @@ from unittest import mock
 from celery.result import AsyncResult
 
 from sluiceway import Client, Settings
-from sluiceway.jobs.requests import build_request
-from sluiceway.jobs.services import PerProcess, Services
-from sluiceway.jobs.submit import NewJob, submit
+from sluiceway.queue.services import PerProcess, Services
+from sluiceway.queue.submit import NewJob, submit
+from sluiceway.requests.build import build_request
 from sluiceway.tasks import app, generate
 from sluiceway.testing.simulator import SimulatorProcess
 

@@ -15,6 +15,7 @@ from . import (
     money,
     order,
     quota,
+    refusals,
     scale,
     store,
     tenants,
@@ -31,7 +32,7 @@ TIMED = (
     *(tenants.slots, tenants.shares, tenants.neighbours, tenants.large_jobs),
     *(growth.steady_size, growth.migration, history.upkeep),
     *(apps.apps, files.dry_run, files.local_start, history.history, scale.scale, store.store),
-    dashboard.dashboard,
+    *(dashboard.dashboard, refusals.refusals),
     *(batches.batch_price, batches.batch_deadline, batches.batch_budget),
 )
 UNTIMED = (

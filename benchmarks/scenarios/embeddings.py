@@ -13,7 +13,7 @@ from benchmarks.harness.ours import Sluiceway, embedder_at
 from benchmarks.harness.scoring import OURS, Row, Target
 from benchmarks.harness.system import prompts
 from benchmarks.scenarios.quota import share_used
-from sluiceway.jobs.embedding import TEXTS_PER_JOB
+from sluiceway.features.embeddings import TEXTS_PER_JOB
 from sluiceway.schemas import unpack
 
 BARE = "bare loop"

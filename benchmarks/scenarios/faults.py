@@ -12,9 +12,9 @@ from benchmarks.harness.meters import paced
 from benchmarks.harness.ours import Sluiceway, provider_at
 from benchmarks.harness.scoring import OURS, Row, Target
 from benchmarks.harness.system import AMPLE_RPM, billed_usd, prompts
-from sluiceway.policy.money import to_usd
-from sluiceway.store.texts import restore
+from sluiceway.money.texts import restore
 from sluiceway.testing.simulator import PRESETS, Record, SimulatorProcess
+from sluiceway.units import to_usd
 
 FAULTS = [name for name in PRESETS if name != "ok"]
 # Each of these closes a provider for 30 s, or sends 64 MB, so each is played just once.

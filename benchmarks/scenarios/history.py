@@ -10,11 +10,12 @@ from benchmarks.harness.meters import seconds_of
 from benchmarks.harness.ours import Sluiceway
 from benchmarks.harness.scoring import OURS, Row, Target
 from benchmarks.harness.system import AMPLE_RPM, prompts
-from sluiceway.jobs import control
-from sluiceway.observability.reading import read
-from sluiceway.policy.budgets import day_of
-from sluiceway.store import periods
-from sluiceway.store.queries import JobFilter
+from sluiceway.features.retention import erasure
+from sluiceway.money import reconciling
+from sluiceway.monitoring.reading import read
+from sluiceway.queue import actions
+from sluiceway.queue.queries import JobFilter
+from sluiceway.units import day_of
 
 EMPTY, YOUNG = "empty tables", "a tenth of the history"
 
@@ -72,13 +73,13 @@ def _routine_work(system: Sluiceway) -> dict[str, Callable[[], object]]:
     services, client, busy = system.services, system.client, "account-7"
     day, since = day_of(time.time(), "UTC"), datetime.now(UTC) - timedelta(days=3)
     return {
-        "Beat's hourly pruning": lambda: list(control.prune(services)),
-        "Beat's check of the budgets": lambda: periods.reconcile(services.db, day),
+        "Beat's hourly pruning": lambda: list(erasure.prune(services)),
+        "Beat's check of the budgets": lambda: reconciling.reconcile(services.db, day),
         "What `status` reads": lambda: read(services),
         "An account's newest jobs": lambda: client.jobs(account=busy),
         "Its failed jobs": lambda: client.jobs(account=busy, state="failed"),
-        "Cancelling its jobs": lambda: control.cancel(services, JobFilter(account=busy)),
-        "Retrying its jobs": lambda: control.retry(services, JobFilter(account=busy)),
+        "Cancelling its jobs": lambda: actions.cancel(services, JobFilter(account=busy)),
+        "Retrying its jobs": lambda: actions.retry(services, JobFilter(account=busy)),
         "Its usage in the last three days": lambda: client.usage(since, account=busy),
         "A new account's jobs": lambda: client.jobs(account="default", limit=200),
         "A new account's whole usage": lambda: client.usage(account="default"),

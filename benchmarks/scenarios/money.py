@@ -8,8 +8,8 @@ from benchmarks.harness.ours import Sluiceway
 from benchmarks.harness.peer import LITELLM, PLAIN
 from benchmarks.harness.scoring import OURS, Row, Target
 from benchmarks.harness.system import AMPLE_BUDGET_USD, PRICE, System, billed_usd, prompts
-from sluiceway.policy.money import to_usd
 from sluiceway.testing.simulator import Usage
+from sluiceway.units import to_usd
 
 USAGE = Usage(input_tokens=60, output_tokens=200)
 PROVIDER = {"latency": 0.5, "usage": USAGE}

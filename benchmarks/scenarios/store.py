@@ -16,13 +16,17 @@ from benchmarks.harness.meters import cpu_seconds, lock_waits
 from benchmarks.harness.scoring import OURS, Row, Target
 from benchmarks.harness.system import prompts
 from sluiceway import Reply, Settings
-from sluiceway.jobs.requests import build_request
-from sluiceway.jobs.services import Services
-from sluiceway.jobs.submit import NewJob, job_rows
-from sluiceway.policy.calls import Response, Tokens
-from sluiceway.policy.outcomes import Done
-from sluiceway.store import enqueue, leases, ledger, settling, transitions
-from sluiceway.store.leases import Lease
+from sluiceway.calls.call import Response, Tokens
+from sluiceway.money import ledger, settling
+from sluiceway.queue import enqueue, transitions
+from sluiceway.queue.job import (
+    ClaimedJob,
+    Lease,
+)
+from sluiceway.queue.outcomes import Done
+from sluiceway.queue.services import Services
+from sluiceway.queue.submit import NewJob, job_rows
+from sluiceway.requests.build import build_request
 
 STEPS = ("submit", "claim", "hold", "settle")
 HOLD, COST, LEASE_S = 200_000, 100_000, 60
@@ -99,12 +103,12 @@ def _one_batch(services: Services, size: int) -> dict[str, float]:
     return {step: end - start for step, (start, end) in zip(STEPS, pairwise(marks), strict=True)}
 
 
-def _hold(job: leases.ClaimedJob) -> ledger.Hold:
+def _hold(job: ClaimedJob) -> ledger.Hold:
     body = json.dumps({"model": "simulated", "messages": job.request.messages})
     return ledger.Hold(job.id, job.lease, 1, job.request, "main", "simulated", body, HOLD)
 
 
-def _settlement(job: leases.ClaimedJob) -> settling.Settlement:
+def _settlement(job: ClaimedJob) -> settling.Settlement:
     job.attempts, job.cost = 1, COST
     reply = Reply(job_id=job.id, text=RESPONSE.text, source="provider", provider="main")
     return settling.Settlement(job, ledger.AttemptRecord(job.id, 1, RESPONSE, COST), Done(reply))

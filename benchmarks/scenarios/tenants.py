@@ -11,8 +11,8 @@ from benchmarks.harness.meters import memory_mb
 from benchmarks.harness.ours import Sluiceway, provider_at
 from benchmarks.harness.scoring import OURS, Row, Target
 from benchmarks.harness.system import AMPLE_BUDGET_USD, prompts
-from sluiceway.jobs.requests import build_request
-from sluiceway.jobs.submit import NewJob, submit
+from sluiceway.queue.submit import NewJob, submit
+from sluiceway.requests.build import build_request
 from sluiceway.testing.simulator import SimulatorProcess
 
 from .quota import PROVIDER, RPM

@@ -9,8 +9,8 @@ import pytest
 from celery import Celery
 from playwright.sync_api import expect, sync_playwright
 
-from sluiceway.policy.backlog import Message
-from sluiceway.redis import queues
+from sluiceway.queue import broker
+from sluiceway.queue.backlog import Message
 from sluiceway.redis.client import RedisClient
 from sluiceway.tasks import generate
 from sluiceway.testing.simulator import Answer, Raw
@@ -91,7 +91,7 @@ def test_a_duplicate_message_does_not_show_a_waiting_job_as_started(stack):
     url, _ = start_with_events(stack)
     job_id = generate.apply_async(["Later"], countdown=900).id
 
-    queues.publish(RedisClient(stack.redis), [Message(job_id, 1, 0)])
+    broker.publish(RedisClient(stack.redis), [Message(job_id, 1, 0)])
 
     wait_until(lambda: get(f"{url}/api/task/info/{job_id}")["started"])
     wait_until(lambda: states(url) == {job_id: "RECEIVED"})

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from sluiceway import Client, Settings
-from sluiceway.store.database import Database
+from sluiceway.sql.database import Database
 from tests.support.faults import stopped
 from tests.support.operator import report, sluiceway
 

@@ -8,11 +8,11 @@ import pytest
 from rich.console import Console
 
 from sluiceway.cli.commands.usage import usage_table
-from sluiceway.observability.charts import budget_bar, daily_chart
-from sluiceway.observability.usage import usage_csv, usage_json, usage_page
-from sluiceway.policy.budgets import BudgetState
-from sluiceway.policy.money import NANO
+from sluiceway.money.budgets import BudgetState
+from sluiceway.monitoring.charts import budget_bar, daily_chart
+from sluiceway.monitoring.usage import usage_csv, usage_json, usage_page
 from sluiceway.schemas import Usage
+from sluiceway.units import NANO
 
 MARKUP = "<script>document.title='x'</script>"
 

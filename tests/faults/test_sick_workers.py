@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from sluiceway.worker import dispatcher
+from sluiceway.queue import dispatcher
 from tests.support.backlog import count, submit_many
 from tests.support.operator import report, sluiceway
 from tests.support.relay import Relay

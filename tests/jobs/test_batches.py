@@ -8,8 +8,8 @@ import pytest
 from pydantic import BaseModel
 
 from sluiceway import InvalidRequest, JobFailed
+from sluiceway.features.batches import packing
 from sluiceway.testing.simulator import Answer, Raw, Usage, vector_for
-from sluiceway.worker.batches import packing
 from tests.support.api import Server, says
 from tests.support.batches import (
     BATCH_USD,

@@ -134,7 +134,7 @@ def test_each_block_starts_empty():
 
 
 def test_a_result_is_heard_without_asking_the_database(monkeypatch):
-    monkeypatch.setattr("sluiceway.jobs.watcher.TICK_S", 3600)
+    monkeypatch.setattr("sluiceway.queue.watcher.TICK_S", 3600)
     with fake({"": "timeout"}) as model:
         assert list(model.client.submit("Hello", fallback="later").stream(30)) == ["later"]
 

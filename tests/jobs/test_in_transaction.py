@@ -12,7 +12,7 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from sluiceway import AsyncClient, Client, InvalidRequest, JobNotFound, QueueFull, Settings
-from sluiceway.store.database import Database
+from sluiceway.sql.database import Database
 from tests.support.operator import fetch, free_port
 from tests.support.waiting import wait_until
 

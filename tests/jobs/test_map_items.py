@@ -4,9 +4,9 @@ import pytest
 
 from sluiceway import InvalidRequest
 from sluiceway.client.items import build_all
-from sluiceway.jobs.bounds import MAX_REQUEST_BYTES
-from sluiceway.jobs.requests import build_request
-from sluiceway.jobs.templates import Templates
+from sluiceway.requests.bounds import MAX_REQUEST_BYTES
+from sluiceway.requests.build import build_request
+from sluiceway.requests.templates import Templates
 
 pytestmark = pytest.mark.in_process
 

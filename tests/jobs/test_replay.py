@@ -8,8 +8,8 @@ from click.testing import CliRunner
 
 from sluiceway import Client, JobFailed
 from sluiceway.cli import main
-from sluiceway.policy.identity import fingerprint, name_within
-from sluiceway.policy.recorded import Recorded
+from sluiceway.features.replay.recorded import Recorded
+from sluiceway.requests.identity import fingerprint, name_within
 from sluiceway.runs.recording import write_recording
 from sluiceway.schemas import Reply, Request
 from sluiceway.tasks import generate

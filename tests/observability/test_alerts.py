@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from sluiceway.observability.alerts import Alerts
+from sluiceway.monitoring.alerts import Alerts
 from tests.support.waiting import wait_until
 
 

@@ -8,8 +8,8 @@ import pytest
 import sqlalchemy
 
 from sluiceway import Settings
-from sluiceway.jobs.services import Services
-from sluiceway.observability.status import Monitor
+from sluiceway.monitoring.status import Monitor
+from sluiceway.queue.services import Services
 from sluiceway.tasks import generate
 from tests.support.alerts import alert_inbox
 from tests.support.faults import HANG

@@ -152,10 +152,10 @@ def test_with_traces_off_nothing_of_the_sdk_is_loaded(stack):
     program = """
 import sys
 from sluiceway import Client, Settings
-from sluiceway.jobs.services import Services
-from sluiceway.observability.observer import Observer
+from sluiceway.queue.services import Services
+from sluiceway.monitoring.observer import Reporter
 Client().submit("Hello")
-Observer(Services(Settings()))
+Reporter(Services(Settings()))
 print([name for name in sys.modules if name.startswith("opentelemetry.sdk.trace")])
 """
     ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

@@ -19,9 +19,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sluiceway.calls.call import Call, Tokens
 from sluiceway.config.sections import ProviderSettings
 from sluiceway.errors import ConfigError
-from sluiceway.policy.calls import Call, Tokens
 from sluiceway.providers.http.limits import delay
 from sluiceway.providers.registry import check_provider, open_provider, probe
 from sluiceway.providers.usage import read_usage
@@ -610,7 +610,7 @@ def test_settings_that_cannot_work(fields, problem):
 
 def test_checking_and_pricing_load_nothing_heavy():
     code = """
-import sys, sluiceway.policy.structured, sluiceway.providers.pricing, sluiceway.providers.registry
+import sys, sluiceway.requests.structured, sluiceway.money.pricing, sluiceway.providers.registry
 assert not {"openai", "aiohttp", "genai_prices", "jsonschema"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", code], check=True)

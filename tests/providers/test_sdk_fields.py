@@ -15,12 +15,12 @@ import pytest
 from pydantic import BaseModel
 from typing_extensions import is_typeddict
 
+from sluiceway.calls import tokens, tools
+from sluiceway.calls.call import Call, Unsupported
 from sluiceway.config.sections import RESERVED_PARAMS, ProviderSettings
-from sluiceway.policy import tokens, tools
-from sluiceway.policy.calls import Call, Unsupported
+from sluiceway.money.pricing import price_list
 from sluiceway.providers import usage
 from sluiceway.providers.adapter import Adapter
-from sluiceway.providers.pricing import price_list
 
 USAGE_TYPES = (
     *(openai.types.CompletionUsage, responses.ResponseUsage, responses.response.ToolUsage),

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sluiceway import ConfigError, Reply, Settings
+from sluiceway.calls.call import Call, Tokens, Unsupported
+from sluiceway.calls.quota import amounts
 from sluiceway.config.sections import ProviderSettings
-from sluiceway.policy.calls import Call, Tokens, Unsupported
-from sluiceway.policy.quota import amounts
 from sluiceway.providers.adapter import Adapter
 
 HI = [{"role": "user", "content": "Hi"}]

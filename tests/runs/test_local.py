@@ -52,7 +52,7 @@ def test_a_simulation_in_a_running_loop_keeps_nothing_and_ends_when_it_is_droppe
 
 
 def test_a_wait_is_notified_of_the_result_and_need_not_poll_for_it(analyst, monkeypatch):
-    monkeypatch.setattr("sluiceway.jobs.watcher.ASK_EVERY_S", 10**9)
+    monkeypatch.setattr("sluiceway.queue.watcher.ASK_EVERY_S", 10**9)
     analyst.sim.configure(latency=0.5)  # Past the one look at SQL with which a wait begins.
     with sluiceway.local() as client, ThreadPoolExecutor() as threads:
         # A timeout of its own would end with a last look at SQL.

@@ -133,7 +133,7 @@ def test_ctrl_c_lets_calls_end_and_says_how_to_go_on(analyst):
     save("my rows.jsonl", *(f"Row {number}" for number in range(200)))
     Path("out.jsonl").write_text("yesterday's answers")
     run = analyst.start("run", "my rows.jsonl", "-o", "out.jsonl", **TERMINAL)
-    for words in ("of 200 done", "spent", "left", "requests a minute of main"):
+    for words in ("of 200 done", "spent", "left", "request quota of main"):
         run.wait_for(words)
     assert not [each for each in run.children(recursive=True) if KEY in str(each.cmdline())]
     run.wait_for(lambda: analyst.sim.totals.in_flight)

@@ -7,9 +7,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from sluiceway import Settings
-from sluiceway.policy.calls import NO_OVERRUN, Fault, Overrun, Response, Tokens
+from sluiceway.calls.call import NO_OVERRUN, Fault, Overrun, Response, Tokens
+from sluiceway.limits.limiter import CircuitOpen, Demand, Limiter, Permit, Throttled
 from sluiceway.redis.client import RedisClient
-from sluiceway.redis.limiter import CircuitOpen, Demand, Limiter, Permit, Throttled
 from tests.support.clock import Clock
 
 GOOD = Response("billed", text="fine")

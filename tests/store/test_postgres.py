@@ -7,10 +7,10 @@ from sqlalchemy import select, text
 
 from sluiceway import Unavailable
 from sluiceway.models import jobs
-from sluiceway.store.batch import batch, ids
-from sluiceway.store.database import POOL, Database
+from sluiceway.sql.database import POOL, Database
+from sluiceway.sql.rows import given_rows, ids
 
-_given = batch(jobs.c.id)
+_given = given_rows(jobs.c.id)
 STATE = select(jobs.c.state).where(jobs.c.id == _given.c.id)
 
 

@@ -8,34 +8,26 @@ from sqlalchemy import text
 from sqlalchemy.exc import IntegrityError
 
 from sluiceway import QueueFull, Settings
+from sluiceway.calls.call import Response
+from sluiceway.calls.recovery import RetryState
 from sluiceway.config.sections import BudgetSettings, QueuesSettings
-from sluiceway.jobs import control
-from sluiceway.jobs.services import Services
-from sluiceway.jobs.submit import NewJob, job_rows
-from sluiceway.policy.backlog import Backlog, Partition
-from sluiceway.policy.budgets import BudgetKey, BudgetState
-from sluiceway.policy.calls import Response
-from sluiceway.policy.money import to_nano
-from sluiceway.policy.outcomes import Done, Requeue, Wait
-from sluiceway.policy.recovery import RetryState
-from sluiceway.schemas import Reply, Request, Vectors
-from sluiceway.store import (
-    backlog,
-    batches,
-    budgets,
-    enqueue,
-    leases,
-    ledger,
-    periods,
-    queries,
-    settling,
-    transitions,
-    usage,
+from sluiceway.features.batches import store as batches
+from sluiceway.money import counters, ledger, reconciling, settling, usage
+from sluiceway.money.budgets import BudgetKey, BudgetState
+from sluiceway.money.ledger import AttemptRecord, Hold, Reservation
+from sluiceway.money.settling import Settlement
+from sluiceway.queue import actions, enqueue, queries, transitions, unfinished
+from sluiceway.queue.backlog import Backlog, Partition
+from sluiceway.queue.job import (
+    SMALL_BYTES,
+    Lease,
 )
-from sluiceway.store.leases import Lease
-from sluiceway.store.ledger import AttemptRecord, Hold, Reservation
-from sluiceway.store.queries import JobFilter
-from sluiceway.store.settling import Settlement
+from sluiceway.queue.outcomes import Done, Requeue, Wait
+from sluiceway.queue.queries import JobFilter
+from sluiceway.queue.services import Services
+from sluiceway.queue.submit import NewJob, job_rows
+from sluiceway.schemas import Reply, Request, Vectors
+from sluiceway.units import to_nano
 from tests.support.clock import Clock
 
 pytestmark = pytest.mark.on_both_databases
@@ -85,7 +77,7 @@ class Store:
         return settled.stored
 
     def overall(self, period):
-        return budgets.read(self.db, [BudgetKey("overall", period)], self.budget)[0]
+        return counters.read(self.db, [BudgetKey("overall", period)], self.budget)[0]
 
     def set_time(self, moment):
         self.clock.now = datetime.fromisoformat(moment).timestamp()
@@ -146,7 +138,7 @@ def test_a_call_across_midnight_counts_once_in_the_day_of_its_hold(store):
     assert spent == {"2030-03-31": PENNY, "2030-03": PENNY, "2030-04": 0}
     assert store.hold(store.running()) == [Reservation.GRANTED]  # With no beat to open the day.
     assert list(usage.add_up(store.db, JobFilter(), "day", "UTC")) == ["2030-03-31", "2030-04-01"]
-    assert periods.reconcile(store.db, "2030-04-01") == {}
+    assert reconciling.reconcile(store.db, "2030-04-01") == {}
 
 
 def test_a_batchs_line_counts_in_the_day_of_its_hold(store):
@@ -160,7 +152,7 @@ def test_a_batchs_line_counts_in_the_day_of_its_hold(store):
     assert batches.add_lines(db, "b", [(0, job, hold)], 100, settings)[0] == ["yes"]
 
     store.set_time("2030-04-01T12:00:00Z")
-    assert periods.reconcile(db, "2030-04-01") == {}
+    assert reconciling.reconcile(db, "2030-04-01") == {}
     assert (store.overall("2030-03-31").held, store.overall("2030-04-01").held) == (2 * PENNY, 0)
     (line,) = batches.read_lines(db, "b", [0], "reading")
     record = AttemptRecord(job.id, 1, Response("billed"), PENNY, batch="b")
@@ -169,7 +161,7 @@ def test_a_batchs_line_counts_in_the_day_of_its_hold(store):
 
     found = map(store.overall, ("2030-03-31", "2030-03", "2030-04-01", "2030-04"))
     assert [(each.spent, each.held) for each in found] == [(PENNY, 0)] * 2 + [(0, 0)] * 2
-    assert periods.reconcile(db, "2030-04-01") == {}
+    assert reconciling.reconcile(db, "2030-04-01") == {}
 
 
 def test_a_months_counter_is_rebuilt_from_two_days_of_the_ledger_and_the_other_days_counters(store):
@@ -177,13 +169,13 @@ def test_a_months_counter_is_rebuilt_from_two_days_of_the_ledger_and_the_other_d
         store.set_time(f"2030-05-{day}T12:00:00Z")
         store.hold(calls := store.running())
         store.finish(calls)
-    assert periods.reconcile(store.db, "2030-05-10") == {}
+    assert reconciling.reconcile(store.db, "2030-05-10") == {}
     with store.db.transaction() as connection:
         connection.exec_driver_sql(
             "UPDATE sluiceway_budgets SET spent = 0 WHERE period <> '2030-05-02'"
         )
 
-    periods.reconcile(store.db, "2030-05-10")
+    reconciling.reconcile(store.db, "2030-05-10")
 
     spent = [store.overall(f"2030-05{day}").spent for day in ("-02", "-09", "-10", "")]
     assert spent == [PENNY, PENNY, PENNY, 3 * PENNY]
@@ -218,11 +210,11 @@ def test_a_lost_lease_changes_nothing(store):
     assert store.finish([zombie, heir]) == [False, True]
     budget = store.overall("2030-03-17")
     assert (budget.spent, budget.uncertain, budget.held) == (0, PENNY, 0)
-    assert (heir.attempts, heir.deaths) == (1, 1)
+    assert (heir.attempts, heir.crashes) == (1, 1)
 
 
 def heads(store, count, *partitions):
-    found = backlog.heads(store.db, "", dict.fromkeys(partitions, count))
+    found = unfinished.heads(store.db, "", dict.fromkeys(partitions, count))
     return [[job.id for job in found.get(each, ())] for each in partitions]
 
 
@@ -235,8 +227,11 @@ def test_a_partitions_jobs_are_read_in_order_of_arrival(store):
     partitions = [
         Partition.parse("route:default", *each) for each in ((0, "a"), (1, "a"), (1, "b"))
     ]
-    assert backlog.scan(store.db, "", backlog.SCAN_START) == (partitions, backlog.SCAN_START)
-    assert backlog.scan(store.db, "other", backlog.SCAN_START)[0] == []
+    assert unfinished.scan(store.db, "", unfinished.SCAN_START) == (
+        partitions,
+        unfinished.SCAN_START,
+    )
+    assert unfinished.scan(store.db, "other", unfinished.SCAN_START)[0] == []
     assert heads(store, 2, *partitions) == [high, a[:2], b]
     assert heads(store, 9, *partitions, Partition.parse("route:default", 0, "b")) == [
         high,
@@ -245,7 +240,8 @@ def test_a_partitions_jobs_are_read_in_order_of_arrival(store):
         [],
     ]
     assert (
-        backlog.count_ahead(store.db, "", partitions[2], queries.one(store.db, b[1]).position) == 4
+        unfinished.count_ahead(store.db, "", partitions[2], queries.one(store.db, b[1]).position)
+        == 4
     )
     assert store.claim([a[0], *published], "first")[0] is None
 
@@ -255,11 +251,11 @@ def test_a_scan_goes_on_from_where_it_stopped(store):
     new = [NewJob(request.model_copy(update={"account": f"{n // 2:03}"})) for n in range(500)]
     enqueue.add(store.db, list(job_rows(store.services, new)), {})
 
-    first, position = backlog.scan(store.db, "", backlog.SCAN_START)
-    rest, position = backlog.scan(store.db, "", position)
+    first, position = unfinished.scan(store.db, "", unfinished.SCAN_START)
+    rest, position = unfinished.scan(store.db, "", position)
 
     assert [each.account for each in first + rest] == [f"{n:03}" for n in range(250)]
-    assert (len(first), position) == (backlog.SCAN_SIZE, backlog.SCAN_START)
+    assert (len(first), position) == (unfinished.SCAN_SIZE, unfinished.SCAN_START)
 
 
 def test_a_job_that_goes_back_to_its_backlog_keeps_its_place(store):
@@ -292,7 +288,7 @@ def test_the_schema_refuses_impossible_rows(store, change):
 def test_a_hold_whose_answer_was_lost_is_freed_if_the_job_is_cancelled(store):
     (job,) = store.running()
     store.hold([job])
-    control.cancel_by_id(store.services, [job.id])
+    actions.cancel_by_id(store.services, [job.id])
     assert store.hold([job]) == [Reservation.NOT_OURS]
 
     store.settle([Settlement(job, None, Requeue())])
@@ -305,7 +301,9 @@ def test_a_stopped_embedded_run_takes_no_room_from_another(store):
 
     def add(scope):
         (row,) = job_rows(store.services, [NewJob(request)])
-        return enqueue.add(store.db, [row | {"scope": scope}], {}, Settings(queues=limits)).job_ids
+        return enqueue.add(
+            store.db, [row | {"namespace": scope}], {}, Settings(queues=limits)
+        ).job_ids
 
     assert add("run:one") and add("run:two")
     with pytest.raises(QueueFull):
@@ -324,7 +322,7 @@ def test_a_failure_in_a_transaction_commits_none_of_it(store):
 
 
 def test_a_settlement_is_large_also_when_its_bytes_come_from_no_call(store):
-    (job,), many = store.running(), 2 * leases.SMALL_BYTES
+    (job,), many = store.running(), 2 * SMALL_BYTES
     vectors = Vectors(dimensions=1, float32=bytes(many))
 
     def size_with(**fields):
@@ -334,5 +332,5 @@ def test_a_settlement_is_large_also_when_its_bytes_come_from_no_call(store):
     assert size_with(text="Hi") == 2
     assert size_with(embedding=vectors) == size_with(text="x" * many) == many
     assert size_with(tool_calls=[{"function": {"arguments": "x" * many}}]) > many
-    job.progress = RetryState(parts={"size": 1, "vectors": vectors.model_dump(mode="json")})
+    job.retry_state = RetryState(parts={"size": 1, "vectors": vectors.model_dump(mode="json")})
     assert Settlement(job, None, None).size > many

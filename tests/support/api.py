@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 import openai
 
 from sluiceway import Settings
-from sluiceway.jobs.services import Services
+from sluiceway.features.accounts import keys
+from sluiceway.queue.services import Services
 from sluiceway.server import process
 from sluiceway.server.app import create_app
-from sluiceway.store import keys
-from sluiceway.store.database import Database
+from sluiceway.sql.database import Database
 from tests.support.waiting import wait_until
 
 

@@ -7,8 +7,8 @@ from functools import partialmethod
 from unittest import mock
 
 from sluiceway import Settings
-from sluiceway.jobs.services import Services
-from sluiceway.testing.in_process import InProcessWorker
+from sluiceway.queue.services import Services
+from sluiceway.tasks.in_process import InProcessWorker
 from tests.support.stack import Stack
 from tests.support.waiting import wait_until
 

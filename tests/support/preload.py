@@ -6,11 +6,16 @@ from importlib import import_module
 
 from pydantic import BaseModel
 
-PACKAGES = ("sluiceway.providers", "sluiceway.store", "sluiceway.tasks", "sluiceway.worker")
+PACKAGES = ("sluiceway.features", "sluiceway.providers", "sluiceway.worker")
 MODULES = (
     "sluiceway.cli.commands.processes",
     "sluiceway.cli.commands.serve",
     "sluiceway.server.process",
+    "sluiceway.tasks.worker",
+    "sluiceway.tasks._compat.backend",
+    "sluiceway.tasks._compat.request",
+    "sluiceway.tasks._compat.transport",
+    "sluiceway.money.catalogue",
     "tests.support.stack",
     # What libraries import only when they are first used.
     "billiard.pool",

@@ -13,7 +13,7 @@ import redis
 import sqlalchemy
 
 from sluiceway import Client, Settings
-from sluiceway.store.database import Database
+from sluiceway.sql.database import Database
 from sluiceway.tasks import app
 from sluiceway.testing.simulator import Simulator, Usage
 from tests.support.forks import FORKS as FORKS

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sluiceway import ConfigError, Settings
-from sluiceway.policy.accounts import Controls, Limits
-from sluiceway.policy.money import apportion
+from sluiceway.queue.controls import Controls, Limits
+from sluiceway.units import apportion
 
 FILE = {"*": {"max_concurrency": 50, "max_depth": 100}, "acme": {"weight": 3}}
 

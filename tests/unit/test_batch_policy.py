@@ -6,8 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sluiceway.config.sections import BatchSettings
-from sluiceway.policy.batches import BudgetShare, Cohort, give_up_at, merge_cohorts, token_limit
-from sluiceway.policy.budgets import BudgetState
+from sluiceway.features.batches.rules import (
+    BudgetShare,
+    Cohort,
+    give_up_at,
+    merge_cohorts,
+    token_limit,
+)
+from sluiceway.money.budgets import BudgetState
 
 HOUR = 3600
 SETTINGS = BatchSettings()

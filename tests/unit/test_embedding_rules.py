@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sluiceway import ConfigError, Settings
-from sluiceway.policy.calls import Fault, Response, Tokens
-from sluiceway.policy.embeddings import NOT_FINITE
-from sluiceway.policy.kinds import kind_of
-from sluiceway.policy.money import to_usd
-from sluiceway.policy.recovery import RetryState
-from sluiceway.providers.pricing import price_list
+from sluiceway.calls.call import Fault, Response, Tokens
+from sluiceway.calls.recovery import RetryState
+from sluiceway.money.pricing import price_list
+from sluiceway.requests.embeddings import NOT_FINITE
+from sluiceway.requests.kinds import kind_of
 from sluiceway.schemas import Request
+from sluiceway.units import to_usd
 
 CHAT = {"kind": "openai", "model": "chat"}
 SMALL = {"kind": "openai", "model": "small", "api": "embeddings"}

@@ -6,10 +6,10 @@ import json
 import pytest
 
 from sluiceway import InvalidRequest, Reply, Settings
-from sluiceway.jobs.requests import build_request
-from sluiceway.jobs.templates import Templates
 from sluiceway.openai_format import chat, responses
 from sluiceway.openai_format.streams import ChatStream, ResponseStream
+from sluiceway.requests.build import build_request
+from sluiceway.requests.templates import Templates
 from sluiceway.schemas import Event
 from sluiceway.server import guards
 

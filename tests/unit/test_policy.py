@@ -8,12 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sluiceway.calls.call import Fault
+from sluiceway.calls.recovery import RetryAction, RetryState, backoff, recover
 from sluiceway.config.sections import BudgetSettings, RetrySettings
-from sluiceway.policy.budgets import BudgetKey, BudgetState, blocker, cap_of, day_of, period_end
-from sluiceway.policy.calls import Fault
-from sluiceway.policy.identity import fingerprint, may_share
-from sluiceway.policy.recovery import RetryAction, RetryState, backoff, recover
+from sluiceway.money.budgets import BudgetKey, BudgetState, blocker, cap_of, period_end
+from sluiceway.requests.identity import fingerprint, may_share
 from sluiceway.schemas import Request
+from sluiceway.units import day_of
 
 
 def request(text="Hello", **fields):

@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
+from sluiceway.calls.call import Call, Overrun, Response, Tokens
+from sluiceway.calls.tokens import estimate_input
 from sluiceway.config.sections import Price, ProviderSettings
 from sluiceway.errors import ConfigError
-from sluiceway.policy.calls import Call, Overrun, Response, Tokens
-from sluiceway.policy.money import to_usd
-from sluiceway.policy.prices import PriceList
-from sluiceway.policy.tokens import estimate_input
-from sluiceway.providers.pricing import CurrentPrices, price_list
+from sluiceway.money.prices import PriceList
+from sluiceway.money.pricing import CurrentPrices, price_list
+from sluiceway.units import to_usd
 
 USUAL = {"input": "0.10", "cached_input": "0.01", "output": "0.50"}
 LOCAL = "http://127.0.0.1:1/v1"

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sluiceway.calls.quota import Bucket
 from sluiceway.config.sections import ProviderSettings
-from sluiceway.jobs.budget_gate import BudgetCapacity
-from sluiceway.jobs.quota_gate import QuotaCapacity
-from sluiceway.policy.backlog import Backlog, Partition
-from sluiceway.policy.budgets import BudgetState
-from sluiceway.policy.quota import Bucket
-from sluiceway.policy.scheduling import (
+from sluiceway.limits.gate import QuotaCapacity
+from sluiceway.money.budgets import BudgetState
+from sluiceway.money.gate import BudgetCapacity
+from sluiceway.queue.backlog import Backlog, Partition
+from sluiceway.queue.scheduler import (
     HIGH_ONLY_SLOTS,
     MAX_FAILING,
     MIN_LOOK_AHEAD_S,

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from sluiceway import InvalidRequest
-from sluiceway.jobs.requests import build_request
-from sluiceway.jobs.templates import Templates
-from sluiceway.policy.structured import check_data, read_data
+from sluiceway.requests.build import build_request
+from sluiceway.requests.structured import check_data, read_data
+from sluiceway.requests.templates import Templates
 from sluiceway.validation import CannotCheck, check_schema
 
 MB = 1_000_000

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
-from sluiceway.policy.strict import strict_form
-from sluiceway.policy.structured import check_data, read_data, wrapped
+from sluiceway.requests.strict import strict_form
+from sluiceway.requests.structured import check_data, read_data, wrapped
 from sluiceway.testing.simulator import Simulator
 from sluiceway.validation import check_schema
 

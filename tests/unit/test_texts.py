@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic_core import to_json
 
-from sluiceway.store.texts import LONG, restore, shorten
+from sluiceway.money.texts import LONG, restore, shorten
 
 AWKWARD = st.lists(st.sampled_from(['"', "\\", "\0", "\1", "\n", ":", ",", "é", "🌊"])).map("".join)
 TEXTS = st.builds(lambda head, tail: f"{head}{'x' * LONG}{tail}", AWKWARD, AWKWARD)

@@ -20,7 +20,7 @@ from sqlalchemy.exc import DBAPIError
 from sluiceway.alembic.indexes import MissingIndex
 from sluiceway.errors import Unavailable
 from sluiceway.models import VERSION_TABLE
-from sluiceway.store.database import Database
+from sluiceway.sql.database import Database
 
 # Workers queue behind a migration that waits for a lock, so it soon gives way. It must wait for
 # over a second, because only then does PostgreSQL cancel an autovacuum that has the table.

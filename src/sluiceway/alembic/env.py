@@ -7,7 +7,7 @@ from sqlalchemy import Connection
 
 from sluiceway.config import Settings
 from sluiceway.models import VERSION_TABLE, metadata
-from sluiceway.store.database import Database
+from sluiceway.sql.database import Database
 
 
 def is_ours(name: str | None, kind: str, parents: Any) -> bool:

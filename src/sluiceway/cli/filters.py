@@ -7,10 +7,10 @@ from typing import Any, TypeVar, get_args
 import click
 
 from sluiceway.errors import Kind
-from sluiceway.jobs.filters import Moment, time, to_seconds
-from sluiceway.jobs.services import Services
+from sluiceway.queue.filters import Moment, time, to_seconds
+from sluiceway.queue.queries import JobFilter
+from sluiceway.queue.services import Services
 from sluiceway.schemas import PRIORITIES, State
-from sluiceway.store.queries import JobFilter
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

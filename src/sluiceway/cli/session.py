@@ -8,8 +8,8 @@ from typing import Concatenate, ParamSpec
 from redis import RedisError
 
 from sluiceway.errors import Unavailable
-from sluiceway.jobs.services import Services
-from sluiceway.jobs.session import open_services
+from sluiceway.queue.services import Services
+from sluiceway.queue.session import open_services
 
 Options = ParamSpec("Options")
 

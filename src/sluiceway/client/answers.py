@@ -13,14 +13,14 @@ from sluiceway.client.items import Built
 from sluiceway.config.problems import describe
 from sluiceway.errors import JobFailed, JobNotFound, Kind, Unavailable
 from sluiceway.formatting import visible
-from sluiceway.jobs import control
-from sluiceway.jobs.services import Services
-from sluiceway.jobs.watcher import WaitTimeout, Watch
-from sluiceway.policy.replies import fallback_reply
+from sluiceway.queue import actions, queries
+from sluiceway.queue.finished import JobResult
+from sluiceway.queue.services import Services
+from sluiceway.queue.watcher import Watch
+from sluiceway.requests.replies import fallback_reply
 from sluiceway.schemas import Reply, Request
-from sluiceway.store import queries
-from sluiceway.store.database import Database
-from sluiceway.store.finished import JobResult
+from sluiceway.sql.database import Database
+from sluiceway.tasks.timeout import WaitTimeout, result_of
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class JobRef:
 
     def reply(self, watch: Watch) -> Reply:
         """Return the reply, or raise `JobFailed` or `TimeoutError`."""
-        return self.validated(watch.result())
+        return self.validated(result_of(watch))
 
     def validated(self, result: JobResult) -> Reply:
         """Return the reply with its data as the caller's class. Else the fallback, or raise."""
@@ -81,7 +81,7 @@ class JobRef:
             if self.services:
                 with suppress(Unavailable):  # The next reading of the result tries again.
                     # A validator's words may quote characters that SQL cannot store.
-                    control.reject(self.services(), self.job_id, visible(message))
+                    actions.reject(self.services(), self.job_id, visible(message))
             if fallback := self._fallback("invalid_response"):
                 charges = {"attempts": result.attempts, "cost_usd": result.cost_usd}
                 return fallback.model_copy(update=charges)

@@ -19,7 +19,7 @@ from sluiceway.client.progress import progress_bar
 from sluiceway.client.streaming import follow_on_loop
 from sluiceway.client.waiting import seconds, wait_on_loop
 from sluiceway.config import Settings
-from sluiceway.jobs.services import PerProcess
+from sluiceway.queue.services import PerProcess
 from sluiceway.schemas import Attempt, Budget, Event, Grouping, JobInfo, Reply, State, Usage
 
 if TYPE_CHECKING:

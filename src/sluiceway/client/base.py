@@ -13,15 +13,16 @@ from sluiceway.client.items import Built, Item, build_all
 from sluiceway.config import Settings
 from sluiceway.config.problems import describe
 from sluiceway.errors import ConfigError, InvalidRequest
-from sluiceway.jobs import accounts
-from sluiceway.jobs.requests import build_request, check_route, model_class
-from sluiceway.jobs.services import PerProcess, Services
-from sluiceway.jobs.submit import NewJob, submit
-from sluiceway.jobs.transactional import PendingJobs, connection_of
-from sluiceway.policy.budgets import OVERALL, account_scope
+from sluiceway.features.accounts import manage as accounts
+from sluiceway.money import usage
+from sluiceway.money.budgets import OVERALL, account_scope
+from sluiceway.queue import queries
+from sluiceway.queue.queries import JobFilter
+from sluiceway.queue.services import PerProcess, Services
+from sluiceway.queue.submit import NewJob, submit
+from sluiceway.queue.transactional import PendingJobs, connection_of
+from sluiceway.requests.build import build_request, check_route, model_class
 from sluiceway.schemas import Budget, Grouping, Usage
-from sluiceway.store import queries, usage
-from sluiceway.store.queries import JobFilter
 
 Moment = datetime | date
 

@@ -17,11 +17,12 @@ from sluiceway.client.progress import progress_bar
 from sluiceway.client.streaming import following
 from sluiceway.client.waiting import seconds, wait
 from sluiceway.config import Settings
-from sluiceway.jobs import control, explain
-from sluiceway.jobs.services import PerProcess
+from sluiceway.money import usage
+from sluiceway.monitoring import explain
+from sluiceway.queue import actions, queries
+from sluiceway.queue.queries import JobFilter
+from sluiceway.queue.services import PerProcess
 from sluiceway.schemas import Attempt, Budget, Event, Grouping, JobInfo, Reply, State, Usage
-from sluiceway.store import queries, usage
-from sluiceway.store.queries import JobFilter
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -56,7 +57,7 @@ class Job:
 
     def cancel(self) -> bool:
         """Stop the job, and its call if one is under way. False if it had ended already."""
-        return control.cancel(self._services.open(), JobFilter(id=self.id)) > 0
+        return actions.cancel(self._services.open(), JobFilter(id=self.id)) > 0
 
     def result(self, timeout: float | None = None) -> Reply:
         """Wait for the reply, or raise `JobFailed`. A timeout leaves the job running."""

@@ -8,13 +8,14 @@ from functools import cached_property
 from typing import Any
 
 from sluiceway.errors import InvalidRequest, JobFailed
+from sluiceway.features import embeddings
 from sluiceway.formatting import counted
-from sluiceway.jobs import embedding
-from sluiceway.jobs.requests import build_request, check_route, check_texts
-from sluiceway.jobs.services import Services
-from sluiceway.jobs.submit import NewJob, submit
-from sluiceway.jobs.watcher import Watch
+from sluiceway.queue.services import Services
+from sluiceway.queue.submit import NewJob, submit
+from sluiceway.queue.watcher import Watch
+from sluiceway.requests.build import build_request, check_route, check_texts
 from sluiceway.schemas import Reply, Request, unpack
+from sluiceway.tasks.timeout import result_of
 
 WAIT_FOR = 16  # Jobs at a time, so that few replies are in memory twice, encoded and decoded.
 POSITIONS_SHOWN = 50
@@ -57,10 +58,12 @@ class Embedding:
         # Each part is built like any request, which checks its size, before one is stored.
         new = [
             build_request({**fields, "texts": part, "cache": False}, services.templates)
-            for part in embedding.split(missing, embedding.tokens_per_job(services, pattern.route))
+            for part in embeddings.split(
+                missing, embeddings.tokens_per_job(services, pattern.route)
+            )
         ]
         if pattern.run:
-            new = list(map(embedding.keyed, new))
+            new = list(map(embeddings.keyed, new))
         if replayed:  # Ask exactly as the recorded run did, however it cut the texts up.
             asked = [
                 each.model_dump(include={"texts", "key", "entity"}) for each in earlier.values()
@@ -86,7 +89,7 @@ class Embedding:
 
     def add(self, watches: Iterable[Watch]) -> None:
         for watch in watches:
-            self._add(watch.job_id, watch.result())
+            self._add(watch.job_id, result_of(watch))
 
     def _add(self, job_id: str, result: Reply | JobFailed) -> None:
         texts = self._requests[job_id].texts
@@ -102,7 +105,7 @@ class Embedding:
             self._cost_usd += result.cost_usd
 
     def result(self) -> Embedded:
-        embedding.check_comparable(self._models)
+        embeddings.check_comparable(self._models)
         if failed := [n for n, text in enumerate(self._texts) if text not in self._rows]:
             raise self._failure(failed)
         rows = [self._rows[text] for text in self._texts]
@@ -128,7 +131,7 @@ def _earlier_jobs(
 ) -> dict[str, Request]:
     """Find the run's jobs that have or will have some of these texts, and take those off."""
     found: dict[str, Request] = {}
-    for earlier in embedding.earlier_jobs(services.db, pattern, run):
+    for earlier in embeddings.earlier_jobs(services.db, pattern, run):
         for text in missing.keys() & earlier.held:
             del missing[text]
             found[earlier.job.id] = earlier.request

@@ -12,8 +12,8 @@ from typing import Any
 from sluiceway.client.answers import JobRef
 from sluiceway.errors import InvalidRequest, JobFailed
 from sluiceway.formatting import counted
-from sluiceway.jobs.requests import model_class
-from sluiceway.jobs.services import Services
+from sluiceway.queue.services import Services
+from sluiceway.requests.build import model_class
 from sluiceway.runs.answers import Results, answer_table
 from sluiceway.runs.checking import Checker
 from sluiceway.runs.columns import replaced_columns

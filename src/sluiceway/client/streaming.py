@@ -12,10 +12,11 @@ from redis import RedisError
 
 from sluiceway.client.waiting import call_on
 from sluiceway.errors import JobFailed, StreamRestarted
-from sluiceway.jobs.services import Services
-from sluiceway.jobs.watcher import WaitTimeout, Watch
+from sluiceway.queue.services import Services
+from sluiceway.queue.watcher import Watch
 from sluiceway.redis import streams
 from sluiceway.schemas import Event, Reply
+from sluiceway.tasks.timeout import WaitTimeout, result_of
 
 
 class Cursor:
@@ -70,7 +71,7 @@ class Cursor:
         return self._noted(events)
 
     def _rest_of_reply(self) -> list[Event]:
-        if isinstance(result := self._watch.result(), JobFailed):
+        if isinstance(result := result_of(self._watch), JobFailed):
             raise result
         return self.end_with(result)
 

@@ -11,7 +11,7 @@ from numbers import Real
 from queue import Empty, Queue
 
 from sluiceway.errors import InvalidRequest
-from sluiceway.jobs.watcher import Watch, Watcher
+from sluiceway.queue.watcher import Watch, Watcher
 
 Advance = Callable[[], object]
 

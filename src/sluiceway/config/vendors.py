@@ -14,6 +14,7 @@ SchemaMode = Literal["native", "json", "prompt"]
 
 # The members that vendors add to messages. Most vendors refuse a request that has another's.
 MEMBERS = ("reasoning_content", "reasoning", "reasoning_details", "extra_content", "cache_control")
+BATCH_WINDOW_S = 24 * 3600  # OpenAI and Anthropic end a batch after this long.
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,17 @@ from sqlalchemy import ColumnElement
 from sluiceway.dashboard.pages import Dashboard, Page, Query, View, filters_of
 from sluiceway.dashboard.security import url
 from sluiceway.errors import ConfigError, InvalidRequest
+from sluiceway.features.accounts import manage as accounts
 from sluiceway.formatting import counted
-from sluiceway.jobs import accounts, control
-from sluiceway.jobs.filters import LAST_MOMENT, read_filter
-from sluiceway.jobs.services import Services
-from sluiceway.observability.reading import read
-from sluiceway.policy.budgets import OVERALL
+from sluiceway.money.budgets import OVERALL
+from sluiceway.monitoring import stats
+from sluiceway.monitoring.reading import read
+from sluiceway.queue import actions, queries
+from sluiceway.queue.filters import LAST_MOMENT, read_filter
+from sluiceway.queue.queries import JobFilter
+from sluiceway.queue.services import Services
 from sluiceway.runs.estimate import estimate_requests
 from sluiceway.schemas import Request
-from sluiceway.store import queries, stats
-from sluiceway.store.queries import JobFilter
 
 Action = Callable[[Services, Query], str]
 
@@ -58,12 +59,12 @@ def confirm(verb: str, dashboard: Dashboard, query: Query) -> Page:
 
 
 def cancel(services: Services, given: Query) -> str:
-    return f"Cancelled {counted(control.cancel(services, _chosen(services, given)), 'job')}."
+    return f"Cancelled {counted(actions.cancel(services, _chosen(services, given)), 'job')}."
 
 
 def retry(services: Services, given: Query) -> str:
     among = _chosen(services, given)
-    again = control.retry(services, among, bool(among.degraded))
+    again = actions.retry(services, among, bool(among.degraded))
     if among.id and not again:
         return "This job was not retried: it has been erased, or asked again already."
     new_id = f" The new job is {again[among.id]}." if among.id else ""
@@ -73,7 +74,7 @@ def retry(services: Services, given: Query) -> str:
 def set_provider_paused(paused: bool, services: Services, given: Query) -> str:
     if (name := given.get("name", "")) not in read(services).providers:
         raise InvalidRequest(f"No provider is named {name!r}")
-    control.set_paused(services, name, paused, failover="failover" in given)
+    actions.set_paused(services, name, paused, failover="failover" in given)
     return f"Paused {name}. Calls under way will finish." if paused else f"Resumed {name}."
 
 

@@ -23,14 +23,14 @@ from sluiceway.dashboard.pages import PAGES, Dashboard, Page, View
 from sluiceway.dashboard.security import Login, Session, Sessions, redirect, url
 from sluiceway.errors import ConfigError, JobNotFound, SluicewayError, Unavailable
 from sluiceway.formatting import brief_duration, counted, dollars, duration, local_time, visible
-from sluiceway.jobs.services import Services
-from sluiceway.observability.charts import budget_bar, environment
-from sluiceway.policy.money import to_usd
+from sluiceway.monitoring.charts import budget_bar, environment
+from sluiceway.queue.services import Services
+from sluiceway.units import to_usd
 
 Handler = Callable[[Request, Session], Awaitable[Response]]
 
 STATIC = {
-    "charts.css": ("sluiceway.observability", "templates", "text/css"),
+    "charts.css": ("sluiceway.monitoring", "templates", "text/css"),
     "dashboard.css": (__package__, "static", "text/css"),
     "dashboard.js": (__package__, "static", "text/javascript"),
     "icon.svg": (__package__, "static", "image/svg+xml"),

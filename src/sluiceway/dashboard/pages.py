@@ -11,18 +11,19 @@ from typing import Any, NamedTuple, get_args
 from starlette.responses import Response
 
 from sluiceway.errors import InvalidRequest, Kind, Unavailable
-from sluiceway.jobs import explain
-from sluiceway.jobs.accounts import checked_account, read_budgets
-from sluiceway.jobs.batches import list_batches
-from sluiceway.jobs.filters import read_filter
-from sluiceway.jobs.services import Services
-from sluiceway.observability import usage as report
-from sluiceway.observability.activity import RANGES, Activity
-from sluiceway.observability.reading import Reading
-from sluiceway.observability.status import Memo, Monitor, Status
-from sluiceway.policy.budgets import TOTAL, BudgetKey, run_scope
+from sluiceway.features.accounts.manage import checked_account, read_budgets
+from sluiceway.features.batches.listing import list_batches
+from sluiceway.money import usage
+from sluiceway.money.budgets import TOTAL, BudgetKey, run_scope
+from sluiceway.monitoring import explain, stats
+from sluiceway.monitoring import usage as report
+from sluiceway.monitoring.activity import RANGES, Activity
+from sluiceway.monitoring.reading import Reading
+from sluiceway.monitoring.status import Memo, Monitor, Status
+from sluiceway.queue import queries
+from sluiceway.queue.filters import read_filter
+from sluiceway.queue.services import Services
 from sluiceway.schemas import PRIORITIES, Attempt, Grouping, JobInfo, Json, State
-from sluiceway.store import queries, stats, usage
 
 Query = Mapping[str, str]
 

@@ -15,17 +15,16 @@ from sluiceway.config import Settings
 from sluiceway.embedded import simulation
 from sluiceway.embedded.stack import (
     EmbeddedStack,
-    ScopeInUse,
+    NamespaceInUse,
     load_worker,
+    namespace_lock,
     open_stack,
     run_lock,
-    scope_lock,
 )
 from sluiceway.embedded.worker import WorkerConfig
 from sluiceway.errors import ConfigError, InvalidRequest
-from sluiceway.jobs.services import Services
-from sluiceway.policy.budgets import run_scope
-from sluiceway.store import runs
+from sluiceway.queue.services import Services, run_namespace
+from sluiceway.runs import store as runs
 from sluiceway.tasks.celery_app import DEFAULT_SLOTS
 
 
@@ -52,23 +51,23 @@ def local(
     with ExitStack() as resources:
         enter = resources.enter_context
         worker, settings = enter(load_worker(settings, partial(print, file=sys.stderr), simulate))
-        scope = "local:1" if simulate else _lock_a_free_scope(resources)
-        stack = enter(open_stack(worker, WorkerConfig(settings, scope, concurrency)))
+        namespace = "local:1" if simulate else _lock_a_free_namespace(resources)
+        stack = enter(open_stack(worker, WorkerConfig(settings, namespace, concurrency)))
         # A run that was killed goes on only when it is resumed, as the command's does.
-        for run in runs.unfinished_runs(stack.services.db, scope):
-            runs.adopt(stack.services.db, run, run_scope(run))
+        for run in runs.unfinished_runs(stack.services.db, namespace):
+            runs.adopt(stack.services.db, run, run_namespace(run))
         enter(stack.working())
         return LocalClient(LocalStack(stack, resources.pop_all(), simulate))
 
 
-def _lock_a_free_scope(resources: ExitStack) -> str:
+def _lock_a_free_namespace(resources: ExitStack) -> str:
     """Taking the lowest number, a new client finishes the jobs that the last one left."""
     numbers = count(1)
     while True:
-        scope = f"local:{next(numbers)}"
-        with suppress(ScopeInUse):
-            resources.enter_context(scope_lock(scope, "in use"))
-            return scope
+        namespace = f"local:{next(numbers)}"
+        with suppress(NamespaceInUse):
+            resources.enter_context(namespace_lock(namespace, "in use"))
+            return namespace
 
 
 class LocalStack:
@@ -82,13 +81,13 @@ class LocalStack:
     def open_services(self) -> Services:
         if not self.close.alive:
             raise ConfigError("This client is closed, and its worker gone: call local() again")
-        return Services(self.services.settings, self.services.scope)
+        return Services(self.services.settings, self.services.namespace)
 
     @contextmanager
     def reserve(self, run: str) -> Iterator[None]:
         """Take the run over from any stack that was killed, and keep others out of it."""
         with nullcontext() if self._is_simulated else run_lock(run):
-            self._stack.recover_now(run_scope(run))
+            self._stack.recover_now(run_namespace(run))
             yield
 
     def working(self) -> AbstractContextManager[None]:

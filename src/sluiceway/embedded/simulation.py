@@ -8,12 +8,12 @@ from pathlib import Path
 from pydantic import SecretStr
 
 from sluiceway.config import Settings
-from sluiceway.config.sections import Price, ProviderSettings, Rates
+from sluiceway.config.sections import Price, ProviderSettings
 from sluiceway.errors import ConfigError
-from sluiceway.policy.calls import Tokens
-from sluiceway.providers.pricing import price_list
+from sluiceway.money.prices import DEFAULT_TIER
+from sluiceway.money.pricing import price_list
 from sluiceway.schemas import Json
-from sluiceway.store.database import Database
+from sluiceway.sql.database import Database
 
 MODEL = "simulated"
 LATENCY_S = 0.2
@@ -56,7 +56,8 @@ def _price(name: str, provider: ProviderSettings) -> Price | str:
     if provider.price:
         return provider.price
     try:
-        _, rates = price_list(name, provider).charge(Tokens(), None)
+        prices = price_list(name, provider)
     except ConfigError:
         return EXAMPLE_PRICE
-    return Price.model_validate({part: rates[part] for part in Rates.model_fields})
+    rates = prices.tiers[DEFAULT_TIER][0].rates
+    return Price.model_validate(rates | {"per_1000_calls": prices.per_1000_calls})

@@ -23,28 +23,28 @@ from sluiceway.embedded import simulation
 from sluiceway.embedded.redis_server import embedded_redis
 from sluiceway.embedded.worker import EmbeddedWorker, WorkerConfig
 from sluiceway.errors import ConfigError, SluicewayError, Unavailable
-from sluiceway.jobs.services import Services
-from sluiceway.jobs.session import open_services
-from sluiceway.policy.budgets import run_scope
-from sluiceway.redis import queues, workers
-from sluiceway.store import edits, runs, settling, transitions
-from sluiceway.store.database import EMBEDDED_FOLDER
+from sluiceway.money import settling
+from sluiceway.queue import broker, edits, roster, transitions
+from sluiceway.queue.services import Services, run_namespace
+from sluiceway.queue.session import open_services
+from sluiceway.runs import store as runs
+from sluiceway.sql.database import EMBEDDED_FOLDER
 
 POLL_S = 0.05
 LOCKS = EMBEDDED_FOLDER / "scopes"
 
 
-class ScopeInUse(SluicewayError):
-    """Another embedded stack in this folder has the scope."""
+class NamespaceInUse(SluicewayError):
+    """Another embedded stack in this folder has the namespace."""
 
 
 @contextmanager
-def scope_lock(scope: str, refusal: str) -> Iterator[None]:
-    """Keep a second stack in this folder out of the scope, until the block or process ends.
+def namespace_lock(namespace: str, refusal: str) -> Iterator[None]:
+    """Keep a second stack in this folder out of the namespace, until the block or process ends.
 
     Unlike a POSIX lock, `flock` also keeps out a second stack of the same process.
     """
-    name = hashlib.blake2b(os.fsencode(scope), digest_size=16).hexdigest()
+    name = hashlib.blake2b(os.fsencode(namespace), digest_size=16).hexdigest()
     try:
         EMBEDDED_FOLDER.mkdir(mode=0o700, exist_ok=True)
         (EMBEDDED_FOLDER / ".gitignore").write_text("*\n")
@@ -56,7 +56,7 @@ def scope_lock(scope: str, refusal: str) -> Iterator[None]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise ScopeInUse(refusal) from None
+            raise NamespaceInUse(refusal) from None
         try:
             yield
         finally:
@@ -66,7 +66,9 @@ def scope_lock(scope: str, refusal: str) -> Iterator[None]:
 
 
 def run_lock(run: str) -> AbstractContextManager[None]:
-    return scope_lock(run_scope(run), f"The run {run!r} is under way in this folder already.")
+    return namespace_lock(
+        run_namespace(run), f"The run {run!r} is under way in this folder already."
+    )
 
 
 @contextmanager
@@ -90,12 +92,12 @@ def load_worker(
 def open_stack(
     worker: EmbeddedWorker, config: WorkerConfig, reuse: str | None = None
 ) -> Iterator["EmbeddedStack"]:
-    """Start Redis, and recover what an earlier stack left running. Hold the scope's lock first."""
+    """Start Redis, and rescue what an earlier stack left running. Lock the namespace first."""
     with embedded_redis(reuse) as url:
         settings = config.settings.model_copy(update={"redis_url": url})
-        with closing(open_services(settings, config.scope)) as services:
+        with closing(open_services(settings, config.namespace)) as services:
             stack = EmbeddedStack(worker, replace(config, settings=settings), services)
-            stack.recover_now(config.scope)
+            stack.recover_now(config.namespace)
             yield stack
 
 
@@ -119,7 +121,7 @@ class EmbeddedStack:
                 self.worker.drain()
             finally:
                 with suppress(Unavailable):
-                    self.recover_now(self.services.scope)
+                    self.recover_now(self.services.namespace)
 
     def problem(self) -> str | None:
         """Raise if the worker or Redis has died, since nothing would restart it."""
@@ -127,7 +129,7 @@ class EmbeddedStack:
         with suppress(Unavailable):
             self._recover_abandoned_runs()
         try:
-            found = workers.alive(self.services.redis, self.services.db.now())
+            found = roster.alive(self.services.redis, self.services.db.now())
         except redis.TimeoutError:
             return "The embedded Redis is slow to answer."
         except redis.ConnectionError:
@@ -135,32 +137,34 @@ class EmbeddedStack:
         return None if found else "The embedded worker is slow to answer."
 
     def republish(self) -> None:
-        """Publish the scope's queued jobs again. Their messages went with an earlier Redis."""
+        """Publish the namespace's queued jobs again. Their messages went with an earlier Redis."""
         services = self.services
-        before = [services.db.now()] * len(queues.QUEUES)
-        while lost := transitions.republish(services.db, services.scope, before, most_callbacks=0):
-            queues.publish(services.redis, lost)
+        before = [services.db.now()] * len(broker.QUEUES)
+        while lost := transitions.republish(
+            services.db, services.namespace, before, most_callbacks=0
+        ):
+            broker.publish(services.redis, lost)
 
-    def recover_now(self, scope: str) -> None:
-        """Recover the running jobs of a scope that has no worker, without waiting out leases."""
-        if self._is_embedded(scope):
-            edits.expire_leases(self.services.db, scope)
-            self._recover_expired(scope)
+    def recover_now(self, namespace: str) -> None:
+        """Rescue the running jobs of a namespace with no worker, without waiting out leases."""
+        if self._is_embedded(namespace):
+            edits.expire_leases(self.services.db, namespace)
+            self._recover_expired(namespace)
 
     def _recover_abandoned_runs(self) -> None:
         """Release the budget holds of killed runs, which may never be resumed."""
-        for scope in runs.scopes_gone_silent(self.services.db):
-            if scope != self.services.scope and self._is_embedded(scope):
-                self._recover_expired(scope)
+        for namespace in runs.namespaces_gone_silent(self.services.db):
+            if namespace != self.services.namespace and self._is_embedded(namespace):
+                self._recover_expired(namespace)
 
-    def _recover_expired(self, scope: str) -> None:
+    def _recover_expired(self, namespace: str) -> None:
         warn_at = self.services.settings.budget.warn_at
-        while settling.rescue(self.services.db, scope, warn_at).messages:
+        while settling.rescue(self.services.db, namespace, warn_at).messages:
             pass
 
-    def _is_embedded(self, scope: str) -> bool:
+    def _is_embedded(self, namespace: str) -> bool:
         """Whether only embedded workers serve it. A configured database may have others."""
-        return bool(scope) or self.services.db.is_embedded
+        return bool(namespace) or self.services.db.is_embedded
 
 
 def write_secret(path: Path, text: str) -> None:

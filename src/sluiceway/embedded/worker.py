@@ -20,7 +20,7 @@ LAST_WRITES_S = 10  # After the grace, for booking the calls that were cut off.
 @dataclass(frozen=True)
 class WorkerConfig:
     settings: Settings
-    scope: str
+    namespace: str
     concurrency: int
     log_level: str = "warning"
     log_format: str = "plain"

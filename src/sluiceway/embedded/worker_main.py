@@ -21,11 +21,10 @@ def main(leftovers: list[Path]) -> None:
     threading.Thread(target=_follow_parent, args=[pickled, leftovers], daemon=True).start()
 
     from sluiceway.errors import SluicewayError
-    from sluiceway.jobs.services import Services
-    from sluiceway.observability.logs import start_logging
-    from sluiceway.worker.launch import run_worker
+    from sluiceway.monitoring.logs import start_logging
+    from sluiceway.queue.services import Services
+    from sluiceway.tasks.worker import run_worker
 
-    import_module("sluiceway.worker")
     import_module("sluiceway.providers.http.provider")
 
     config = pickle.loads(pickled.result())
@@ -33,9 +32,9 @@ def main(leftovers: list[Path]) -> None:
     # Celery's advice to root names an option that these commands do not have.
     warnings.filterwarnings("ignore", "You're running the worker with superuser")
     if not config.logs_each_job:
-        logging.getLogger("sluiceway.observability.observer").setLevel(logging.ERROR)
+        logging.getLogger("sluiceway.monitoring.observer").setLevel(logging.ERROR)
     try:
-        run_worker(Services(config.settings, config.scope), config.concurrency)
+        run_worker(Services(config.settings, config.namespace), config.concurrency)
     except SluicewayError as error:
         sys.exit(f"Error: {error}")
 

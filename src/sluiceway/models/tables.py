@@ -58,7 +58,7 @@ jobs = Table(
     Column("id", Text, primary_key=True),
     Column("state", Text, nullable=False),
     # What was asked.
-    Column("scope", Text, nullable=False),  # Whose workers run it: "" or one embedded run's.
+    Column("scope", Text, key="namespace", nullable=False),  # "", or that of an embedded stack.
     Column("priority", SmallInteger, nullable=False),
     Column("account", Text, nullable=False),
     Column("run", Text, nullable=False),  # "" for none.
@@ -89,11 +89,11 @@ jobs = Table(
     # How it runs.
     Column("lease", Text),
     Column("lease_until", Double),
-    _counter("passes"),  # Its executions.
-    _counter("deaths"),  # How often its worker went silent.
+    _counter("passes", key="executions"),
+    _counter("deaths", key="crashes"),  # How often its worker went silent.
     _counter("attempts"),
     _counter("cost"),
-    Column("progress", Text),  # Its retry state, as JSON.
+    Column("progress", Text, key="retry_state"),  # As JSON.
     Column("cache_key", Text),
     # How it ended.
     Column("finished_at", Double),
@@ -123,8 +123,10 @@ jobs = Table(
         "WHEN 'succeeded' THEN source IS NOT NULL ELSE error IS NOT NULL END",
     ),
     _rule("only_waiting_waits", "state = 'waiting' OR (turn IS NULL AND due_at IS NULL)"),
-    _partial("line", "scope", "backlog", "priority", "position", "created_at", where=IN_BACKLOG),
-    _partial("turns", "account", "scope", "backlog", "priority", "position", where=IN_BACKLOG),
+    _partial(
+        "line", "namespace", "backlog", "priority", "position", "created_at", where=IN_BACKLOG
+    ),
+    _partial("turns", "account", "namespace", "backlog", "priority", "position", where=IN_BACKLOG),
     _partial("unstarted", "priority", "created_at", where=UNSTARTED),
     _partial("account_backlogs", "account", "created_at", where=UNSTARTED),
     _partial("due", "due_at", where="due_at IS NOT NULL"),
@@ -172,7 +174,7 @@ attempts = Table(
     Column("price", Text),
     Column("error", Text),
     Column("error_message", Text),
-    Column("request", Text),  # Both refer to the job's long texts: see store/texts.py.
+    Column("request", Text),  # Both refer to the job's long texts: see money/texts.py.
     Column("response", Text),
     Column("settled_at", Double),  # When an operator gave an uncertain call its `cost`.
     Column("request_id", Text),  # The provider's own.
@@ -264,12 +266,12 @@ api_keys = Table(
     Index("sluiceway_api_key_digests", "digest", unique=True),
 )
 
-# Provider batches. policy/batches.py explains the states, the endings and the withdrawals.
+# Provider batches. features/batches/rules.py explains the states, the endings and the withdrawals.
 batches = Table(
     "sluiceway_batches",
     metadata,
     Column("id", Text, primary_key=True),
-    Column("scope", Text, nullable=False),
+    Column("scope", Text, key="namespace", nullable=False),
     Column("provider", Text, nullable=False),
     Column("model", Text, nullable=False),
     Column("packed_with", Text, nullable=False),  # JSON: the provider's wire format and prices.

@@ -8,10 +8,9 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
+from sluiceway.calls.call import Call, Fault, Response, Tokens
 from sluiceway.config.sections import ProviderSettings
 from sluiceway.config.vendors import VENDORS
-from sluiceway.policy import structured
-from sluiceway.policy.calls import Call, Fault, Response, Tokens
 from sluiceway.providers import usage
 from sluiceway.providers.anthropic.messages import VERSION, Messages
 from sluiceway.providers.http import limits
@@ -22,6 +21,7 @@ from sluiceway.providers.openai.embeddings import Embeddings
 from sluiceway.providers.openai.responses import Responses
 from sluiceway.providers.redaction import Redactor, api_key, configured_headers, storable
 from sluiceway.providers.wire import ParsedReply, WireFormat
+from sluiceway.requests import structured
 from sluiceway.schemas import Billing, Json
 
 MAX_MESSAGE = 500

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from sluiceway.policy.calls import Call, Response
+from sluiceway.calls.call import Call, Response
 from sluiceway.schemas import Event, Json
 
 OnEvent = Callable[[Event], None]

@@ -11,7 +11,7 @@ from typing import IO, Any, Literal
 
 import aiohttp
 
-from sluiceway.policy.calls import Fault
+from sluiceway.calls.call import Fault
 from sluiceway.providers.adapter import Adapter
 from sluiceway.providers.http import transport
 from sluiceway.providers.lenient import as_object, as_objects, as_text

@@ -1,7 +1,7 @@
 """Canned answers, chosen by keyword. It never makes up text."""
 
+from sluiceway.calls.call import Call, Fault, Response
 from sluiceway.config.sections import ProviderSettings
-from sluiceway.policy.calls import Call, Fault, Response
 from sluiceway.providers.base import OnEvent
 from sluiceway.providers.lenient import text_of
 from sluiceway.schemas import Event, Json

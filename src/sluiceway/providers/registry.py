@@ -5,10 +5,10 @@ from ipaddress import ip_address
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+from sluiceway.calls.call import Fault
 from sluiceway.config.file import require_set
 from sluiceway.config.sections import ProviderSettings
 from sluiceway.errors import ConfigError
-from sluiceway.policy.calls import Fault
 from sluiceway.providers.base import Provider
 from sluiceway.providers.offline import Offline
 from sluiceway.providers.redaction import api_key

@@ -7,12 +7,12 @@ from decimal import Decimal
 from math import ceil
 from typing import Any
 
+from sluiceway.calls import tools
+from sluiceway.calls.call import Tokens
 from sluiceway.config.vendors import REGIONAL_SURCHARGE, Vendor
-from sluiceway.policy import tools
-from sluiceway.policy.calls import Tokens
-from sluiceway.policy.money import NANO
 from sluiceway.providers.lenient import as_object, as_objects, as_text
 from sluiceway.schemas import Json
+from sluiceway.units import NANO
 
 MAX_TOKENS = 1_000_000_000
 MAX_COST_USD = 1_000_000

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from sluiceway.policy.calls import Call, Fault, Tokens, Unsupported
+from sluiceway.calls.call import Call, Fault, Tokens, Unsupported
 from sluiceway.providers.lenient import as_object, as_objects, as_text
 from sluiceway.providers.redaction import well_formed
 from sluiceway.schemas import Event, Json

@@ -1,1 +1,1 @@
-"""Everything in Redis: queues, quotas, the cache and streams. All of it may vanish."""
+"""The connection to Redis, and the results, streams and cache in it. All of it may vanish."""

@@ -12,8 +12,8 @@ from sluiceway.schemas import Reply
 
 CallState = Literal["under_way", "answered", "leaderless"]
 
-_LOOK_UP = Script("cache_entries", "cache", "look_up")
-_COMPLETE = Script("results", "cache_entries", "cache", "complete")
+_LOOK_UP = Script(__package__, "cache_entries", "cache", "look_up")
+_COMPLETE = Script(__package__, "results", "cache_entries", "cache", "complete")
 _, _LAPSES, _DETAILS = CACHE_KEYS
 
 

@@ -14,7 +14,7 @@ from redis import Redis, RedisError
 from redis.exceptions import NoScriptError
 from redis.exceptions import TimeoutError as RedisTimeoutError
 
-from sluiceway.batching import Batcher
+from sluiceway.coalescing import Coalescer
 from sluiceway.redis.address import Address
 
 log = logging.getLogger(__name__)
@@ -28,17 +28,17 @@ FAIL_FAST_S = 0.25
 
 
 class Script:
-    """Lua files joined into one script. They are read at first use."""
+    """Lua files from a package's `lua` folder, joined into one script and read at first use."""
 
-    def __init__(self, *names: str) -> None:
-        self._names = names
+    def __init__(self, package: str, *names: str) -> None:
+        self._package, self._names = package, names
 
     def __call__(self, keys: Sequence[str], *args: str | bytes | float) -> Command:
         return (self, len(keys), *keys, *args)
 
     @cached_property
     def source(self) -> bytes:
-        folder = files(__package__) / "lua"
+        folder = files(self._package) / "lua"
         return b"\n".join((folder / f"{name}.lua").read_bytes() for name in self._names)
 
     @cached_property
@@ -46,13 +46,13 @@ class Script:
         return hashlib.sha1(self.source, usedforsecurity=False).hexdigest()
 
 
-_SHED = Script("results", "cache_entries", "shed")
+_SHED = Script(__package__, "results", "cache_entries", "shed")
 
 
 class RedisClient:
     def __init__(self, client: Redis) -> None:
         self.client = client
-        self._batcher: Batcher | None = None
+        self._coalescer: Coalescer | None = None
         self._starting = threading.Lock()
         self._sent: set[Script] = set()
         self._has_been_full = False
@@ -71,25 +71,25 @@ class RedisClient:
         return results
 
     def call(self, command: Command) -> asyncio.Future[Any]:
-        """Send this with the next batch."""
-        return self._started().call(self._run_batch, command)
+        """Send this with the next group."""
+        return self._started().call(self._run_group, command)
 
     def send(self, command: Command) -> None:
-        """Send this with the next batch, in order, and ignore its result or failure."""
-        self._started().send(self._run_batch, command)
+        """Send this with the next group, in order, and ignore its result or failure."""
+        self._started().send(self._run_group, command)
 
     def close(self) -> None:
-        if self._batcher:
-            self._batcher.close()
+        if self._coalescer:
+            self._coalescer.close()
         self.client.connection_pool.disconnect()
 
-    def _started(self) -> Batcher:
-        if self._batcher is None:
+    def _started(self) -> Coalescer:
+        if self._coalescer is None:
             with self._starting:
-                self._batcher = self._batcher or Batcher("sluiceway-redis")
-        return self._batcher
+                self._coalescer = self._coalescer or Coalescer("sluiceway-redis")
+        return self._coalescer
 
-    def _run_batch(self, commands: list[Command]) -> list[Any]:
+    def _run_group(self, commands: list[Command]) -> list[Any]:
         """After a timeout, fail what has queued up meanwhile, or the queue would only grow."""
         if time.monotonic() < self._fail_until:
             return [RedisTimeoutError("Redis is not answering") for _ in commands]

@@ -12,7 +12,7 @@ from sluiceway.schemas import Json, Reply, Vectors
 
 MAX_VECTOR_BYTES = 32_768  # Packed. Our own readers get more than this from SQL.
 
-_SET_RESULT = Script("results", "set_result")
+_SET_RESULT = Script(__package__, "results", "set_result")
 
 
 def result_key(job_id: str) -> str:

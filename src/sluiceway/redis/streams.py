@@ -11,8 +11,8 @@ from pydantic_core import from_json, to_json
 from sluiceway.redis.client import Command, RedisClient, Script
 from sluiceway.schemas import Event
 
-_APPEND = Script("append")
-_READ = Script("read_stream")
+_APPEND = Script(__package__, "append")
+_READ = Script(__package__, "read_stream")
 _LABEL_BYTES = 8  # Each key begins with the number of the attempt that writes it.
 
 

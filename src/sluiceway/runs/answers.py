@@ -11,6 +11,7 @@ from tempfile import TemporaryFile
 from typing import IO, Any, NamedTuple
 
 from sluiceway.errors import JobFailed
+from sluiceway.queue.finished import JobResult
 from sluiceway.runs.cells import EXACT_FLOATS, as_text, encodable, normalized
 from sluiceway.runs.columns import (
     OPTIONAL,
@@ -22,7 +23,6 @@ from sluiceway.runs.columns import (
     unused_name,
 )
 from sluiceway.runs.rows import Layout, Row, state_of
-from sluiceway.store.finished import JobResult
 
 Results = Iterable[tuple[Row, JobResult]]
 

@@ -12,8 +12,8 @@ from sluiceway.config.strict_json import parse_json
 from sluiceway.config.text import decode
 from sluiceway.errors import InvalidRequest
 from sluiceway.formatting import counted
-from sluiceway.jobs.requests import build_request, check_route
-from sluiceway.jobs.templates import Templates
+from sluiceway.requests.build import build_request, check_route
+from sluiceway.requests.templates import Templates
 from sluiceway.runs.cells import is_empty
 from sluiceway.runs.options import RunOptions
 from sluiceway.runs.prompts import require_text

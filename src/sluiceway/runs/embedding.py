@@ -7,15 +7,15 @@ from contextlib import closing
 from typing import Any
 
 from sluiceway.errors import JobFailed
-from sluiceway.jobs import embedding
+from sluiceway.features import embeddings
+from sluiceway.queue.finished import JobResult
 from sluiceway.runs.answers import Results
 from sluiceway.runs.rows import Entry, Spool, digest
 from sluiceway.schemas import Reply, Request, Vectors
-from sluiceway.store.database import Database
-from sluiceway.store.finished import JobResult
+from sluiceway.sql.database import Database
 
 
-def pack(rows: Spool, db: Database | None, most_tokens: float = embedding.TOKENS_PER_JOB) -> Spool:
+def pack(rows: Spool, db: Database | None, most_tokens: float = embeddings.TOKENS_PER_JOB) -> Spool:
     """Return the jobs for rows of one text each, so that a run sends no text twice.
 
     First come the run's earlier jobs that hold any of the texts, just as they were asked, which
@@ -33,13 +33,13 @@ def pack(rows: Spool, db: Database | None, most_tokens: float = embedding.TOKENS
 
         scratch.execute("CREATE TABLE missing (text BLOB PRIMARY KEY) WITHOUT ROWID")
         scratch.executemany("REPLACE INTO missing VALUES (?)", ([digest(t)] for t in _texts(rows)))
-        for earlier in embedding.earlier_jobs(db, like, like.replay or like.run) if db else ():
+        for earlier in embeddings.earlier_jobs(db, like, like.replay or like.run) if db else ():
             is_current = earlier.job.live_key or (like.replay and earlier.job.key)
             if is_current and sum(map(take, earlier.held)):
                 asked = {"texts": earlier.request.texts, "key": earlier.job.key}
                 jobs.add(Entry(0, {}), like.model_copy(update=asked), 1)
-        for texts in embedding.split(filter(take, _texts(rows)), most_tokens):
-            jobs.add(Entry(0, {}), embedding.keyed(like.model_copy(update={"texts": texts})), 1)
+        for texts in embeddings.split(filter(take, _texts(rows)), most_tokens):
+            jobs.add(Entry(0, {}), embeddings.keyed(like.model_copy(update={"texts": texts})), 1)
     return jobs
 
 
@@ -56,7 +56,7 @@ def by_row(rows: Spool, results: Results) -> Results:
                 verb = "INSERT OR IGNORE" if isinstance(result, JobFailed) else "REPLACE"
                 pair = (digest(text), pickle.dumps(result))
                 scratch.execute(f"{verb} INTO results VALUES (?, ?)", pair)
-        embedding.check_comparable(kinds)
+        embeddings.check_comparable(kinds)
         for row in rows:
             query, text = "SELECT result FROM results WHERE text = ?", digest(row.request.texts[0])
             yield row, pickle.loads(scratch.execute(query, [text]).fetchone()[0])

@@ -7,26 +7,27 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 
+from sluiceway.calls import quota
+from sluiceway.calls.call import BucketName, Call, Tokens
+from sluiceway.calls.recovery import NEW
 from sluiceway.config import Settings
 from sluiceway.config.sections import Pool, ProviderSettings
 from sluiceway.errors import ConfigError
+from sluiceway.features.batches.rules import has_time, may_batch
+from sluiceway.features.embeddings import KEY_PREFIX
 from sluiceway.formatting import counted, dollars, duration
-from sluiceway.jobs.embedding import KEY_PREFIX
-from sluiceway.policy import quota
-from sluiceway.policy.batches import has_time, may_batch
-from sluiceway.policy.calls import BucketName, Call, Tokens
-from sluiceway.policy.kinds import kind_of
-from sluiceway.policy.money import to_usd
-from sluiceway.policy.recovery import NEW
-from sluiceway.providers.pricing import price_list
+from sluiceway.money.pricing import price_list
+from sluiceway.queue import queries
+from sluiceway.requests.kinds import kind_of
+from sluiceway.runs import store
 from sluiceway.runs.embedding import pack
 from sluiceway.runs.options import RunOptions
 from sluiceway.runs.progress import Screen
 from sluiceway.runs.resuming import History
 from sluiceway.runs.rows import Spool
 from sluiceway.schemas import Json, Request
-from sluiceway.store import queries, runs
-from sluiceway.store.database import Database
+from sluiceway.sql.database import Database
+from sluiceway.units import to_usd
 
 # The length of an answer, in tokens, where the run has none to go by.
 ASSUMED_TEXT, ASSUMED_TYPED = 200, 50
@@ -91,7 +92,7 @@ def dry_run(
     """Estimate the rows that have no answer in `db`, and warn of budgets that may not last."""
     history = billed = None
     if db and _has_run(db, options.run):
-        history, billed = History(db, settings, options), runs.billed_tokens(db, options.run)
+        history, billed = History(db, settings, options), store.billed_tokens(db, options.run)
     deadline_at = options.deadline_at(settings.budget.timezone)
     left = deadline_at and deadline_at - time.time()
     with screen.busy("Adding up"):
@@ -126,7 +127,7 @@ def estimate_requests(
     settings: Settings,
     rows: int,
     requests: Iterable[Request],
-    billed: runs.Billed | None,
+    billed: store.Billed | None,
     seconds_left: float | None = None,
 ) -> Estimate:
     providers = settings.providers
@@ -181,7 +182,7 @@ def estimate_requests(
 
 
 def _likely_tokens(
-    request: Request, estimated_input: int, cap: int | None, billed: runs.Billed | None
+    request: Request, estimated_input: int, cap: int | None, billed: store.Billed | None
 ) -> Tokens:
     if billed:
         input_tokens = round(estimated_input * billed.input / max(1, billed.estimated_input))
@@ -192,7 +193,7 @@ def _likely_tokens(
     return Tokens(input_tokens, output if cap is None else min(output, cap))
 
 
-def _basis(billed: runs.Billed | None, longest: int) -> str:
+def _basis(billed: store.Billed | None, longest: int) -> str:
     if billed:
         answered = counted(billed.jobs, "answered row" if longest else "answered job")
         return f"going by the run's {answered}"

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from sluiceway.config import Settings
 from sluiceway.config.strict_json import parse_json, parse_json_at
 from sluiceway.errors import InvalidRequest
-from sluiceway.jobs.requests import ELSEWHERE, FIELDS
+from sluiceway.requests.build import ELSEWHERE, FIELDS
 from sluiceway.runs.cells import as_text, is_empty, normalized
 from sluiceway.runs.openai_batch import BatchLines, is_batch_line
 from sluiceway.runs.prompts import guarded, is_conversation, messages_of, template_value

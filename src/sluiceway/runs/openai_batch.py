@@ -9,9 +9,9 @@ from sluiceway.config.sections import ProviderSettings
 from sluiceway.errors import InvalidRequest, JobFailed
 from sluiceway.openai_format import chat, embeddings, responses
 from sluiceway.openai_format.common import origin, providers_named
+from sluiceway.queue.finished import JobResult
 from sluiceway.runs.rows import Row
 from sluiceway.schemas import Json, Reply, Request
-from sluiceway.store.finished import JobResult
 
 ENVELOPE = frozenset({"custom_id", "method", "url", "body"})
 CHAT, RESPONSES, EMBEDDINGS = "/v1/chat/completions", "/v1/responses", "/v1/embeddings"

@@ -14,9 +14,9 @@ from pydantic import Field, TypeAdapter, ValidationError
 from sluiceway.config.problems import describe, unknown
 from sluiceway.config.sections import Allowance, Count
 from sluiceway.errors import InvalidRequest
+from sluiceway.queue import queries
 from sluiceway.schemas import Name, Priority
-from sluiceway.store import queries
-from sluiceway.store.database import Database
+from sluiceway.sql.database import Database
 
 MOST_SAMPLES = 1000
 

@@ -19,7 +19,7 @@ from pydantic_core import from_json
 
 from sluiceway.config.problems import describe
 from sluiceway.errors import InvalidRequest
-from sluiceway.policy.recorded import Recorded
+from sluiceway.features.replay.recorded import Recorded
 from sluiceway.runs.text import LONGEST_LINE, UnreadableLine
 from sluiceway.schemas import Json
 

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 from sluiceway.errors import InvalidRequest
-from sluiceway.jobs.embedding import KEY_PREFIX
+from sluiceway.features.embeddings import KEY_PREFIX
+from sluiceway.queue import finished, queries
+from sluiceway.queue.finished import JobResult
+from sluiceway.runs import store
 from sluiceway.runs.embedding import by_text
 from sluiceway.runs.rows import MADE_UP_KEY, SAMPLE_MARK, Layout, Row
 from sluiceway.schemas import Request
-from sluiceway.store import finished, queries, runs
-from sluiceway.store.database import Database
-from sluiceway.store.finished import JobResult
+from sluiceway.sql.database import Database
 
 
 class StoredResults:
@@ -19,15 +20,15 @@ class StoredResults:
         if not queries.run_exists(db, run):
             raise InvalidRequest(f"No run named {run!r} is in this database")
         self._db, self._run = db, run
-        has_samples = runs.has_key_containing(db, run, SAMPLE_MARK)
-        embeds = runs.only_embeds(db, run, KEY_PREFIX)
+        has_samples = store.has_key_containing(db, run, SAMPLE_MARK)
+        embeds = store.only_embeds(db, run, KEY_PREFIX)
         self.layout = Layout(
             shows_request=True, has_samples=has_samples, embeds=embeds, has_vectors=embeds
         )
         self.ended = self.unfinished = 0
 
     def __iter__(self) -> Iterator[tuple[Row, JobResult]]:
-        for page in runs.current_jobs(self._db, self._run, 4 if self.layout.embeds else 100):
+        for page in store.current_jobs(self._db, self._run, 4 if self.layout.embeds else 100):
             for job in page:
                 if job.finished_at is None:
                     self.unfinished += 1

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from sluiceway.config import Settings
 from sluiceway.formatting import counted
-from sluiceway.policy.identity import fingerprint, name_within
+from sluiceway.queue.queries import JobRow
+from sluiceway.requests.identity import fingerprint, name_within
+from sluiceway.runs import store
 from sluiceway.runs.options import RunOptions
 from sluiceway.runs.rows import Row
 from sluiceway.schemas import FALLBACK_SOURCES, Json
-from sluiceway.store import runs
-from sluiceway.store.database import Database
-from sluiceway.store.queries import JobRow
+from sluiceway.sql.database import Database
 
 Providers = dict[str, Json]  # Each provider's `model` and `params`, by its name.
 
@@ -37,7 +37,7 @@ class History:
             name: each.model_dump(mode="json", include={"model", "params"})
             for name, each in settings.providers.items()
         }
-        self._changes = runs.provider_changes(db, options.run)
+        self._changes = store.provider_changes(db, options.run)
         self._outdated: Counter[tuple[str, str]] = Counter()
 
     @property
@@ -50,11 +50,11 @@ class History:
         If this process knows none, the empty record still marks the run as the runner's.
         """
         if not self._changes or self._changes[-1][1] != self._now:
-            runs.record_providers(self._db, self._run, self._now)
+            store.record_providers(self._db, self._run, self._now)
 
     def earlier(self, rows: list[Row]) -> Iterator[Earlier]:
         by_key = {name_within(r.request.account, self._run, r.request.key or ""): r for r in rows}
-        for job in runs.key_holders(self._db, by_key):
+        for job in store.key_holders(self._db, by_key):
             row = by_key[job.live_key]
             is_usable = not job.error and job.source not in FALLBACK_SOURCES
             if is_usable and job.fingerprint == fingerprint(row.request):

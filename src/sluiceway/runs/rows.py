@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self
 
 from sluiceway.errors import InvalidRequest
-from sluiceway.policy.identity import fingerprint
+from sluiceway.queue.finished import JobResult
+from sluiceway.requests.identity import fingerprint
 from sluiceway.schemas import MAX_NAME, Json, Reply, Request, State
-from sluiceway.store.finished import JobResult
 
 CHUNK_BYTES = 4_000_000
 MOST_DATA_FIELDS = 200

@@ -9,14 +9,18 @@ from typing import Protocol
 from redis import RedisError
 
 from sluiceway.errors import InvalidRequest, QueueFull, Unavailable
+from sluiceway.features.accounts import manage as accounts
+from sluiceway.features.batches import store as batches
+from sluiceway.features.embeddings import tokens_per_job
 from sluiceway.formatting import counted, dollars, duration
-from sluiceway.jobs import accounts, control, explain
-from sluiceway.jobs.embedding import tokens_per_job
-from sluiceway.jobs.services import Services
-from sluiceway.jobs.submit import NewJob, submit
-from sluiceway.policy.budgets import TOTAL, BudgetKey, BudgetState, run_scope
-from sluiceway.policy.money import to_usd
-from sluiceway.redis.workers import alive
+from sluiceway.money import counters
+from sluiceway.money.budgets import TOTAL, BudgetKey, BudgetState, run_scope
+from sluiceway.monitoring import explain
+from sluiceway.queue import actions, queries
+from sluiceway.queue.roster import alive
+from sluiceway.queue.services import Services, run_namespace
+from sluiceway.queue.submit import NewJob, submit
+from sluiceway.runs import store
 from sluiceway.runs.embedding import pack
 from sluiceway.runs.options import RunOptions
 from sluiceway.runs.progress import RunProgress, Screen
@@ -24,7 +28,7 @@ from sluiceway.runs.resuming import History
 from sluiceway.runs.rows import Row, Spool
 from sluiceway.runs.summary import Summary, spent
 from sluiceway.schemas import Request
-from sluiceway.store import batches, budgets, queries, runs
+from sluiceway.units import to_usd
 
 POLL_S = 0.2
 POLL_FACTOR = 10  # A poll reads the whole run, so wait this many times as long as it took.
@@ -98,11 +102,11 @@ class RowRunner:
 
     def cancel_unstarted(self) -> None:
         """Cancel the rows that no call has been made for. Resuming submits them again."""
-        runs.cancel_unstarted(self._services.db, self._name)
+        store.cancel_unstarted(self._services.db, self._name)
 
     def budget(self) -> BudgetState:
         key = BudgetKey(run_scope(self._name), TOTAL)
-        return budgets.read(self._services.db, [key], self._services.settings.budget)[0]
+        return counters.read(self._services.db, [key], self._services.settings.budget)[0]
 
     def _prepare(self) -> None:
         services, say = self._services, self._screen.say
@@ -123,17 +127,23 @@ class RowRunner:
         history = History(services.db, services.settings, self._options)
         if is_resumed:
             self._cancel_unwanted()
-            runs.adopt(services.db, self._name, services.scope)
+            store.adopt(services.db, self._name, services.namespace)
             if history.may_be_outdated or self._deadline_at:
                 self._update_earlier_jobs(history)
-            batches.resume_run(services.db, self._name, services.scope)
+            batches.resume_run(services.db, self._name, services.namespace)
             self._warn_of_stranded_batches()
         history.record()
 
     def _warn_of_stranded_batches(self) -> None:
         """An embedded run's worker has our settings, and `status` does not watch over it."""
-        db, scope, settings = self._services.db, self._services.scope, self._services.settings
-        for batch in batches.open_in(db, scope) if scope == run_scope(self._name) else ():
+        db, namespace, settings = (
+            self._services.db,
+            self._services.namespace,
+            self._services.settings,
+        )
+        for batch in (
+            batches.open_in(db, namespace) if namespace == run_namespace(self._name) else ()
+        ):
             if batch.provider not in settings.providers:
                 self._screen.warn(
                     f"The batch {batch.id} cannot be collected, and its rows will wait. Put the "
@@ -147,9 +157,9 @@ class RowRunner:
             earlier = list(history.earlier(rows))
             if self._deadline_at:
                 job_ids = [each.job.id for each in earlier if each.row.request.deadline is None]
-                runs.set_deadline(db, job_ids, db.now() + self._deadline_at - time.time())
+                store.set_deadline(db, job_ids, db.now() + self._deadline_at - time.time())
             if self._options.redo:
-                redone += runs.release_keys(db, [e.job.id for e in earlier if e.is_outdated])
+                redone += store.release_keys(db, [e.job.id for e in earlier if e.is_outdated])
         if redone:
             self._screen.say(
                 f"Asking again for {counted(redone, history.unit)} with outdated answers."
@@ -161,9 +171,9 @@ class RowRunner:
 
     def _cancel_unwanted(self) -> None:
         count, has_job = 0, self._spool.has_job
-        for page in runs.unfinished(self._services.db, self._name):
+        for page in store.unfinished(self._services.db, self._name):
             if unwanted := [j.id for j in page if not has_job(j.account, j.key, j.fingerprint)]:
-                count += control.cancel_by_id(self._services, unwanted)
+                count += actions.cancel_by_id(self._services, unwanted)
         if count:
             self._screen.say(f"Cancelled {counted(count, 'job')} of rows edited or left out.")
 
@@ -188,9 +198,11 @@ class RowRunner:
 
     def _let_batches_end(self) -> None:
         """Keep an embedded worker, which no other replaces, until it has deleted its files."""
-        db, scope = self._services.db, self._services.scope
+        db, namespace = self._services.db, self._services.namespace
         give_up_at = time.monotonic() + BATCHES_END_S
-        while scope == run_scope(self._name) and (still_open := batches.open_in(db, scope)):
+        while namespace == run_namespace(self._name) and (
+            still_open := batches.open_in(db, namespace)
+        ):
             if time.monotonic() > give_up_at or self._stop.wait(POLL_S):
                 self._screen.warn(
                     f"The provider has yet to end {len(still_open):,} of the run's batches. The "
@@ -249,7 +261,7 @@ class RowRunner:
         return progress.ended == progress.rows
 
     def _progress(self, problem: str | None) -> RunProgress:
-        tally = runs.tally(self._services.db, self._name, self._started_at)
+        tally = store.tally(self._services.db, self._name, self._started_at)
         ended = max(0, self.submitted - tally.unfinished)  # A resumed run has jobs from before.
         return RunProgress(
             rows=len(self._spool),

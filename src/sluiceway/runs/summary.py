@@ -8,15 +8,16 @@ from rich.table import Table
 
 from sluiceway.errors import JobFailed, Kind
 from sluiceway.formatting import counted, dollars
-from sluiceway.jobs.services import Services
-from sluiceway.policy.budgets import HOLD_TOO_LARGE
+from sluiceway.money import usage
+from sluiceway.money.budgets import HOLD_TOO_LARGE
+from sluiceway.queue import finished
+from sluiceway.queue.queries import JobFilter
+from sluiceway.queue.services import Services
 from sluiceway.runs.answers import Results
 from sluiceway.runs.embedding import by_row
 from sluiceway.runs.progress import plain
 from sluiceway.runs.rows import Layout, Spool
 from sluiceway.schemas import FALLBACK_SOURCES, Json, Source, Usage
-from sluiceway.store import finished, usage
-from sluiceway.store.queries import JobFilter
 
 EXAMPLE_CHARACTERS = 200
 ROWS_AT_ONCE, EMBEDDING_JOBS_AT_ONCE = 500, 4  # One job's vectors take megabytes.

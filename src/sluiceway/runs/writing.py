@@ -17,6 +17,7 @@ from typing import IO, Any, Literal, TextIO
 from sluiceway.errors import InvalidRequest, JobFailed, SluicewayError
 from sluiceway.extras import require_extra
 from sluiceway.formatting import escape_formula
+from sluiceway.queue.finished import JobResult
 from sluiceway.runs import openai_batch
 from sluiceway.runs.answers import AnswerTable, Results, answer_table
 from sluiceway.runs.cells import as_text, normalized, to_json
@@ -24,7 +25,6 @@ from sluiceway.runs.columns import VECTOR_STATUS, replaced_columns, unused_name
 from sluiceway.runs.reading import OTHER_WORKBOOKS, STANDARD_STREAM
 from sluiceway.runs.rows import Layout, state_of
 from sluiceway.schemas import Json, Reply
-from sluiceway.store.finished import JobResult
 
 OutputFormat = Literal["jsonl", "openai", "csv", "tsv", "parquet", "xlsx"]
 FORMAT_BY_SUFFIX: dict[str, OutputFormat] = {

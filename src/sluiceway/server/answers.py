@@ -14,14 +14,15 @@ from starlette.types import Receive, Scope, Send
 from sluiceway.client.streaming import follow_on_loop
 from sluiceway.client.waiting import wait_on_loop
 from sluiceway.errors import JobFailed, StreamRestarted, Unavailable
-from sluiceway.jobs.services import Services
 from sluiceway.openai_format import errors
 from sluiceway.openai_format.errors import ApiError
 from sluiceway.openai_format.streams import Stream
+from sluiceway.queue.services import Services
 from sluiceway.schemas import Json, Reply
 from sluiceway.server import unusable
 from sluiceway.server.limits import SMALL, Share
 from sluiceway.server.signatures import Conversation
+from sluiceway.tasks.timeout import result_of
 
 KEEP_ALIVE_S = 5
 PIECE_BYTES = 64_000
@@ -125,7 +126,7 @@ class Accepted:
 
     async def _result(self) -> Reply:
         (watch,) = await wait_on_loop(self.services.watcher, [self.job_id], None)
-        result = watch.result()
+        result = result_of(watch)
         return await self.unusable_reply(result) if isinstance(result, JobFailed) else result
 
 

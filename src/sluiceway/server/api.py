@@ -9,12 +9,13 @@ from pydantic_core import from_json
 from starlette.types import ASGIApp
 
 from sluiceway.errors import InvalidRequest, JobFailed, JobNotFound
-from sluiceway.jobs import control
-from sluiceway.jobs.accounts import budgets_for
+from sluiceway.features.accounts.keys import ApiKey
+from sluiceway.features.accounts.manage import budgets_for
+from sluiceway.money.budgets import account_scope
 from sluiceway.openai_format import chat, embeddings, errors, responses
 from sluiceway.openai_format.errors import ApiError
 from sluiceway.openai_format.streams import ChatStream, ResponseStream
-from sluiceway.policy.budgets import account_scope
+from sluiceway.queue import actions, finished, queries
 from sluiceway.schemas import Json, Reply
 from sluiceway.server import guards, unusable
 from sluiceway.server.answers import (
@@ -26,8 +27,6 @@ from sluiceway.server.answers import (
 )
 from sluiceway.server.backend import Backend
 from sluiceway.server.intake import Caller, Intake
-from sluiceway.store import finished, queries
-from sluiceway.store.keys import ApiKey
 
 
 class Api:
@@ -79,7 +78,7 @@ class Api:
     async def cancel(self, caller: Caller) -> ASGIApp:
         job_id = _job_id(caller)
         await asyncio.to_thread(self._own_job, caller.key, job_id)
-        await asyncio.to_thread(control.cancel_by_id, self._services, [job_id])
+        await asyncio.to_thread(actions.cancel_by_id, self._services, [job_id])
         return await self._fetch(caller, job_id)
 
     async def budget(self, caller: Caller) -> ASGIApp:

@@ -14,9 +14,10 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sluiceway.errors import InvalidRequest, JobNotFound, QueueFull, SluicewayError, Unavailable
-from sluiceway.jobs.bounds import MAX_REQUEST_BYTES
-from sluiceway.jobs.services import Services
+from sluiceway.features.accounts.keys import ApiKey
 from sluiceway.openai_format.errors import ApiError
+from sluiceway.queue.services import Services
+from sluiceway.requests.bounds import MAX_REQUEST_BYTES
 from sluiceway.server import guards
 from sluiceway.server.answers import JsonReply, error_reply
 from sluiceway.server.api import Api
@@ -24,7 +25,6 @@ from sluiceway.server.backend import Backend
 from sluiceway.server.connections import MAX_HEAD_BYTES, headers_too_large
 from sluiceway.server.intake import Caller
 from sluiceway.server.limits import OpenRequests, Share
-from sluiceway.store.keys import ApiKey
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ from typing import TypeVar
 
 from redis import RedisError
 
-from sluiceway.batching import Batcher
+from sluiceway.coalescing import Coalescer
 from sluiceway.errors import Unavailable
-from sluiceway.jobs import control
-from sluiceway.jobs.services import Services
-from sluiceway.jobs.submit import NewJob, submit
-from sluiceway.store import keys
-from sluiceway.store.keys import ApiKey
+from sluiceway.features.accounts import keys
+from sluiceway.features.accounts.keys import ApiKey
+from sluiceway.queue import actions
+from sluiceway.queue.services import Services
+from sluiceway.queue.submit import NewJob, submit
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -26,7 +26,7 @@ HEALTH_TIMEOUT_S = 3
 class Backend:
     def __init__(self, services: Services) -> None:
         self.services = services
-        self._reads, self._writes = Batcher("sluiceway-reads"), Batcher("sluiceway-writes")
+        self._reads, self._writes = Coalescer("sluiceway-reads"), Coalescer("sluiceway-writes")
         self._find = _failing_together(self._find_keys)
         self._store = _failing_together(self._store_jobs)
         self._cancel = _failing_together(self._cancel_jobs)
@@ -70,7 +70,7 @@ class Backend:
         return submit(self.services, new)
 
     def _cancel_jobs(self, job_ids: list[str]) -> list[None]:
-        control.cancel_by_id(self.services, job_ids)
+        actions.cancel_by_id(self.services, job_ids)
         return [None] * len(job_ids)
 
 

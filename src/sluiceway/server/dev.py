@@ -7,11 +7,11 @@ from socket import socket
 
 from sluiceway.embedded.stack import write_secret
 from sluiceway.errors import ConfigError
-from sluiceway.jobs.services import Services
+from sluiceway.features.accounts import keys
+from sluiceway.queue.services import Services
 from sluiceway.server import process
 from sluiceway.server.app import create_app
-from sluiceway.store import keys
-from sluiceway.store.database import EMBEDDED_FOLDER
+from sluiceway.sql.database import EMBEDDED_FOLDER
 
 LOOPBACK = "127.0.0.1"
 STATE_FILE = EMBEDDED_FOLDER / "api.json"

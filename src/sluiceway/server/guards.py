@@ -15,10 +15,10 @@ import durationpy
 from sluiceway.config import Settings
 from sluiceway.config.sections import ProviderSettings
 from sluiceway.errors import InvalidRequest
+from sluiceway.features.accounts.keys import ApiKey
 from sluiceway.openai_format.common import a_list, an_object, providers_named, reasoning_params
 from sluiceway.openai_format.errors import ApiError
 from sluiceway.schemas import MAX_NAME, PRIORITIES, Json, Request
-from sluiceway.store.keys import ApiKey
 
 HEADERS = {
     "key": "Idempotency-Key",

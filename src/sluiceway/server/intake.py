@@ -9,19 +9,19 @@ from pydantic_core import from_json, to_json
 from starlette.requests import Request as HttpRequest
 
 from sluiceway.errors import InvalidRequest
-from sluiceway.jobs.bounds import MAX_VALUES
-from sluiceway.jobs.requests import build_request, check_route
-from sluiceway.jobs.submit import NewJob, current_trace, new_id, submit
+from sluiceway.features.accounts.keys import ApiKey
 from sluiceway.openai_format.common import an_object
 from sluiceway.openai_format.errors import ApiError
+from sluiceway.queue import queries
+from sluiceway.queue.submit import NewJob, current_trace, new_id, submit
+from sluiceway.requests.bounds import MAX_VALUES
+from sluiceway.requests.build import build_request, check_route
 from sluiceway.schemas import Json, Request
 from sluiceway.server import guards
 from sluiceway.server.answers import Accepted
 from sluiceway.server.backend import Backend
 from sluiceway.server.limits import HUGE, SMALL, Share
 from sluiceway.server.signatures import Conversation
-from sluiceway.store import queries
-from sluiceway.store.keys import ApiKey
 
 VALUE_BYTES = 100  # What a value of JSON takes once it is parsed, besides its text.
 ASSUMED_DIMENSIONS = 3072  # Until a route has shown its own.

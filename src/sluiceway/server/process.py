@@ -17,8 +17,8 @@ from uvicorn.supervisors import Multiprocess
 from sluiceway.config import Settings
 from sluiceway.config.sections import ServerSettings
 from sluiceway.errors import ConfigError
-from sluiceway.jobs.session import open_services
-from sluiceway.observability.http import MetricsAddress, Observed
+from sluiceway.monitoring.http import MetricsAddress, Observed
+from sluiceway.queue.session import open_services
 from sluiceway.server.app import create_app
 from sluiceway.server.connections import BoundedProtocol
 

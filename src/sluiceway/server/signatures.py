@@ -16,11 +16,11 @@ from typing import Any
 from pydantic_core import to_json
 from redis import RedisError
 
-from sluiceway.jobs.services import Services
 from sluiceway.openai_format.common import vendor_members
-from sluiceway.policy.identity import digest
+from sluiceway.queue import finished
+from sluiceway.queue.services import Services
+from sluiceway.requests.identity import digest
 from sluiceway.schemas import Json, Reply
-from sluiceway.store import finished
 
 KEEP_S = 3600  # Since the turn was last sent back.
 MAX_TURNS = 200

@@ -7,12 +7,12 @@ reply is a 200 that says what happened, and the vendor's clients know what to do
 import re
 
 from sluiceway.errors import JobFailed
-from sluiceway.jobs.services import Services
-from sluiceway.policy.structured import unwrapped
+from sluiceway.money.usage import attempts_of
 from sluiceway.providers.adapter import Adapter
+from sluiceway.queue import queries
+from sluiceway.queue.services import Services
+from sluiceway.requests.structured import unwrapped
 from sluiceway.schemas import Reply
-from sluiceway.store import queries
-from sluiceway.store.usage import attempts_of
 
 ENDINGS = ("refusal", "incomplete")
 TOKENS = {f"{kind}_tokens" for kind in ("input", "cached", "cache_write", "output", "reasoning")}

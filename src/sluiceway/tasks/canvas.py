@@ -8,10 +8,10 @@ from celery.utils.functional import maybe_list
 from kombu.utils import json
 
 from sluiceway.errors import InvalidRequest
-from sluiceway.jobs.requests import FIELDS, build_request, check_route
-from sluiceway.jobs.services import Services
-from sluiceway.jobs.submit import NewJob
-from sluiceway.redis.queues import EMBED_TASK_NAME, QUEUES, TASK_NAME
+from sluiceway.queue.broker import EMBED_TASK_NAME, QUEUES, TASK_NAME
+from sluiceway.queue.services import Services
+from sluiceway.queue.submit import NewJob
+from sluiceway.requests.build import FIELDS, build_request, check_route
 from sluiceway.schemas import PRIORITIES, Json
 
 # Each of `apply_async`'s options that must outlive the message, and its name in a running task.

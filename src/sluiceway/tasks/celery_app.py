@@ -1,9 +1,10 @@
 """Sluiceway's Celery app and its configuration."""
 
 from celery.schedules import crontab
+from celery.signals import setup_logging
 from kombu import Exchange, Queue
 
-from sluiceway.redis.queues import QUEUES
+from sluiceway.queue.broker import QUEUES
 from sluiceway.tasks._compat.app import App
 
 DEFAULT_SLOTS = 100
@@ -32,3 +33,8 @@ CONFIG = {
 }
 
 app = App(CONFIG)
+
+
+def keep_our_logging() -> None:
+    """Keep Celery from replacing our log handlers, as it does unless this signal has a listener."""
+    setup_logging.connect(lambda **unused: None, weak=False)

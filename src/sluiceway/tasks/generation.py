@@ -9,17 +9,17 @@ from celery import Task, exceptions
 from celery.result import AsyncResult
 
 from sluiceway.errors import InvalidRequest, JobFailed
-from sluiceway.jobs.requests import as_json
-from sluiceway.jobs.submit import NewJob, submit
-from sluiceway.policy.outcomes import Done, ExecutionResult, Failed, Retry
-from sluiceway.redis.queues import EMBED_TASK_NAME, QUEUES, TASK_NAME
+from sluiceway.queue.broker import EMBED_TASK_NAME, QUEUES, TASK_NAME
+from sluiceway.queue.finished import JobResult
+from sluiceway.queue.outcomes import Done, ExecutionResult, Failed, Retry
+from sluiceway.queue.submit import NewJob, submit
+from sluiceway.requests.build import as_json
 from sluiceway.schemas import Json
-from sluiceway.store.finished import JobResult
 from sluiceway.tasks import canvas
 from sluiceway.tasks.celery_app import app
 
 if TYPE_CHECKING:
-    from sluiceway.observability.observer import Observer
+    from sluiceway.worker.observer import Observer
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ FOLLOWS = "sluiceway_follows"  # A header: the job whose outcome the message wai
 FOLLOW_EVERY_S = 5
 
 
-class Runner(Protocol):
+class JobRunner(Protocol):
     """What the task needs from the worker. `worker.engine.Engine` implements it."""
 
     observer: "Observer"
@@ -55,7 +55,7 @@ class Generate(Task):  # type: ignore[misc]
 
     name = TASK_NAME
     Request = "sluiceway.tasks._compat.request:Request"
-    runner: Runner | None = None
+    runner: JobRunner | None = None
     max_retries = None  # The pipeline counts attempts.
     throws = (JobFailed,)
     resultrepr_maxsize = 1  # Keeps answers out of Celery's log.
@@ -162,7 +162,7 @@ class Generate(Task):  # type: ignore[misc]
     def _new_job(self, args: Any, fields: Json, options: Json) -> NewJob:
         return canvas.new_job(args, fields, options, app.services.open())
 
-    def _store_from_message(self, runner: Runner, args: Any, fields: Json) -> str:
+    def _store_from_message(self, runner: JobRunner, args: Any, fields: Json) -> str:
         """Store the request that another app's `send_task` carries, and return its job's id."""
         context = self.request
         options = context.as_execution_options()
@@ -173,7 +173,7 @@ class Generate(Task):  # type: ignore[misc]
             log.warning("Job %s came as a message with an invalid request", context.id)
             raise JobFailed(str(error), "bad_request", context.id) from None
 
-    def _follow(self, runner: Runner, job_id: str) -> Json:
+    def _follow(self, runner: JobRunner, job_id: str) -> Json:
         """Poll for the result of the earlier job that this message's key names."""
         result = runner.read_result(job_id)
         if result is None:

@@ -4,8 +4,8 @@ import logging
 import time
 from collections import Counter
 
-from sluiceway.jobs import control
-from sluiceway.store import periods
+from sluiceway.features.retention import erasure
+from sluiceway.money import reconciling
 from sluiceway.tasks.celery_app import app
 
 log = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ PRUNE_S = 5
 @app.task(name="sluiceway.reset_budgets", **OPTIONS)  # type: ignore[untyped-decorator]
 def reset_budgets() -> None:
     services = app.services.open()
-    for key, difference in periods.reconcile(services.db, services.today()).items():
+    for key, difference in reconciling.reconcile(services.db, services.today()).items():
         log.warning("Corrected the budget %r (%s) from the ledger: %s", *key, difference)
 
 
@@ -25,7 +25,7 @@ def reset_budgets() -> None:
 def prune() -> None:
     """Prune for a few seconds and leave the rest to a new task, so that the worker can stop."""
     counts, stop_at = Counter[str](), time.monotonic() + PRUNE_S
-    for action, count in control.prune(app.services.open()):
+    for action, count in erasure.prune(app.services.open()):
         counts[action] += count
         if count and time.monotonic() > stop_at:
             prune.delay()

@@ -10,18 +10,17 @@ from typing import Any
 from unittest import mock
 
 from fakeredis import FakeRedis, FakeServer
-from kombu import Connection
 
 from sluiceway.client import Client
 from sluiceway.config import Settings
 from sluiceway.config.sections import ProviderSettings, RetrySettings
-from sluiceway.jobs.services import PerProcess, Services
+from sluiceway.limits.limiter import Limiter
 from sluiceway.providers.base import Provider
 from sluiceway.providers.offline import Offline
+from sluiceway.queue.services import PerProcess, Services
 from sluiceway.redis.client import RedisClient
-from sluiceway.redis.limiter import Limiter
 from sluiceway.tasks import app, generate
-from sluiceway.testing.in_process import InProcessWorker
+from sluiceway.tasks.in_process import InProcessWorker, in_memory_broker
 from sluiceway.testing.scripted import Asked, Scripted, check_answers
 
 NO_REDIS = "redis://sluiceway-fake.invalid"
@@ -68,12 +67,12 @@ def fake(answers: Mapping[str, Any], settings: Settings | None = None) -> Iterat
         worker = services_for(settings)
         worker.db.migrate()
         # An error that one prompt is told to give must not open the breaker on the others.
-        worker.limiter = Limiter(worker.redis, worker.settings, open_for=0)
+        limiter = Limiter(worker.redis, worker.settings, open_for=0)
         stack.enter_context(mock.patch.object(PerProcess, "open", lambda self: open_services(self)))
-        nowhere = stack.enter_context(Connection("memory://"))  # For the host's own callbacks.
+        nowhere = stack.enter_context(in_memory_broker())  # For the host's own callbacks.
         producer = mock.patch.object(app, "producer_or_acquire", lambda _=None: nowhere.Producer())
         stack.enter_context(producer)
-        in_process = InProcessWorker(worker, "fake", SLOTS, open_provider)
+        in_process = InProcessWorker(worker, "fake", SLOTS, open_provider, limiter)
         with mock.patch.object(generate, "runner", in_process.engine), in_process:
             yield Fake(Client(settings), requests)
 

@@ -7,10 +7,10 @@ from typing import Any, get_args
 
 from pydantic_core import to_json
 
+from sluiceway.calls.call import Call, Fault, Response, Tokens
+from sluiceway.calls.recovery import COMPLAINT
+from sluiceway.calls.tokens import estimate_input, estimate_texts
 from sluiceway.errors import Kind
-from sluiceway.policy.calls import Call, Fault, Response, Tokens
-from sluiceway.policy.recovery import COMPLAINT
-from sluiceway.policy.tokens import estimate_input, estimate_texts
 from sluiceway.providers.base import OnEvent
 from sluiceway.schemas import Event, Json, Text
 

@@ -1,8 +1,12 @@
-"""The worker. `celery -A sluiceway.worker worker` finds its app here."""
+"""The worker: the pipeline that takes a claimed job to its outcome. It knows nothing of Celery."""
 
-from sluiceway.tasks import app
-from sluiceway.worker.process import Worker
+from typing import Any
 
-app.Worker = app.subclass_with_self(Worker, reverse="Worker")
 
-__all__ = ["app"]
+def __getattr__(name: str) -> Any:
+    """`celery -A sluiceway.worker worker` looks here for its `app`."""
+    if name != "app":
+        raise AttributeError(f"module 'sluiceway.worker' has no attribute {name!r}")
+    from sluiceway.tasks.worker import app
+
+    return app

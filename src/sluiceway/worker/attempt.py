@@ -9,25 +9,23 @@ from weakref import WeakValueDictionary
 
 from pydantic_core import to_json
 
-from sluiceway.jobs.services import Services
-from sluiceway.observability.observer import Observer
-from sluiceway.policy.budgets import BudgetState, Payer, blocker, day_of
-from sluiceway.policy.calls import NO_OVERRUN, Fault, Overrun, Response, Unsupported
-from sluiceway.policy.kinds import kind_of
-from sluiceway.policy.money import to_usd
-from sluiceway.policy.outcomes import Requeue
-from sluiceway.policy.structured import CUT_OFF, read_data
-from sluiceway.redis.limiter import BreakerUpdate, Permit
+from sluiceway.calls.call import NO_OVERRUN, Fault, Overrun, Response, Unsupported
+from sluiceway.limits.limiter import BreakerUpdate, Permit
+from sluiceway.money import counters
+from sluiceway.money.budgets import BudgetState, Payer, blocker
+from sluiceway.money.ledger import AttemptRecord, Hold, Reservation
+from sluiceway.money.settling import Settlement
+from sluiceway.queue.job import ClaimedJob
+from sluiceway.queue.outcomes import Requeue
 from sluiceway.redis.streams import StreamWriter
+from sluiceway.requests.kinds import kind_of
+from sluiceway.requests.structured import CUT_OFF, read_data
 from sluiceway.schemas import Event, Json, Reply
-from sluiceway.store import budgets
-from sluiceway.store.leases import ClaimedJob
-from sluiceway.store.ledger import AttemptRecord, Hold, Reservation
-from sluiceway.store.settling import Settlement
+from sluiceway.units import day_of, to_usd
 from sluiceway.validation import CannotCheck
 from sluiceway.worker.execution import DEADLINE_PASSED, Execution
+from sluiceway.worker.feature import Parts
 from sluiceway.worker.routes import Model
-from sluiceway.worker.writer import Writer
 
 WORKER_FAILED = Response("uncertain", Fault("unknown", "the worker failed during the call"))
 LONG_WAIT_S = 0.5  # For a turn to check an answer. Only slow checks take so long.
@@ -65,14 +63,15 @@ class NotSent:
 class Attempts:
     """Makes provider calls, each with its hold written to the ledger first."""
 
-    def __init__(self, services: Services, writer: Writer, observer: Observer) -> None:
-        self._services, self._writer, self._observer = services, writer, observer
+    def __init__(self, parts: Parts) -> None:
+        self._services, self._limiter = parts.services, parts.limiter
+        self._writer, self._observer = parts.writer, parts.observer
 
     async def make(
         self, execution: Execution, model: Model, permit: Permit
     ) -> Attempted | OverBudget | NotSent | Requeue:
         """Make one call with this permit, if the budgets allow it and the job is still ours."""
-        job, limiter = execution.job, self._services.limiter
+        job, limiter = execution.job, self._limiter
         if execution.unsettled:  # An earlier attempt of this execution.
             await self._writer.settle(Settlement(job, execution.unsettled, None))
             execution.unsettled = None
@@ -117,11 +116,13 @@ class Attempts:
             execution.job.request,
         )
         hold = min(
-            each.prices.hold(each.call(request, execution.messages(), execution.job.progress))
+            each.prices.hold(each.call(request, execution.messages(), execution.job.retry_state))
             for each in models
         )
         keys = Payer.of(request).budgets(day_of(db.now(), settings.timezone))
-        full = blocker(await self._writer.in_thread(lambda: budgets.read(db, keys, settings)), hold)
+        full = blocker(
+            await self._writer.in_thread(lambda: counters.read(db, keys, settings)), hold
+        )
         return OverBudget(full, hold) if full and not full.could_fit(hold) else None
 
     async def _send(
@@ -159,7 +160,7 @@ def prepare(
     Raises `Unsupported` for a part of the call that the provider cannot take or we cannot price.
     """
     job = execution.job
-    call = model.call(job.request, execution.messages(), job.progress)
+    call = model.call(job.request, execution.messages(), job.retry_state)
     body = model.provider.prepare(call)
     model.prices.check(call)
     return body, Hold(
@@ -234,7 +235,7 @@ def reply_of(job: ClaimedJob, attempted: Attempted, degraded: bool) -> Reply:
         "provider": model.name,
         "source": "provider",
         "degraded": degraded,
-        "cause": job.progress.detour if degraded else None,
+        "cause": job.retry_state.detour if degraded else None,
         "input_tokens": response.tokens.input,
         "cached_tokens": response.tokens.cached,
         "cache_write_tokens": response.tokens.cache_write,
@@ -245,4 +246,4 @@ def reply_of(job: ClaimedJob, attempted: Attempted, degraded: bool) -> Reply:
         "attempts": job.attempts,
         "cost_usd": to_usd(job.cost),
     }
-    return Reply(**fields | kind_of(job.request).answer(job.progress, response, model.settings))
+    return Reply(**fields | kind_of(job.request).answer(job.retry_state, response, model.settings))

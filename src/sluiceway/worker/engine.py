@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -13,25 +13,24 @@ from typing import Any, TypeVar
 import uvloop
 from redis import RedisError
 
+from sluiceway.calls.call import Fault
 from sluiceway.errors import JobFailed
-from sluiceway.jobs.services import Services
-from sluiceway.jobs.submit import NewJob, store_delivered
-from sluiceway.jobs.wiring import GATES
-from sluiceway.observability.observer import Observer
-from sluiceway.policy.budgets import run_scope
-from sluiceway.policy.calls import Fault
-from sluiceway.policy.outcomes import Done, ExecutionResult, Failed
+from sluiceway.limits.limiter import Limiter
 from sluiceway.providers.registry import open_provider
+from sluiceway.queue import finished
+from sluiceway.queue.gate import Gate
+from sluiceway.queue.job import Lease, PendingCallbacks
+from sluiceway.queue.outcomes import Done, ExecutionResult, Failed
+from sluiceway.queue.services import Services, run_namespace
+from sluiceway.queue.submit import NewJob, store_delivered
 from sluiceway.redis import results
-from sluiceway.store import finished
-from sluiceway.store.leases import Lease, PendingCallbacks
 from sluiceway.worker.execution import Executions
 from sluiceway.worker.executor import Executor
-from sluiceway.worker.feature import Parts
+from sluiceway.worker.feature import Feature, Parts
 from sluiceway.worker.maintenance import Maintenance
+from sluiceway.worker.observer import Observer
 from sluiceway.worker.presence import Presence
 from sluiceway.worker.routes import OpenProvider, Routes
-from sluiceway.worker.wiring import FEATURES
 from sluiceway.worker.writer import Writer
 
 Result = TypeVar("Result")
@@ -46,13 +45,15 @@ RAISE_EVERY_S = 0.002
 class Engine:
     """Runs jobs for the Celery task, whose threads block while the event loop does the work."""
 
-    def __init__(self, services: Services, name: str, queues: list[str], slots: int) -> None:
+    def __init__(
+        self, services: Services, observer: Observer, name: str, queues: list[str], slots: int
+    ) -> None:
         self._services = services
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(
             target=self._loop.run_forever, name="sluiceway-calls", daemon=True
         )
-        self.observer = Observer(services)
+        self.observer = observer
         self._running = {True: 0, False: 0}  # High jobs; others.
         self._switch_interval_s = sys.getswitchinterval()
         self._raising = asyncio.Lock()
@@ -61,15 +62,29 @@ class Engine:
         self._presence = Presence(services, self._loop, self._executions, f"{name}:{os.getpid()}")
         self._writer = Writer(services, self._presence, self.observer, lambda: self._running[False])
 
-    def start(self, open_provider: OpenProvider = open_provider) -> None:
+    def start(
+        self,
+        gates: Sequence[type[Gate]],
+        feature_classes: Sequence[type[Feature]],
+        open_provider: OpenProvider = open_provider,
+        limiter: Limiter | None = None,
+    ) -> None:
         services, presence, writer = self._services, self._presence, self._writer
         self._thread.start()
         self._routes = routes = self._on_loop(self._open_routes(open_provider))
-        parts = Parts(services, self._loop, routes, presence, writer, self.observer)
-        self._features = features = [feature(parts) for feature in FEATURES]
+        parts = Parts(
+            services,
+            self._loop,
+            routes,
+            limiter or Limiter.of(services),
+            presence,
+            writer,
+            self.observer,
+        )
+        self._features = features = [feature(parts) for feature in feature_classes]
         self._executor = Executor(parts, self._executions, features)
-        self._maintenance = Maintenance(parts, self._executor, GATES)
-        starting = partial(presence.start, self._queues, self._slots, routes, features)
+        self._maintenance = Maintenance(parts, self._executor, gates)
+        starting = partial(presence.start, self._queues, self._slots, parts, features)
         writer.until_available(starting, presence.log_problem)
         self._maintenance.start()
         for feature in features:
@@ -160,7 +175,7 @@ class Engine:
             else:
                 return None
             # `sluiceway run` reads SQL alone, and its private Redis would grow with the file.
-            is_awaited = not self._services.scope.startswith(run_scope(""))
+            is_awaited = not self._services.namespace.startswith(run_namespace(""))
             if isinstance(ran.outcome, Done | Failed) and is_awaited:
                 await self._store_result(job_id, ran.outcome, bool(ran.canvas))
             if not is_high and not isinstance(ran.outcome, Done):

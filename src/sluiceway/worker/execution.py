@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from sluiceway.calls.call import Fault
+from sluiceway.calls.recovery import MAX_CRASHES, SUSPECT_CRASHES
 from sluiceway.errors import JobFailed
-from sluiceway.policy.calls import Fault
-from sluiceway.policy.outcomes import Failed
-from sluiceway.policy.recovery import MAX_DEATHS, SUSPECT_DEATHS
-from sluiceway.redis.limiter import Permit
+from sluiceway.limits.limiter import Permit
+from sluiceway.money.ledger import AttemptRecord
+from sluiceway.queue.job import SMALL_BYTES, ClaimedJob, Lease
+from sluiceway.queue.outcomes import Failed
 from sluiceway.schemas import Json
-from sluiceway.store.leases import SMALL_BYTES, ClaimedJob, Lease
-from sluiceway.store.ledger import AttemptRecord
 
 DEADLINE_PASSED = Fault("deadline", "its deadline passed")
-KILLS_WORKERS = Fault("worker_lost", f"{MAX_DEATHS} workers died or froze while running it")
+KILLS_WORKERS = Fault("worker_lost", f"{MAX_CRASHES} workers died or froze while running it")
 
 
 @dataclass(slots=True, eq=False)
@@ -38,26 +38,31 @@ class Execution:
         first_turn = next(
             (i for i, each in enumerate(own) if each["role"] not in ("system", "developer")), 0
         )
-        return [*own[:first_turn], *self.history, *own[first_turn:], *self.job.progress.correction]
+        return [
+            *own[:first_turn],
+            *self.history,
+            *own[first_turn:],
+            *self.job.retry_state.correction,
+        ]
 
     def must_stop(self, now: float) -> bool:
         """Whether the job is past its deadline or keeps crashing workers. The fault is recorded."""
         if self.job.deadline_at and now >= self.job.deadline_at:
             self.record_fault(DEADLINE_PASSED)
-        elif self.job.deaths >= MAX_DEATHS:
+        elif self.job.crashes >= MAX_CRASHES:
             self.record_fault(KILLS_WORKERS)
         else:
             return False
         return True
 
     def record_fault(self, fault: Fault, provider: str | None = None) -> None:
-        self.job.progress = self.job.progress.leaving(fault, provider)
+        self.job.retry_state = self.job.retry_state.leaving(fault, provider)
 
     def failure(self, fault: Fault | None = None) -> Failed:
         """The job's failure, with this fault or else the latest that was recorded."""
         if fault:
             self.record_fault(fault)
-        state = self.job.progress
+        state = self.job.retry_state
         message = f"{state.provider}: {state.message}" if state.provider else state.message
         return Failed(JobFailed(message, state.cause or "unknown", self.job.id, state.provider))
 
@@ -113,7 +118,9 @@ class Executions:
 
     def has_other_suspect(self, execution: Execution) -> bool:
         """Whether a job that began earlier is also suspected of killing workers."""
-        first = next(each for each in self._by_lease.values() if each.job.deaths >= SUSPECT_DEATHS)
+        first = next(
+            each for each in self._by_lease.values() if each.job.crashes >= SUSPECT_CRASHES
+        )
         return first is not execution
 
     def snapshot(self) -> dict[Lease, Execution]:

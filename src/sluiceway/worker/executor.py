@@ -7,19 +7,19 @@ from collections.abc import Sequence
 
 from redis import RedisError
 
+from sluiceway.calls.call import Fault
+from sluiceway.calls.recovery import SUSPECT_CRASHES
 from sluiceway.errors import Unavailable
-from sluiceway.jobs.bounds import MAX_REQUEST_BYTES
-from sluiceway.jobs.gate import ISOLATION
-from sluiceway.policy.backlog import Backlog, first_backlog
-from sluiceway.policy.calls import Fault
-from sluiceway.policy.identity import cache_key, may_share
-from sluiceway.policy.outcomes import Done, Failed, Outcome, Requeue, Wait
-from sluiceway.policy.recovery import SUSPECT_DEATHS
+from sluiceway.money.settling import Settlement
+from sluiceway.queue import queries
+from sluiceway.queue.backlog import Backlog, first_backlog
+from sluiceway.queue.gate import ISOLATION
+from sluiceway.queue.job import ClaimedJob
+from sluiceway.queue.outcomes import Done, Failed, Outcome, Requeue, Wait
+from sluiceway.queue.transitions import Notify
 from sluiceway.redis.streams import stream_keys
-from sluiceway.store import queries
-from sluiceway.store.leases import ClaimedJob
-from sluiceway.store.settling import Settlement
-from sluiceway.store.transitions import Notify
+from sluiceway.requests.bounds import MAX_REQUEST_BYTES
+from sluiceway.requests.identity import cache_key, may_share
 from sluiceway.worker import fallback
 from sluiceway.worker.execution import Execution, Executions
 from sluiceway.worker.feature import Feature, Parts
@@ -94,7 +94,7 @@ class Executor:
 
     def _isolate(self, execution: Execution) -> Wait | None:
         """Hold back a job that is suspected of crashing workers, if this worker runs another."""
-        if execution.job.deaths < SUSPECT_DEATHS or self._must_stop(execution):
+        if execution.job.crashes < SUSPECT_CRASHES or self._must_stop(execution):
             return None
         return Wait("turn", ISOLATION) if self._executions.has_other_suspect(execution) else None
 

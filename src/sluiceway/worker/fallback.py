@@ -5,17 +5,17 @@ A fallback is a stale cache entry, an offline provider's rule, or the request's 
 
 from dataclasses import replace
 
-from sluiceway.jobs.services import Services
-from sluiceway.policy.backlog import Backlog, first_backlog
-from sluiceway.policy.budgets import period_end
-from sluiceway.policy.calls import Fault
-from sluiceway.policy.outcomes import Done, Outcome, Wait
-from sluiceway.policy.recovery import NO_FALLBACK, outage_may_pass, waits_out_outage
-from sluiceway.policy.replies import fallback_reply, reissue
-from sluiceway.redis.limiter import CircuitOpen
+from sluiceway.calls.call import Fault
+from sluiceway.calls.recovery import NO_FALLBACK, outage_may_pass, waits_out_outage
+from sluiceway.limits.limiter import CircuitOpen
+from sluiceway.money.budgets import period_end
+from sluiceway.money.ledger import AttemptRecord
+from sluiceway.queue.backlog import Backlog, first_backlog
+from sluiceway.queue.job import ClaimedJob
+from sluiceway.queue.outcomes import Done, Outcome, Wait
+from sluiceway.queue.services import Services
+from sluiceway.requests.replies import fallback_reply, reissue
 from sluiceway.schemas import Reply
-from sluiceway.store.leases import ClaimedJob
-from sluiceway.store.ledger import AttemptRecord
 from sluiceway.worker.attempt import validate_on_loop
 from sluiceway.worker.execution import Execution
 from sluiceway.worker.router import Unanswered
@@ -29,7 +29,7 @@ async def decide(
 ) -> Outcome:
     """Choose between waiting out an outage, a fallback, waiting for budget, and failing."""
     job = execution.job
-    if job.progress.cause in NO_FALLBACK:
+    if job.retry_state.cause in NO_FALLBACK:
         return execution.failure()
     found = await _find(services, execution, route)
     if waits_out_outage(job.request.priority, has_fallback=bool(found)) and (
@@ -38,7 +38,7 @@ async def decide(
         return wait
     if found:
         reply = reissue(found, found.source, job.id, job.attempts, job.cost)
-        return Done(reply.model_copy(update={"degraded": True, "cause": job.progress.cause}))
+        return Done(reply.model_copy(update={"degraded": True, "cause": job.retry_state.cause}))
     return _wait_for_budget(services, job, unanswered) or execution.failure()
 
 
@@ -64,15 +64,15 @@ async def _ask_offline(job: ClaimedJob, model: Model) -> Reply | None:
                 job_id="", text=response.text, data=data, provider=model.name, source="offline"
             )
         fault = Fault("invalid_response", "the rule's text does not fit the schema")
-    if not job.progress.cause:  # The route has only offline providers.
-        job.progress = job.progress.after(fault, model.name)
+    if not job.retry_state.cause:  # The route has only offline providers.
+        job.retry_state = job.retry_state.after(fault, model.name)
     return None
 
 
 def _wait_for_provider(services: Services, job: ClaimedJob, unanswered: Unanswered) -> Wait | None:
     """Wait for the providers whose breakers are open, if any may still come back in time."""
     now = services.db.now()
-    since = job.progress.outage_since or now
+    since = job.retry_state.outage_since or now
 
     def wait_until(circuit: CircuitOpen) -> float:
         """Each new outage of a provider gets the whole of its `max_outage`."""
@@ -85,7 +85,7 @@ def _wait_for_provider(services: Services, job: ClaimedJob, unanswered: Unanswer
     untils = {each.provider: wait_until(each) for each in unanswered.open_circuits}
     if not (providers := [provider for provider, until in untils.items() if until > now]):
         return None
-    job.progress = replace(job.progress, outage_since=since)
+    job.retry_state = replace(job.retry_state, outage_since=since)
     return Wait("outage", Backlog.of("outage", *providers), max(untils.values()))
 
 
@@ -97,6 +97,6 @@ def _wait_for_budget(services: Services, job: ClaimedJob, unanswered: Unanswered
     if refusal.budget.is_too_small(refusal.hold):  # It would not fit in any later period either.
         return None
     job.backlog = first_backlog(job.request, services.settings)
-    job.progress = job.progress.batching_again()
+    job.retry_state = job.retry_state.batching_again()
     until = period_end(refusal.budget.period, settings.timezone)
     return Wait("budget", until=until, hold_needed=refusal.hold) if until else None

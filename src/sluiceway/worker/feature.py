@@ -5,10 +5,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from sluiceway.jobs.services import Services
-from sluiceway.observability.observer import Observer
-from sluiceway.policy.outcomes import Outcome
+from sluiceway.limits.limiter import Limiter
+from sluiceway.queue.outcomes import Outcome
+from sluiceway.queue.services import Services
 from sluiceway.worker.execution import Execution
+from sluiceway.worker.observer import Observer
 from sluiceway.worker.routes import Model, Routes
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ class Parts:
     services: Services
     loop: asyncio.AbstractEventLoop
     routes: Routes
+    limiter: Limiter
     presence: "Presence"
     writer: "Writer"
     observer: Observer

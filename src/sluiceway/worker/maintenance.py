@@ -14,12 +14,12 @@ import uuid
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from sluiceway.jobs.budget_gate import wake_funded
-from sluiceway.jobs.gate import Gate, Snapshot
-from sluiceway.redis import queues, workers
-from sluiceway.store import backlog, finished, settling, transitions
-from sluiceway.store.transitions import Notify
-from sluiceway.worker.dispatcher import Dispatcher
+from sluiceway.money import settling
+from sluiceway.money.gate import wake_funded
+from sluiceway.queue import broker, finished, roster, transitions, unfinished
+from sluiceway.queue.dispatcher import Dispatcher
+from sluiceway.queue.gate import Gate, Snapshot
+from sluiceway.queue.transitions import Notify
 from sluiceway.worker.executor import Executor
 from sluiceway.worker.feature import Parts
 from sluiceway.worker.periodic import LeaderTask, PeriodicTask
@@ -34,19 +34,19 @@ MAX_CALLBACKS = 50  # At one look, for the jobs that were ended in bulk.
 class Maintenance:
     def __init__(self, parts: Parts, executor: Executor, gates: Sequence[type[Gate]]) -> None:
         self._services, self._presence = services, presence = parts.services, parts.presence
-        self._db, self._redis, self._scope = services.db, services.redis, services.scope
+        self._db, self._redis, self._namespace = services.db, services.redis, services.namespace
         self._loop, self._executor, self._observer = parts.loop, executor, parts.observer
         self._dispatcher = Dispatcher(services, gates)
         self._chores_at = 0.0
         self._ending: list[Future[object]] = []  # Overdue jobs that are taking their fallbacks.
         self._ticking = threading.Lock()
-        self._leader = LeaderTask(workers.MAINTENANCE, self._tick, self._redis, presence)
+        self._leader = LeaderTask(roster.MAINTENANCE, self._tick, self._redis, presence)
         self._funding = PeriodicTask("funding", self._wake_funded)
         self._has_woken_funded = False
 
     def start(self) -> None:
-        self._services.listener.add(queues.ARRIVALS, self._on_arrival)
-        self._services.listener.add(workers.CONTROLS_CHANNEL, self._on_controls_changed)
+        self._services.listener.add(broker.ARRIVALS, self._on_arrival)
+        self._services.listener.add(roster.CONTROLS_CHANNEL, self._on_controls_changed)
         self._leader.start()
         self._funding.start()
 
@@ -81,7 +81,11 @@ class Maintenance:
 
     def _do_chores(self) -> bool:
         """Do the chores that are due. Return whether no job waits, is queued or runs."""
-        began, agenda, now = time.monotonic(), backlog.agenda(self._db, self._scope), self._db.now()
+        began, agenda, now = (
+            time.monotonic(),
+            unfinished.agenda(self._db, self._namespace),
+            self._db.now(),
+        )
         has_woken = agenda.due_at <= now and self._wake()
         has_ended = agenda.deadline_at <= now and self._end_overdue()
         if agenda.published_at < now - LOST_AFTER_S:
@@ -103,8 +107,8 @@ class Maintenance:
         return is_idle
 
     def _wake(self) -> bool:
-        woken = transitions.wake(self._db, self._scope)
-        queues.publish(self._redis, waiting=woken)
+        woken = transitions.wake(self._db, self._namespace)
+        broker.publish(self._redis, waiting=woken)
         return bool(woken)
 
     def _end_overdue(self) -> bool:
@@ -112,7 +116,7 @@ class Maintenance:
         self._ending = [future for future in self._ending if not future.done()]
         if self._ending:
             return True
-        if not (overdue := backlog.overdue(self._db, self._scope)):
+        if not (overdue := unfinished.overdue(self._db, self._namespace)):
             return False
         settings, is_bulk = self._services.settings, len(overdue) > finished.FEW
         if is_bulk:
@@ -131,16 +135,16 @@ class Maintenance:
         return True
 
     def _republish(self) -> None:
-        queued = queues.read(self._redis, self._db.now())
+        queued = broker.read(self._redis, self._db.now())
         before = [each - LOST_AFTER_S for each in queued.consumed_until]
         room = max(0, MAX_CALLBACKS - queued.depth // 20)
-        queues.publish(self._redis, transitions.republish(self._db, self._scope, before, room))
+        broker.publish(self._redis, transitions.republish(self._db, self._namespace, before, room))
 
     def _rescue(self) -> None:
-        settled = settling.rescue(self._db, self._scope, self._services.settings.budget.warn_at)
+        settled = settling.rescue(self._db, self._namespace, self._services.settings.budget.warn_at)
         if settled.messages:
             log.warning("Took %d jobs back from a worker that went silent", len(settled.messages))
-        queues.publish(self._redis, settled.messages)
+        broker.publish(self._redis, settled.messages)
         self._observer.budget_alerts(settled.alerts)
 
     def _wake_funded(self) -> float:

@@ -9,14 +9,14 @@ from typing import Protocol
 from redis import RedisError
 
 from sluiceway.errors import Unavailable
-from sluiceway.redis import workers
+from sluiceway.queue import roster
 from sluiceway.redis.client import RedisClient
 
 log = logging.getLogger(__name__)
 
 RETRY_S = 0.25
 STAND_BY_S = 0.5  # How often a worker tries to become the leader.
-RENEW_AFTER_S = 1.5  # With a pause of a second after it, still within `workers.LEADER_MS`.
+RENEW_AFTER_S = 1.5  # With a pause of a second after it, still within `roster.LEADER_MS`.
 
 
 class PeriodicTask:
@@ -78,7 +78,7 @@ class LeaderTask(PeriodicTask):
 
     def stop(self) -> None:
         super().stop()
-        workers.resign(self._redis, self._worker.name, self._role)
+        roster.resign(self._redis, self._worker.name, self._role)
 
     def _step_if_leader(self) -> float:
         try:
@@ -87,7 +87,7 @@ class LeaderTask(PeriodicTask):
         except Exception:
             self.is_leader = False
             self._stand_at = time.monotonic() + 2 * STAND_BY_S  # So that another gets there first.
-            workers.resign(self._redis, self._worker.name, self._role)
+            roster.resign(self._redis, self._worker.name, self._role)
             self._worker.check_now()
             raise
 
@@ -96,6 +96,6 @@ class LeaderTask(PeriodicTask):
         if self.is_leader and now < self._renew_at:
             return True
         self._renew_at = now + RENEW_AFTER_S
-        if self.is_leader and workers.stay_leader(self._redis, name, self._role):
+        if self.is_leader and roster.stay_leader(self._redis, name, self._role):
             return True
-        return now >= self._stand_at and workers.stand(self._redis, name, self._role)
+        return now >= self._stand_at and roster.stand(self._redis, name, self._role)

@@ -14,18 +14,17 @@ from contextlib import suppress
 
 from redis import RedisError
 
+from sluiceway.calls.call import Fault
 from sluiceway.errors import Unavailable
-from sluiceway.jobs.services import Services
-from sluiceway.policy.accounts import Controls
-from sluiceway.policy.calls import Fault
-from sluiceway.policy.fleet import Fleet, WorkerInfo
-from sluiceway.redis import workers
-from sluiceway.store import budgets, overrides, transitions
-from sluiceway.store.leases import WORKER_ID_LENGTH
+from sluiceway.money import counters
+from sluiceway.queue import overrides, roster, transitions
+from sluiceway.queue.controls import Controls
+from sluiceway.queue.fleet import Fleet, WorkerInfo
+from sluiceway.queue.job import WORKER_ID_LENGTH
+from sluiceway.queue.services import Services
 from sluiceway.worker.execution import Executions
-from sluiceway.worker.feature import Feature
+from sluiceway.worker.feature import Feature, Parts
 from sluiceway.worker.periodic import PeriodicTask
-from sluiceway.worker.routes import Routes
 
 log = logging.getLogger(__name__)
 
@@ -74,14 +73,14 @@ class Presence:
         return self.sql_problem or self._redis_problem
 
     def start(
-        self, queues: list[str], slots: int, routes: Routes, features: Sequence[Feature]
+        self, queues: list[str], slots: int, parts: Parts, features: Sequence[Feature]
     ) -> None:
         """Register this worker and start its heartbeat.
 
         Raises `Unavailable` rather than start without the operators' controls.
         """
         self._read_controls()
-        self._features = features
+        self._features, self._limiter, routes = features, parts.limiter, parts.routes
         self._info = WorkerInfo(
             id=self.id,
             name=self.name,
@@ -94,16 +93,16 @@ class Presence:
         with suppress(RedisError):  # The first heartbeat says so.
             self._check_in()
         listener = self._services.listener
-        listener.add(workers.CANCEL_CHANNEL, lambda job_id: self._on_cancel(job_id, self._grace))
-        listener.add(workers.CUT_OFF_CHANNEL, lambda job_id: self._on_cancel(job_id, 0))
-        listener.add(workers.CONTROLS_CHANNEL, self._on_controls_changed)
+        listener.add(roster.CANCEL_CHANNEL, lambda job_id: self._on_cancel(job_id, self._grace))
+        listener.add(roster.CUT_OFF_CHANNEL, lambda job_id: self._on_cancel(job_id, 0))
+        listener.add(roster.CONTROLS_CHANNEL, self._on_controls_changed)
         self._beating.start()
         self._renewing.start()
 
     def stop(self) -> None:
         self._renewing.stop()
         self._beating.stop()
-        workers.check_out(self._redis, self.name)
+        roster.check_out(self._redis, self.name)
 
     def beat_now(self) -> None:
         """Renew the leases and check in, in the calling thread."""
@@ -136,9 +135,9 @@ class Presence:
 
     def fleet(self) -> Fleet:
         """Read the live workers from Redis. This one is always among them."""
-        alive = workers.alive(self._redis, self._db.now())
+        alive = roster.alive(self._redis, self._db.now())
         if all(each.name != self.name for each in alive):  # Redis has come back empty.
-            workers.tell(self._redis, workers.CONTROLS_CHANNEL, [""])
+            roster.tell(self._redis, roster.CONTROLS_CHANNEL, [""])
             alive.append(self._heartbeat())
         return Fleet(alive)
 
@@ -181,7 +180,7 @@ class Presence:
             if permit := execution.permit:
                 in_flight[permit.provider].append(execution.job.id)
         for provider, job_ids in in_flight.items():
-            self._services.limiter.renew_permits(provider, job_ids)
+            self._limiter.renew_permits(provider, job_ids)
         for feature in self._features:
             feature.renew(running)
 
@@ -201,10 +200,10 @@ class Presence:
         announced = self._changes_announced
         self.controls, self._changes_read = overrides.controls(self._db), announced
         today = self._services.today()
-        self.spent_budgets = budgets.spent_scopes(self._db, today)
+        self.spent_budgets = counters.spent_scopes(self._db, today)
 
     def _check_in(self) -> None:
-        workers.check_in(self._redis, self._heartbeat())
+        roster.check_in(self._redis, self._heartbeat())
 
     def _heartbeat(self) -> WorkerInfo:
         running, until = len(self._executions.snapshot()), self._db.now() + self._lease_s
@@ -214,7 +213,7 @@ class Presence:
     def _set_redis_problem(self, problem: str | None) -> None:
         """Record an outage of Redis, in SQL too, since the heartbeat in Redis cannot tell of it."""
         is_news, self._redis_problem = problem or self._redis_problem, problem
-        if is_news and not self.sql_problem and not self._services.scope:
+        if is_news and not self.sql_problem and not self._services.namespace:
             with suppress(Unavailable):
                 overrides.set_cut_off(self._db, self.name, problem, self._lease_s)
 

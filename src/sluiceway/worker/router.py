@@ -8,16 +8,16 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from sluiceway.calls.call import Fault, Response
+from sluiceway.calls.recovery import DEAD_KEY, RetryAction, backoff, recover
 from sluiceway.config.sections import Pool
-from sluiceway.jobs.budget_gate import budget_backlog
-from sluiceway.policy.backlog import Backlog, quota_backlog
-from sluiceway.policy.budgets import Payer
-from sluiceway.policy.calls import Fault, Response
-from sluiceway.policy.kinds import kind_of
-from sluiceway.policy.outcomes import Done, Outcome, Requeue, Retry, Wait
-from sluiceway.policy.recovery import DEAD_KEY, RetryAction, backoff, recover
-from sluiceway.redis.limiter import CircuitOpen, Demand, Permit, Throttled
-from sluiceway.store.leases import ClaimedJob
+from sluiceway.limits.limiter import CircuitOpen, Demand, Permit, Throttled
+from sluiceway.money.budgets import Payer
+from sluiceway.money.gate import budget_backlog
+from sluiceway.queue.backlog import Backlog, quota_backlog
+from sluiceway.queue.job import ClaimedJob
+from sluiceway.queue.outcomes import Done, Outcome, Requeue, Retry, Wait
+from sluiceway.requests.kinds import kind_of
 from sluiceway.worker.attempt import Attempted, Attempts, NotSent, OverBudget, reply_of
 from sluiceway.worker.execution import Execution
 from sluiceway.worker.feature import Feature, Parts
@@ -42,9 +42,9 @@ class Router:
 
     def __init__(self, parts: Parts, features: Sequence[Feature]) -> None:
         services = parts.services
-        self._db, self._limiter, self._settings = services.db, services.limiter, services.settings
+        self._db, self._limiter, self._settings = services.db, parts.limiter, services.settings
         self._models, self._presence, self._features = parts.routes.models, parts.presence, features
-        self._attempts = Attempts(services, parts.writer, parts.observer)
+        self._attempts = Attempts(parts)
         self._sleeping: Counter[object] = Counter()
         self._polling: defaultdict[object, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -72,7 +72,9 @@ class Router:
                         unanswered = replace(unanswered, over_budget=refusal)
                     case Attempted() as attempted:
                         fault = _advance(job, attempted.record.response)
-                        if not fault and kind_of(job.request).needs_more(job.request, job.progress):
+                        if not fault and kind_of(job.request).needs_more(
+                            job.request, job.retry_state
+                        ):
                             continue
                         if not fault:
                             return Done(reply_of(job, attempted, degraded=pool != route.pools[0]))
@@ -81,7 +83,7 @@ class Router:
                         if end := self._recover(job, attempted, fault, pool, models):
                             return end
                     case NotSent(name, problem):
-                        job.progress = job.progress.after(problem, name).without(name)
+                        job.retry_state = job.retry_state.after(problem, name).without(name)
                     case end:
                         return end
         return unanswered
@@ -121,10 +123,10 @@ class Router:
         """Apply the retry policy to a failed call. None means to try again at once."""
         model = attempted.model
         if attempted.breaker.is_key_dead:  # The next try finds the breaker open, and moves on.
-            job.progress = job.progress.after(fault, model.name)
+            job.retry_state = job.retry_state.after(fault, model.name)
             return None
-        action, job.progress = recover(
-            job.progress,
+        action, job.retry_state = recover(
+            job.retry_state,
             fault,
             provider=model.name,
             pool=pool,
@@ -138,13 +140,13 @@ class Router:
             return Wait("rate_limit", job.backlog)
         if action is RetryAction.BACK_OFF:
             job.backlog = self._backlog(job, models)
-            delay = backoff(job.id, job.progress.failures[model.name], self._settings.retry)
+            delay = backoff(job.id, job.retry_state.failures[model.name], self._settings.retry)
             return Retry(max(delay, fault.retry_after or 0))
         return Unanswered() if action is RetryAction.GIVE_UP else None
 
     def _candidates(self, job: ClaimedJob, pool: Pool, so_far: Unanswered) -> list[Model]:
         """The pool's models that the job may still try. With a budget spent, only free ones."""
-        left = [self._models[name] for name in pool if name not in job.progress.dropped]
+        left = [self._models[name] for name in pool if name not in job.retry_state.dropped]
         return [model for model in left if model.prices.free or not so_far.over_budget]
 
     def _fails_over(
@@ -154,7 +156,7 @@ class Router:
         later = {name for each in route.pools[route.pools.index(pool) + 1 :] for name in each}
         failover = self._presence.controls.failover_providers
         is_failed_over = all(model.name in failover for model in models)
-        return is_failed_over and bool(later - failover - set(job.progress.dropped))
+        return is_failed_over and bool(later - failover - set(job.retry_state.dropped))
 
     def _may_be_over_budget(self, job: ClaimedJob) -> bool:
         spent = self._presence.spent_budgets
@@ -199,7 +201,7 @@ class Router:
         """Ask for each model in turn. Return the answer, and when it is worth asking again."""
         throttled, open_circuits = [], []
         # Models that have failed this job come last, and the others in any order.
-        failures = job.progress.failures
+        failures = job.retry_state.failures
         for model in sorted(models, key=lambda m: (failures.get(m.name, 0), random.random())):
             if model.name in self._presence.controls.paused_providers:
                 throttled.append(Throttled("paused"))
@@ -232,22 +234,22 @@ class Router:
 
 def _update_estimate(execution: Execution) -> None:
     """Estimate the input tokens again, if history, repair messages or parts change them."""
-    job, state = execution.job, execution.job.progress
+    job, state = execution.job, execution.job.retry_state
     if execution.history or state.correction or state.parts:
         job.input_estimate = kind_of(job.request).estimate(job.request, execution.messages(), state)
 
 
 def _advance(job: ClaimedJob, response: Response) -> Fault | None:
     """Record a step of a job that is done in parts. Return a fault that is left to recover from."""
-    if state := kind_of(job.request).advance(job.request, job.progress, response):
-        job.progress = state
+    if state := kind_of(job.request).advance(job.request, job.retry_state, response):
+        job.retry_state = state
         return None
     return response.fault
 
 
 def _record_skip(execution: Execution, circuit: CircuitOpen) -> None:
     """Record that the job passed over a provider because its breaker is open."""
-    state = execution.job.progress
+    state = execution.job.retry_state
     message = f"not called, since its latest calls failed ({circuit.cause})"
     if (state.provider, state.cause) == (circuit.provider, circuit.cause):
         message = state.message  # The job met this failure itself, so it has the details.

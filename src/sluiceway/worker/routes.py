@@ -4,20 +4,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
+from sluiceway.calls.call import Call
+from sluiceway.calls.recovery import NEW, RetryState
 from sluiceway.config import Settings
 from sluiceway.config.file import require_set
 from sluiceway.config.sections import Pool, ProviderSettings
 from sluiceway.errors import ConfigError
-from sluiceway.policy.calls import Call
-from sluiceway.policy.fleet import ProviderProfile
-from sluiceway.policy.kinds import kind_of
-from sluiceway.policy.prices import PriceList
-from sluiceway.policy.recovery import NEW, RetryState
+from sluiceway.money.prices import PriceList
+from sluiceway.money.pricing import CurrentPrices, price_list
 from sluiceway.providers.base import Provider
 from sluiceway.providers.batches import BatchApi
 from sluiceway.providers.http.provider import HttpProvider
-from sluiceway.providers.pricing import CurrentPrices, price_list
 from sluiceway.providers.registry import check_provider
+from sluiceway.queue.fleet import ProviderProfile
+from sluiceway.requests.kinds import kind_of
 from sluiceway.schemas import Json, Request
 
 # What the dispatcher and `status` need to know of a provider that they may not have themselves.

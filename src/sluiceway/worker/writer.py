@@ -8,16 +8,22 @@ from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any, TypeVar
 
-from sluiceway.batching import Batcher, Operation
+from sluiceway.coalescing import Coalescer, Operation
 from sluiceway.errors import Unavailable
-from sluiceway.jobs.services import Services
-from sluiceway.observability.observer import Observer
-from sluiceway.policy.budgets import Alert, BudgetState
-from sluiceway.redis import queues, workers
-from sluiceway.store import backlog, leases, ledger, settling, transitions
-from sluiceway.store.leases import SMALL_BYTES, ClaimedJob, Lease, PendingCallbacks
-from sluiceway.store.ledger import Hold, Reservation
-from sluiceway.store.settling import Settlement
+from sluiceway.money import ledger, settling
+from sluiceway.money.budgets import Alert, BudgetState
+from sluiceway.money.ledger import Hold, Reservation
+from sluiceway.money.settling import Settlement
+from sluiceway.queue import broker, roster, transitions, unfinished
+from sluiceway.queue.job import (
+    SMALL_BYTES,
+    ClaimedJob,
+    Lease,
+    PendingCallbacks,
+    load_request,
+)
+from sluiceway.queue.services import Services
+from sluiceway.worker.observer import Observer
 from sluiceway.worker.presence import Presence
 
 Item = TypeVar("Item")
@@ -42,9 +48,9 @@ class Writer:
         self._budget = services.settings.budget
         self._running = running
         self._claimed_at: deque[float] = deque(maxlen=MANY_JOBS)
-        self._quick = Batcher("sluiceway-writer", self.linger)
-        self._high = Batcher("sluiceway-high-writer")
-        self._slow = Batcher("sluiceway-slow-writer")
+        self._quick = Coalescer("sluiceway-writer", self.linger)
+        self._high = Coalescer("sluiceway-high-writer")
+        self._slow = Coalescer("sluiceway-slow-writer")
         self._claims = count()
         self.give_up_at = float("inf")  # Set at shutdown, which must end even in an outage.
 
@@ -98,19 +104,19 @@ class Writer:
         return MAX_LINGER_S * max(0, jobs - FEW_JOBS) / (MANY_JOBS - FEW_JOBS)
 
     def close(self) -> None:
-        for batcher in (self._quick, self._high, self._slow):
-            batcher.close()
+        for coalescer in (self._quick, self._high, self._slow):
+            coalescer.close()
 
     async def _run(
         self, operation: Operation[Item, Result], item: Item, size: int = 0, is_high: bool = False
     ) -> Result:
-        batcher = self._slow if size > SMALL_BYTES else self._high if is_high else self._quick
+        coalescer = self._slow if size > SMALL_BYTES else self._high if is_high else self._quick
         while True:
             try:
                 if not self._presence.sql_problem:
-                    return await batcher.call(operation, item, size)
+                    return await coalescer.call(operation, item, size)
             except Unavailable:
-                batcher = self._slow
+                coalescer = self._slow
             self._raise_if_giving_up()
             await asyncio.sleep(RETRY_S)
 
@@ -133,11 +139,13 @@ class Writer:
 
     def _load(self, jobs: list[ClaimedJob]) -> Sequence[None]:
         for job in jobs:
-            self._unless_unavailable(leases.load_request, self._db, job)
+            self._unless_unavailable(load_request, self._db, job)
         return [None] * len(jobs)
 
     def _count_running(self, accounts: list[str]) -> Sequence[int]:
-        counts = self._unless_unavailable(backlog.count_running, self._db, self._services.scope)
+        counts = self._unless_unavailable(
+            unfinished.count_running, self._db, self._services.namespace
+        )
         return [counts.get(account, 0) for account in accounts]
 
     def _hold(self, holds: list[Hold]) -> Sequence[Reservation | BudgetState]:
@@ -148,7 +156,7 @@ class Writer:
     def _settle(self, settlements: list[Settlement]) -> Sequence[bool]:
         more = (self._lease_s, self._budget.warn_at)
         settled = self._unless_unavailable(settling.settle, self._db, settlements, *more)
-        queues.publish(self._services.redis, settled.messages, settled.waiting)
+        broker.publish(self._services.redis, settled.messages, settled.waiting)
         self._alert(settled.alerts)
         return settled.stored
 
@@ -159,4 +167,4 @@ class Writer:
     def _alert(self, alerts: list[Alert]) -> None:
         self._observer.budget_alerts(alerts)
         if any(alert.event == "budget_spent" for alert in alerts):
-            workers.tell(self._services.redis, workers.CONTROLS_CHANNEL, [""])
+            roster.tell(self._services.redis, roster.CONTROLS_CHANNEL, [""])

@@ -9,11 +9,11 @@ from sluiceway.cli.commands.jobs import chosen_jobs, target_options
 from sluiceway.cli.filters import name
 from sluiceway.cli.reports.terminal import json_option, print_json, print_rows, say
 from sluiceway.cli.session import pass_services
+from sluiceway.features.accounts import manage as accounts
+from sluiceway.features.accounts.manage import AccountInfo
 from sluiceway.formatting import counted, dollars
-from sluiceway.jobs import accounts
-from sluiceway.jobs.accounts import AccountInfo
-from sluiceway.jobs.services import Services
-from sluiceway.policy.money import to_usd
+from sluiceway.queue.services import Services
+from sluiceway.units import to_usd
 
 HEADINGS = (
     *("Account", "Waiting", "Running", "Today", "This month"),

@@ -6,9 +6,9 @@ import click
 
 from sluiceway.cli.reports.terminal import json_option, print_json, print_rows, say
 from sluiceway.cli.session import pass_services
+from sluiceway.features.batches.listing import BatchInfo, list_batches
 from sluiceway.formatting import dollars, duration
-from sluiceway.jobs.batches import BatchInfo, list_batches
-from sluiceway.jobs.services import Services
+from sluiceway.queue.services import Services
 
 HEADINGS = (
     *("Batch", "Provider", "Its id", "State", "Age"),

@@ -9,8 +9,8 @@ import click
 from sluiceway.cli.commands.processes import log_options
 from sluiceway.errors import Unavailable
 from sluiceway.extras import require_extra
-from sluiceway.jobs.session import open_services
-from sluiceway.observability.logs import start_logging
+from sluiceway.monitoring.logs import start_logging
+from sluiceway.queue.session import open_services
 
 
 @click.command()

@@ -11,19 +11,19 @@ import click
 from redis import AuthenticationError, RedisError, ResponseError
 from sqlalchemy.exc import DBAPIError
 
+from sluiceway.calls.recovery import DEAD_KEY
 from sluiceway.cli.reports.terminal import json_option, print_json, say
 from sluiceway.config import Settings
 from sluiceway.config.file import require_set
 from sluiceway.config.sections import ProviderSettings
 from sluiceway.errors import ConfigError, SluicewayError, Unavailable
 from sluiceway.formatting import counted
-from sluiceway.jobs.services import Services
-from sluiceway.jobs.session import open_services
-from sluiceway.observability.diagnosis import REDIS_NEARLY_FULL, memory_share
-from sluiceway.observability.status import Monitor
-from sluiceway.policy.recovery import DEAD_KEY
-from sluiceway.providers.pricing import price_list
+from sluiceway.money.pricing import price_list
+from sluiceway.monitoring.diagnosis import REDIS_NEARLY_FULL, memory_share
+from sluiceway.monitoring.status import Monitor
 from sluiceway.providers.registry import probe
+from sluiceway.queue.services import Services
+from sluiceway.queue.session import open_services
 from sluiceway.worker.routes import require_providers
 
 

@@ -6,8 +6,8 @@ import click
 
 from sluiceway.cli.commands.processes import log_options
 from sluiceway.errors import ConfigError
-from sluiceway.jobs.session import open_services
-from sluiceway.observability.logs import start_logging
+from sluiceway.monitoring.logs import start_logging
+from sluiceway.queue.session import open_services
 
 
 @click.command()
@@ -21,7 +21,7 @@ def flower(port: int | None, address: str | None, log_level: str, log_format: st
     """
     if not find_spec("flower"):
         raise ConfigError("Flower is not installed: install sluiceway[flower]")
-    from sluiceway.cli.flower import serve
+    from sluiceway.tasks.flower import serve
 
     start_logging(log_level, log_format)
     serve(open_services(), address, port)

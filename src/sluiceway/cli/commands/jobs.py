@@ -8,11 +8,14 @@ from sluiceway.cli.filters import job_filter, job_filters, name, together
 from sluiceway.cli.reports.jobs import print_job, print_jobs
 from sluiceway.cli.reports.terminal import json_option, print_json, say
 from sluiceway.cli.session import pass_services
+from sluiceway.features.batches import store as batches
+from sluiceway.features.retention import erasure
 from sluiceway.formatting import counted
-from sluiceway.jobs import control, explain
-from sluiceway.jobs.services import Services
-from sluiceway.store import batches, queries, usage
-from sluiceway.store.queries import JobFilter
+from sluiceway.money import usage
+from sluiceway.monitoring import explain
+from sluiceway.queue import actions, queries
+from sluiceway.queue.queries import JobFilter
+from sluiceway.queue.services import Services
 
 target_options = together(
     click.argument("id", type=name, required=False, metavar="[JOB]"),
@@ -67,7 +70,7 @@ def show(services: Services, job_id: str, texts: bool, as_json: bool) -> None:
 @pass_services
 def cancel(services: Services, /, as_json: bool, **chosen: Any) -> None:
     """Cancel jobs that have not ended. A paid call in flight may run on for `cancel_grace`."""
-    _report("cancelled", control.cancel(services, chosen_jobs(services, **chosen)), as_json)
+    _report("cancelled", actions.cancel(services, chosen_jobs(services, **chosen)), as_json)
 
 
 @click.command()
@@ -76,7 +79,7 @@ def cancel(services: Services, /, as_json: bool, **chosen: Any) -> None:
 @pass_services
 def retry(services: Services, /, degraded: bool, as_json: bool, **chosen: Any) -> None:
     """Submit failed jobs again, as new jobs linked to the old."""
-    again = control.retry(services, chosen_jobs(services, **chosen), degraded)
+    again = actions.retry(services, chosen_jobs(services, **chosen), degraded)
     if as_json:
         print_json({"retried": len(again), "jobs": again})
     elif again:
@@ -97,7 +100,7 @@ def erase(services: Services, /, as_json: bool, **chosen: Any) -> None:
 
     Jobs that have not ended are cancelled first.
     """
-    _report("erased", control.erase(services, chosen_jobs(services, **chosen)), as_json)
+    _report("erased", erasure.erase(services, chosen_jobs(services, **chosen)), as_json)
     if count := batches.count_erased(services.db):
         say(
             f"The provider still has erased texts in {count:,} of the batches. A worker withdraws "

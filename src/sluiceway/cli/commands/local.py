@@ -11,11 +11,11 @@ import click
 from sluiceway.cli.commands.processes import concurrency_option, log_options
 from sluiceway.cli.signals import sigterm_as_ctrl_c
 from sluiceway.config import Settings
-from sluiceway.embedded.stack import open_stack, scope_lock, write_secret
+from sluiceway.embedded.stack import namespace_lock, open_stack, write_secret
 from sluiceway.embedded.worker import EmbeddedWorker, WorkerConfig
 from sluiceway.errors import ConfigError, Unavailable
 from sluiceway.extras import require_extra
-from sluiceway.jobs.services import DEV_ADDRESS_FILE, Services
+from sluiceway.queue.services import DEV_ADDRESS_FILE, Services
 
 # The address file says that `dev` is up. This copy outlasts it, for apps that hold the address.
 LAST_ADDRESS_FILE = DEV_ADDRESS_FILE.with_name("last-redis-url")
@@ -44,7 +44,7 @@ def dev(port: int | None, texts: bool, concurrency: int, log_level: str, log_for
     config = WorkerConfig(settings, "", concurrency, log_level, log_format, logs_each_job=True)
     with (
         sigterm_as_ctrl_c(),
-        scope_lock("", "`sluiceway dev` is running in this folder already."),
+        namespace_lock("", "`sluiceway dev` is running in this folder already."),
         EmbeddedWorker(say, leftover=DEV_ADDRESS_FILE) as worker,
         open_stack(worker, config, reuse=earlier) as stack,
     ):

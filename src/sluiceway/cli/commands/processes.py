@@ -7,12 +7,12 @@ import click
 
 from sluiceway.cli.filters import together
 from sluiceway.config import Settings
-from sluiceway.jobs.services import PerProcess
-from sluiceway.jobs.session import open_services
-from sluiceway.observability.logs import start_logging
+from sluiceway.monitoring.logs import start_logging
+from sluiceway.queue.services import PerProcess
+from sluiceway.queue.session import open_services
 from sluiceway.schemas import PRIORITIES
-from sluiceway.store.database import Database
-from sluiceway.tasks.celery_app import DEFAULT_SLOTS, app
+from sluiceway.sql.database import Database
+from sluiceway.tasks.celery_app import DEFAULT_SLOTS, app, keep_our_logging
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -54,7 +54,7 @@ def worker(
     concurrency: int, queues: list[str], log_level: str, log_format: str, **metrics: Any
 ) -> None:
     """Run jobs. Start as many workers as you like."""
-    from sluiceway.worker.launch import run_worker
+    from sluiceway.tasks.worker import run_worker
 
     start_logging(log_level, log_format)
     run_worker(open_services(), concurrency, queues, **metrics)
@@ -63,8 +63,9 @@ def worker(
 @click.command()
 @log_options
 def beat(log_level: str, log_format: str) -> None:
-    """Send the periodic tasks: open budget periods, check the books, prune old jobs."""
+    """Send the periodic tasks: check the budgets against the ledger, and prune old jobs."""
     start_logging(log_level, log_format)
+    keep_our_logging()
     services = open_services()
     app.services = PerProcess(lambda: services)
     app.connection_for_write()  # Says so now if no Redis is set.

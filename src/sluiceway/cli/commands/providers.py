@@ -7,9 +7,9 @@ from sluiceway.cli.reports.terminal import json_option, print_json, say
 from sluiceway.cli.session import pass_services
 from sluiceway.config import Settings
 from sluiceway.errors import InvalidRequest
-from sluiceway.jobs import accounts, control
-from sluiceway.jobs.services import Services
-from sluiceway.store import overrides
+from sluiceway.features.accounts import manage as accounts
+from sluiceway.queue import actions, overrides
+from sluiceway.queue.services import Services
 
 
 @click.command()
@@ -72,7 +72,7 @@ def _set_paused(
         if configured:
             raise InvalidRequest(f"No provider is named {provider!r}: try {', '.join(configured)}")
         say("No providers are set here, so the name could not be checked.", err=True)
-    control.set_paused(services, provider, paused, failover)
+    actions.set_paused(services, provider, paused, failover)
     return {"provider": provider}
 
 

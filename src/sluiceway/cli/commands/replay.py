@@ -12,15 +12,16 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json
 
 from sluiceway.errors import InvalidRequest
-from sluiceway.jobs.session import open_services
-from sluiceway.jobs.submit import new_id
-from sluiceway.policy.divergence import Divergence, first_divergence
-from sluiceway.policy.recorded import Recorded
+from sluiceway.features.replay import recorded_runs
+from sluiceway.features.replay.divergence import Divergence, first_divergence
+from sluiceway.features.replay.recorded import Recorded
+from sluiceway.queue import queries
+from sluiceway.queue.session import open_services
+from sluiceway.queue.submit import new_id
 from sluiceway.runs.recording import read_recording, write_recording
 from sluiceway.runs.text import lines_of, open_text
 from sluiceway.schemas import Name
-from sluiceway.store import queries, recorded_runs
-from sluiceway.store.database import Database
+from sluiceway.sql.database import Database
 
 RUNS_DIVERGE = 1
 json_option = click.option("--json", "as_json", is_flag=True, help="Report as JSON.")

@@ -22,9 +22,9 @@ from sluiceway.embedded.stack import load_worker, open_stack, run_lock
 from sluiceway.embedded.worker import WorkerConfig
 from sluiceway.errors import SluicewayError
 from sluiceway.formatting import counted, duration
-from sluiceway.jobs.services import Services
-from sluiceway.jobs.session import open_services
-from sluiceway.policy.budgets import run_scope
+from sluiceway.money.budgets import run_scope
+from sluiceway.queue.services import Services
+from sluiceway.queue.session import open_services
 from sluiceway.runs import estimate
 from sluiceway.runs.options import MOST_SAMPLES, RunOptions, new_name, replay_name
 from sluiceway.runs.progress import Screen
@@ -35,7 +35,7 @@ from sluiceway.runs.runner import Backend, RowRunner, SharedWorkers
 from sluiceway.runs.summary import Summary, outcomes
 from sluiceway.runs.writing import Output, OutputFormat
 from sluiceway.schemas import PRIORITIES
-from sluiceway.store.database import Database
+from sluiceway.sql.database import Database
 from sluiceway.tasks.celery_app import DEFAULT_SLOTS
 
 PATH = click.Path(path_type=Path, readable=False)  # The readers give better errors.

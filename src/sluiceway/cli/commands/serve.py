@@ -15,14 +15,14 @@ from sluiceway.cli.session import pass_services
 from sluiceway.config.problems import unknown
 from sluiceway.errors import InvalidRequest, Unavailable
 from sluiceway.extras import require_extra
+from sluiceway.features.accounts import keys as stored
+from sluiceway.features.accounts.keys import ApiKey
 from sluiceway.formatting import local_time
-from sluiceway.jobs.filters import Moment, time, to_seconds
-from sluiceway.jobs.services import Services
-from sluiceway.jobs.session import open_services
-from sluiceway.observability.logs import start_logging
+from sluiceway.monitoring.logs import start_logging
+from sluiceway.queue.filters import Moment, time, to_seconds
+from sluiceway.queue.services import Services
+from sluiceway.queue.session import open_services
 from sluiceway.schemas import MAX_NAME, PRIORITIES, Json, Priority
-from sluiceway.store import keys as stored
-from sluiceway.store.keys import ApiKey
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def serve(
 ) -> None:
     """Serve the OpenAI-compatible API, on port 8000 or PORT. Start as many as you like."""
     require_extra("server")
-    from sluiceway.observability.http import MetricsAddress
+    from sluiceway.monitoring.http import MetricsAddress
     from sluiceway.server import process
 
     start_logging(log_level, log_format)

@@ -7,10 +7,9 @@ import click
 
 from sluiceway.cli.reports.terminal import json_option, print_json, print_rows, say
 from sluiceway.cli.session import pass_services
+from sluiceway.features.batches.listing import BatchInfo
 from sluiceway.formatting import counted, dollars, duration
-from sluiceway.jobs.batches import BatchInfo
-from sluiceway.jobs.services import Services
-from sluiceway.observability.status import (
+from sluiceway.monitoring.status import (
     AccountBacklog,
     BudgetStatus,
     Monitor,
@@ -19,6 +18,7 @@ from sluiceway.observability.status import (
     Status,
     WorkerStatus,
 )
+from sluiceway.queue.services import Services
 
 MAX_ACCOUNTS = 10  # `sluiceway account` lists them all.
 

@@ -12,9 +12,11 @@ from sluiceway.cli.filters import job_filter, ledger_filters
 from sluiceway.cli.reports.terminal import json_option, print_table, say
 from sluiceway.cli.session import pass_services
 from sluiceway.formatting import counted, dollars, local_time
-from sluiceway.jobs.services import Services
-from sluiceway.observability.reading import fullest_budgets
-from sluiceway.observability.usage import (
+from sluiceway.money import counters
+from sluiceway.money.budgets import OVERALL, account_scope, periods_of, run_scope
+from sluiceway.money.usage import By, add_up, fields_of
+from sluiceway.monitoring.reading import fullest_budgets
+from sluiceway.monitoring.usage import (
     HEADINGS,
     Groups,
     columns,
@@ -27,12 +29,10 @@ from sluiceway.observability.usage import (
     usage_json,
     usage_page,
 )
-from sluiceway.policy.budgets import OVERALL, account_scope, periods_of, run_scope
-from sluiceway.policy.money import to_usd
+from sluiceway.queue.queries import JobFilter
+from sluiceway.queue.services import Services
 from sluiceway.schemas import Grouping, Usage
-from sluiceway.store import budgets
-from sluiceway.store.queries import JobFilter
-from sluiceway.store.usage import By, add_up, fields_of
+from sluiceway.units import to_usd
 
 
 class Groupings(click.Choice[Any]):
@@ -105,7 +105,7 @@ def _page(services: Services, among: JobFilter, found: Usage | Groups, by: By) -
     scope = account_scope(among.account) if among.account else OVERALL
     scope = run_scope(among.run) if among.run else scope
     today = services.today()
-    own = budgets.read(db, periods_of(scope, today), settings)
+    own = counters.read(db, periods_of(scope, today), settings)
     daily_cap = next((budget.cap for budget in own if budget.period == today), None)
     return usage_page(
         found,

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from sluiceway.policy.calls import Call, Fault
-from sluiceway.policy.strict import ANTHROPIC, strict_form
+from sluiceway.calls.call import Call, Fault
 from sluiceway.providers.anthropic import requests
 from sluiceway.providers.lenient import as_object, as_objects, as_text, parse
 from sluiceway.providers.usage import read_usage
 from sluiceway.providers.wire import ParsedReply, error_in, tool_call
+from sluiceway.requests.strict import ANTHROPIC, strict_form
 from sluiceway.schemas import Event, Json
 
 VERSION = "2026-10-21"

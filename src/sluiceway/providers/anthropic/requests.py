@@ -6,11 +6,11 @@ from base64 import b64decode
 from collections.abc import Iterator
 from typing import Any
 
-from sluiceway.policy.calls import Call, Unsupported
-from sluiceway.policy.strict import ANTHROPIC, strict_form
-from sluiceway.policy.tools import TAKES_MAX_USES, most_uses, name_of
+from sluiceway.calls.call import Call, Unsupported
+from sluiceway.calls.tools import TAKES_MAX_USES, most_uses, name_of
 from sluiceway.providers.lenient import as_object, as_objects, as_text, parse, text_of
 from sluiceway.providers.wire import in_original_order, tools_in
+from sluiceway.requests.strict import ANTHROPIC, strict_form
 from sluiceway.schemas import Json
 
 # Parameters with no counterpart. Anthropic would refuse them, but its imitators ignore them.

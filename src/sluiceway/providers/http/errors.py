@@ -7,10 +7,10 @@ and no request should be able to open the breaker for every account.
 import re
 from typing import Any
 
+from sluiceway.calls.call import Fault
+from sluiceway.calls.recovery import DEAD_KEY
 from sluiceway.config.vendors import Vendor
 from sluiceway.errors import Kind
-from sluiceway.policy.calls import Fault
-from sluiceway.policy.recovery import DEAD_KEY
 from sluiceway.providers.http import limits
 from sluiceway.providers.lenient import as_object, as_objects, as_text
 from sluiceway.schemas import Json

@@ -8,8 +8,8 @@ from email.utils import parsedate_to_datetime
 
 import durationpy
 
+from sluiceway.calls.call import BucketName
 from sluiceway.config.vendors import Vendor
-from sluiceway.policy.calls import BucketName
 
 Headers = Mapping[str, str]  # By lower-case name.
 

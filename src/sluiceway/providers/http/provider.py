@@ -6,9 +6,9 @@ from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
 
+from sluiceway.calls.call import Call, Fault, Response
 from sluiceway.config.sections import ProviderSettings
 from sluiceway.config.vendors import VENDORS
-from sluiceway.policy.calls import Call, Fault, Response
 from sluiceway.providers.adapter import Adapter
 from sluiceway.providers.anthropic.batches import AnthropicBatches
 from sluiceway.providers.base import OnEvent

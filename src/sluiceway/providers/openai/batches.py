@@ -8,8 +8,8 @@ from urllib.parse import quote
 import aiohttp
 from pydantic_core import to_json
 
-from sluiceway.policy.batches import WINDOW_S
-from sluiceway.policy.calls import Fault
+from sluiceway.calls.call import Fault
+from sluiceway.config.vendors import BATCH_WINDOW_S
 from sluiceway.providers.batches import (
     CLOCK_SKEW_S,
     BatchApi,
@@ -56,7 +56,7 @@ class OpenAIBatches(BatchApi):
         self, name: str, lines: int, since: float, others: Collection[str]
     ) -> str | Literal[False]:
         """Match by our metadata or, since some servers drop that, by the file that we uploaded."""
-        uploads = await self._uploads(name, since - WINDOW_S)
+        uploads = await self._uploads(name, since - BATCH_WINDOW_S)
         async for batch in self._recent("batches", since):
             is_named = as_object(batch.get("metadata")).get("sluiceway") == name
             if is_named or batch.get("input_file_id") in uploads:

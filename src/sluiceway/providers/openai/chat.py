@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from sluiceway.calls.call import Call, Fault
 from sluiceway.config.vendors import MEMBERS, VENDORS, Vendor
-from sluiceway.policy.calls import Call, Fault
-from sluiceway.policy.strict import strict_form
 from sluiceway.providers.lenient import as_object, as_objects, as_text, parse, text_of
 from sluiceway.providers.usage import read_usage
 from sluiceway.providers.wire import ParsedReply, error_in, new_call_id, tool_call
+from sluiceway.requests.strict import strict_form
 from sluiceway.schemas import Event, Json, reasoning_in
 
 FINISH_REASONS = {

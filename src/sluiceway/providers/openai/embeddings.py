@@ -5,12 +5,12 @@ import math
 from array import array
 from typing import Any
 
-from sluiceway.policy.calls import Call, Fault
-from sluiceway.policy.embeddings import NOT_FINITE
+from sluiceway.calls.call import Call, Fault
 from sluiceway.providers.lenient import as_object, as_objects
 from sluiceway.providers.openai.chat import ChatStream
 from sluiceway.providers.usage import read_usage
 from sluiceway.providers.wire import ParsedReply, StreamParser, error_in
+from sluiceway.requests.embeddings import NOT_FINITE
 from sluiceway.schemas import Json
 
 MAX_VECTOR_BYTES = 100_000  # In a reply: 4,096 numbers, from a server that ignores base64.

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sluiceway.policy.calls import Call, Unsupported
-from sluiceway.policy.tools import is_hosted, most_uses, offered
+from sluiceway.calls.call import Call, Unsupported
+from sluiceway.calls.tools import is_hosted, most_uses, offered
 from sluiceway.providers.lenient import as_object, as_objects, as_text, text_of
 from sluiceway.providers.openai.chat import response_format
 from sluiceway.providers.usage import read_usage

@@ -11,8 +11,8 @@ from kombu import Connection
 from kombu.pools import ProducerPool
 
 from sluiceway.config import Settings
-from sluiceway.jobs import control
-from sluiceway.jobs.services import PerProcess, Services
+from sluiceway.queue import actions
+from sluiceway.queue.services import PerProcess, Services
 from sluiceway.schemas import Json
 
 PRODUCERS = 2  # Only callbacks and retries go through them.
@@ -40,7 +40,7 @@ class CancellingControl(Control):  # type: ignore[misc]
 
     def revoke(self, task_id: str | list[str], *args: Any, **options: Any) -> None:
         """Cancel in SQL. Celery's own revoke would never reach a job in the backlog."""
-        control.cancel_by_id(self.app.services.open(), list(maybe_list(task_id) or ()))
+        actions.cancel_by_id(self.app.services.open(), list(maybe_list(task_id) or ()))
 
 
 class Messaging(AMQP):  # type: ignore[misc]
@@ -81,6 +81,6 @@ class App(Celery):  # type: ignore[misc]
         )
 
     def _get_backend(self) -> Any:
-        from sluiceway.tasks._compat.backend import Backend
+        from sluiceway.tasks._compat.backend import ResultBackend
 
-        return Backend(app=self)
+        return ResultBackend(app=self)

@@ -14,11 +14,12 @@ from pydantic_core import from_json
 from redis import Redis, RedisError
 
 from sluiceway.errors import InvalidRequest, JobFailed, JobNotFound
-from sluiceway.jobs.watcher import WaitTimeout, Watch
+from sluiceway.queue import finished, queries
+from sluiceway.queue.watcher import Watch
 from sluiceway.redis import results
 from sluiceway.schemas import Json, Reply
-from sluiceway.store import finished, queries
 from sluiceway.tasks._compat.chords import ChordBackend
+from sluiceway.tasks.timeout import WaitTimeout, result_of
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ Hook = Callable[..., object] | None
 MALFORMED_CALLBACK = (EncodeError, SerializerNotInstalled, InvalidRequest, KeyError, TypeError)
 
 
-class Backend(ChordBackend):
+class ResultBackend(ChordBackend):
     @property
     def client(self) -> Redis:
         return self.services.redis.client
@@ -138,11 +139,20 @@ class Backend(ChordBackend):
                         if ended.empty():
                             raise WaitTimeout(next(iter(waiting)).job_id) from None
                     continue
-                meta, node = self.decode(watch.encoded()), waiting.pop(watch)
+                meta, node = self.decode(_encoded(watch)), waiting.pop(watch)
                 if on_message:
                     on_message(meta)
                 node._maybe_set_cache(meta)
                 yield node
+
+
+def _encoded(watch: Watch) -> bytes:
+    """Return a watch's result as Celery stores it."""
+    return (
+        watch.outcome
+        if isinstance(watch.outcome, bytes)
+        else results.encode(watch.job_id, result_of(watch))
+    )
 
 
 def _is_a_job(request: Any) -> bool:

@@ -18,8 +18,8 @@ from celery.backends.redis import RedisBackend
 from celery.result import AsyncResult, GroupResult, result_from_tuple
 from redis.exceptions import LockNotOwnedError
 
-from sluiceway.jobs.services import Services
-from sluiceway.store import chords
+from sluiceway.queue.services import Services
+from sluiceway.tasks import chords
 
 LOCK_S = 30  # How long the other parts wait for a worker that died while it was rebuilding.
 

@@ -17,8 +17,8 @@ from kombu.transport import redis
 from kombu.utils.json import loads
 from redis import RedisError
 
-from sluiceway.policy.scheduling import HIGH_ONLY_SLOTS
-from sluiceway.redis.queues import QUEUES, own_queue, take_messages
+from sluiceway.queue.broker import QUEUES, own_queue, take_messages
+from sluiceway.queue.scheduler import HIGH_ONLY_SLOTS
 from sluiceway.tasks.celery_app import app
 from sluiceway.tasks.generation import generate
 

@@ -1,0 +1,1 @@
+"""What the core does not know of. No feature imports another, and `wiring.py` lists them."""

@@ -1,0 +1,1 @@
+"""Accounts: their limits, pauses, budgets and API keys."""

@@ -1,0 +1,33 @@
+"""The gate of jobs that wait for a provider's next batch, or for the results of their own."""
+
+from sluiceway.queue.backlog import ANY_SLOT, Backlog
+from sluiceway.queue.gate import Explanation, Gate, Move
+from sluiceway.queue.unfinished import JobGroup, first_in
+
+
+class BatchGate(Gate):
+    """The batch manager, not the dispatcher, takes these jobs: in thousands, and with no slot."""
+
+    kinds = ("batch",)
+    is_dispatched = False
+
+    def redirect(self, backlog: Backlog) -> list[Move] | None:
+        """Have workers route jobs again if, since a deploy, no worker would pack them."""
+        provider, *batch_id = backlog.subjects
+        if batch_id or self.snapshot.fleet.has_batches(provider):
+            return None
+        return [Move(first_in(self.services.db, self.services.namespace, backlog), ANY_SLOT)]
+
+    def explain(self, group: JobGroup) -> Explanation | None:
+        if group.backlog.kind not in self.kinds:
+            return None
+        (provider, *batch_id), controls = group.backlog.subjects, self.snapshot.controls
+        if batch_id:
+            in_full = f"the results of the batch {batch_id[0]}"
+        elif group.account in controls.paused_accounts:
+            return None  # The account's gate says so.
+        elif provider in controls.paused_providers:
+            return Explanation("paused", f"{provider} to be resumed")
+        else:
+            in_full = f"the next batch of {provider}"
+        return Explanation("batch", "a provider batch", in_full=in_full)

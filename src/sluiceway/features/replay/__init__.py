@@ -1,0 +1,1 @@
+"""Recorded runs: replaying them, moving them between databases, and comparing two."""

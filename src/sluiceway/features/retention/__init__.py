@@ -1,0 +1,1 @@
+"""Erasing jobs' texts, and deleting old jobs."""

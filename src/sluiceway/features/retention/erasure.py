@@ -1,0 +1,108 @@
+"""Erasing jobs' texts from SQL and Redis, at an operator's word or when they are old."""
+
+import time
+from collections.abc import Iterator
+from typing import Literal
+
+from sqlalchemy import ColumnElement, Connection, func, select, update
+
+from sluiceway.features.retention import deletion
+from sluiceway.models import attempts, batches, jobs
+from sluiceway.queue import edits, queries, roster
+from sluiceway.queue.actions import cancel_by_id, forget
+from sluiceway.queue.queries import JobFilter, JobRow
+from sluiceway.queue.services import Services
+from sluiceway.sql.database import Database
+
+WORKERS_FINISH_S = 5
+DAY_S = 86_400
+
+
+def erase(services: Services, among: JobFilter) -> int:
+    """Remove these jobs' texts everywhere, cancelling those that have not ended."""
+    count = 0
+    for page in queries.erasable(services.db, among):
+        job_ids = [job.id for job in page]
+        cancel_by_id(services, job_ids)
+        _let_workers_finish(services, job_ids)
+        _erase_from_histories(services.db, job_ids)
+        count += _erase_ended(services, queries.by_ids(services.db, job_ids))
+    return count
+
+
+def prune(services: Services) -> Iterator[tuple[Literal["deleted", "erased"], int]]:
+    """Delete the jobs past `delete_after_days`, and erase those past `retention_days`.
+
+    It yields a count after each batch, and may be left there.
+    """
+    db, settings = services.db, services.settings
+    if settings.delete_after_days:
+        before = db.now() - settings.delete_after_days * DAY_S
+        for page in deletion.expired(db, before):
+            forget(services, page)
+            job_ids = [job.id for job in page]
+            yield "deleted", deletion.delete_jobs(db, job_ids, before, settings.budget.timezone)
+        deletion.delete_leftovers(db, before)
+    if settings.retention_days:
+        for page in queries.outlived(db, db.now() - settings.retention_days * DAY_S):
+            yield "erased", _erase_ended(services, page)
+
+
+def _let_workers_finish(services: Services, job_ids: list[str]) -> None:
+    """Cut off these cancelled jobs' calls, and wait until no worker will write their texts."""
+    if not services.has_redis:
+        return
+    held = [job.id for job in queries.by_ids(services.db, job_ids) if job.lease]
+    roster.tell(services.redis, roster.CUT_OFF_CHANNEL, held)
+    give_up_at = time.monotonic() + WORKERS_FINISH_S
+    while time.monotonic() < give_up_at and queries.any_in_hand(services.db, job_ids):
+        time.sleep(0.05)
+
+
+def _erase_ended(services: Services, page: list[JobRow]) -> int:
+    forget(services, page)
+    _erase_texts(services.db, [job.id for job in page])
+    return len(page)
+
+
+def _erase_texts(db: Database, job_ids: list[str]) -> None:
+    """Erase the texts of finished jobs. Their names, tokens and costs stay."""
+    with db.transaction() as connection:
+        _withdraw_batches(connection, attempts.c.job_id.in_(job_ids), db.now())
+        edits.erase_texts(connection, job_ids)
+        connection.execute(
+            update(attempts)
+            .where(attempts.c.job_id.in_(job_ids))
+            .values(request=None, response=None, error_message=None)
+        )
+
+
+def _erase_from_histories(db: Database, job_ids: list[str]) -> None:
+    """Drop the bodies of later calls that may have carried these jobs' exchanges as history."""
+    firsts = (
+        select(jobs.c.conversation, func.min(jobs.c.created_at).label("created_at"))
+        .where(jobs.c.id.in_(job_ids), jobs.c.reply.is_not(None))
+        .group_by(jobs.c.conversation)
+        .subquery()
+    )
+    later = select(jobs.c.id).where(
+        jobs.c.conversation == firsts.c.conversation,
+        jobs.c.created_at > firsts.c.created_at,
+        jobs.c.request.contains('"history":'),
+    )
+    # JSON's null. SQL's would tell a call under way that its own job had been erased.
+    sent = update(attempts).where(attempts.c.job_id.in_(later), attempts.c.request != "null")
+    with db.transaction(bulk=True) as connection:
+        _withdraw_batches(connection, attempts.c.job_id.in_(later), db.now())
+        connection.execute(sent.values(request="null"))
+
+
+def _withdraw_batches(connection: Connection, among: ColumnElement[bool], now: float) -> None:
+    """Have the workers cancel the open batches with these attempts, and delete their files.
+
+    Call it first in a transaction: workers lock a batch before its jobs.
+    """
+    holding = batches.c.id.in_(select(attempts.c.batch).where(among))
+    running = (batches.c.ended_at.is_(None), batches.c.withdrawn_at.is_(None))
+    marking = update(batches).where(holding, *running)
+    connection.execute(marking.values(withdrawn_at=now, withdrawn_for="erased"))

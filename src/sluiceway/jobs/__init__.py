@@ -1,1 +1,0 @@
-"""What every entry point shares: validating, submitting, cancelling and waiting for jobs."""

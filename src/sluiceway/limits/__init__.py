@@ -1,0 +1,1 @@
+"""Providers' quotas, concurrency and breakers, which all workers share through Redis."""

@@ -1,0 +1,163 @@
+"""Which budgets a call counts against, and whether it fits them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import date, timedelta
+from decimal import Decimal
+from typing import Any, Literal, NamedTuple, Self, get_args
+
+from sluiceway.config.sections import AccountBudget, Allowance, BudgetSettings
+from sluiceway.formatting import dollars
+from sluiceway.units import day_start, to_nano, to_usd
+
+OVERALL = "overall"
+TOTAL = "total"  # The one period of a run's budget.
+HOLD_TOO_LARGE = "its hold is too large"
+
+Span = Literal["daily_usd", "monthly_usd", "total_usd"]
+SPANS: tuple[Span, ...] = get_args(Span)  # From the shortest to the longest.
+# The caps that `set_budget` and `--max-usd` stored: scope -> span -> dollars, or "unlimited".
+Overrides = Mapping[str, Mapping[str, str]]
+
+
+class BudgetKey(NamedTuple):
+    scope: str  # "overall", "account:NAME" or "run:NAME".
+    period: str  # A day "2030-01-31", a month "2030-01", or "total".
+
+    @property
+    def span(self) -> Span:
+        return _span(self.period)
+
+
+@dataclass(frozen=True, slots=True)
+class BudgetState:
+    """One budget's cap and counters in one period."""
+
+    scope: str
+    period: str
+    cap: int | None  # Nano-dollars, as are the rest. None is unlimited.
+    spent: int = 0
+    uncertain: int = 0
+    held: int = 0
+
+    @property
+    def used(self) -> int:
+        return self.spent + self.uncertain
+
+    @property
+    def left(self) -> int | None:
+        return None if self.cap is None else max(0, self.cap - self.used - self.held)
+
+    def fits(self, hold: int) -> bool:
+        return self.cap is None or self.used + self.held + hold <= self.cap
+
+    def could_fit(self, hold: int) -> bool:
+        """Whether the hold would fit if the calls in flight turned out to cost nothing."""
+        return self.cap is None or self.used + hold <= self.cap
+
+    def is_too_small(self, hold: int) -> bool:
+        """Whether the hold is larger than the whole cap. A cap of 0 counts as spent instead."""
+        return 0 < (self.cap or 0) < hold
+
+    def refusal(self, hold: int) -> str:
+        """Explain why this hold does not fit."""
+        most, cap = dollars(to_usd(hold)), dollars(to_usd(self.cap or 0))
+        if not self.is_too_small(hold):
+            return f"{self}, and this call could cost {most}"
+        return (
+            f"{HOLD_TOO_LARGE}: this call could cost {most}, and the whole budget {self.scope} "
+            f"({self.period}) is {cap}. Lower `max_tokens`, send less, or raise the budget."
+        )
+
+    def __str__(self) -> str:
+        cap = "no limit" if self.cap is None else dollars(to_usd(self.cap))
+        used = dollars(to_usd(self.used))
+        return f"the budget {self.scope} ({self.period}) has used {used} of {cap}"
+
+
+class Alert(NamedTuple):
+    event: Literal["budget_warning", "budget_spent"]
+    budget: BudgetState
+
+
+def account_scope(account: str) -> str:
+    return f"account:{account}"
+
+
+def run_scope(run: str) -> str:
+    return f"run:{run}"
+
+
+def periods_of(scope: str, day: str) -> list[BudgetKey]:
+    periods = (TOTAL,) if scope.startswith("run:") else (day, day[:7])
+    return [BudgetKey(scope, period) for period in periods]
+
+
+class Payer(NamedTuple):
+    """The names that decide which budgets pay for a job. Jobs and attempts have these columns."""
+
+    account: str
+    run: str = ""
+
+    @classmethod
+    def of(cls, named: Any) -> Self:
+        """Read the names from a request, or from the row of a job or an attempt."""
+        return cls(*(getattr(named, name) or "" for name in cls._fields))
+
+    @property
+    def scopes(self) -> list[str]:
+        """The scopes of all the budgets that its calls count against."""
+        return [OVERALL, account_scope(self.account), *([run_scope(self.run)] if self.run else [])]
+
+    def budgets(self, day: str) -> list[BudgetKey]:
+        return [key for scope in self.scopes for key in periods_of(scope, day)]
+
+
+def period_end(period: str, timezone: str) -> float | None:
+    """Return the local midnight that ends the period. A day may have 23 or 25 hours."""
+    if period == TOTAL:
+        return None
+    if _span(period) == "daily_usd":
+        following = date.fromisoformat(period) + timedelta(days=1)
+    else:
+        following = (date.fromisoformat(f"{period}-28") + timedelta(days=4)).replace(day=1)
+    return day_start(following.isoformat(), timezone)
+
+
+def cap_of(key: BudgetKey, settings: BudgetSettings, overrides: Overrides) -> int | None:
+    """Return a budget's cap in nano-dollars, or None. A stored cap overrides the file's."""
+    span = _span(key.period)
+    allowance: Allowance | str = overrides.get(key.scope, {}).get(span) or getattr(
+        _configured(key.scope, settings), span, "unlimited"
+    )
+    return None if allowance == "unlimited" else to_nano(Decimal(allowance))
+
+
+def blocker(budgets: Iterable[BudgetState], hold: int) -> BudgetState | None:
+    """Return the budget that the hold does not fit, if any.
+
+    Of several, prefer one that is spent to one that is full of holds, then the longest period.
+    """
+    if not hold:
+        return None
+    full = [budget for budget in budgets if not budget.fits(hold)]
+    return min(
+        full, key=lambda budget: (budget.could_fit(hold), _longest_first(budget)), default=None
+    )
+
+
+def _longest_first(budget: BudgetState) -> int:
+    return -SPANS.index(_span(budget.period))
+
+
+def _span(period: str) -> Span:
+    if period == TOTAL:
+        return "total_usd"
+    return "daily_usd" if period.count("-") == 2 else "monthly_usd"
+
+
+def _configured(scope: str, settings: BudgetSettings) -> AccountBudget | None:
+    if scope == OVERALL:
+        return settings
+    kind, _, name = scope.partition(":")
+    return settings.accounts.get(name, settings.accounts.get("*")) if kind == "account" else None

@@ -1,0 +1,205 @@
+"""Writing the ledger. Money moves in the transaction that writes the attempt."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from enum import Enum, auto
+from functools import cache, partial
+
+from sqlalchemy import Connection, Executable, case, delete, func, select, tuple_, update
+
+from sluiceway.calls.call import Response
+from sluiceway.config.sections import BudgetSettings
+from sluiceway.models import attempts, jobs
+from sluiceway.money import counters, texts
+from sluiceway.money.budgets import Alert, BudgetKey, BudgetState, Payer, cap_of
+from sluiceway.queue import edits, overrides, transitions
+from sluiceway.queue.job import Lease
+from sluiceway.schemas import Json, Request
+from sluiceway.sql.database import Database
+from sluiceway.sql.rows import given_rows, insert, json_text, rows
+from sluiceway.units import day_of
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    """A call about to be made, and the most that it can cost."""
+
+    job_id: str
+    lease: str
+    number: int
+    request: Request
+    provider: str
+    model: str
+    body: str  # JSON.
+    amount: int
+    batch: str | None = None
+    is_released: bool = False  # The dispatcher counts it as yet to take its quota.
+
+
+class Reservation(Enum):
+    GRANTED = auto()
+    NOT_OURS = auto()  # The job was cancelled, or given to another worker.
+
+
+@dataclass(frozen=True, slots=True)
+class AttemptRecord:
+    job_id: str
+    number: int
+    response: Response
+    cost: int = 0
+    price: Json | None = None
+    latency_ms: int | None = None
+    batch: str | None = None
+    discount: int = 0
+
+
+_OPENED = (
+    *("job_id", "number", "started_at", "day", *Payer._fields, "entity", "prompt_version"),
+    *("provider", "model", "billing", "hold", "request", "batch"),
+)
+_opening = given_rows(*attempts.c[_OPENED], jobs.c.lease)
+_still_ours = (
+    select(*_opening.c[_OPENED])
+    .where(jobs.c.id == _opening.c.job_id, jobs.c.lease == _opening.c.lease)
+    .where(jobs.c.finished_at.is_(None))
+    .with_for_update(of=jobs)
+)
+_CLOSED = (
+    *("billing", "cost", "price", "latency_ms", "error", "input_tokens", "cached_tokens"),
+    *("cache_write_tokens", "output_tokens", "reasoning_tokens", "request_id", "discount"),
+)
+_TEXTS = ("response", "error_message")
+_closing = given_rows(*attempts.c["job_id", "number", "batch", "model", *_CLOSED, *_TEXTS])
+_is_kept = attempts.c.request.is_not(None)  # The job may have been erased during the call.
+_CLOSE = (
+    update(attempts)
+    .where(
+        attempts.c.job_id == _closing.c.job_id,
+        attempts.c.number == _closing.c.number,
+        attempts.c.billing == "held",
+        # A batch's line stays open whatever becomes of its job or of that job's worker.
+        attempts.c.batch.is_not_distinct_from(_closing.c.batch),
+    )
+    .values({name: _closing.c[name] for name in _CLOSED})
+    .values({name: case((_is_kept, _closing.c[name])) for name in _TEXTS})
+    .values(model=func.coalesce(_closing.c.model, attempts.c.model))
+    .returning(*attempts.c[*Payer._fields, "day", "billing", "hold", "cost"])
+)
+
+
+def hold(
+    db: Database, holds: Sequence[Hold], settings: BudgetSettings
+) -> tuple[list[Reservation | BudgetState], list[Alert]]:
+    """Write each attempt and reserve its cost. A refusal is the budget that it does not fit."""
+    with db.transaction() as connection:
+        return hold_in(connection, db.now(), holds, settings)
+
+
+def hold_in(
+    connection: Connection, now: float, holds: Sequence[Hold], settings: BudgetSettings
+) -> tuple[list[Reservation | BudgetState], list[Alert]]:
+    """`hold`, inside a transaction that the caller has begun."""
+    day = day_of(now, settings.timezone)
+    keys = {each.job_id: Payer.of(each.request).budgets(day) for each in holds}
+    # Sorted, as in every statement that locks jobs, so that two never wait for each other.
+    opened = rows(_opened(each, now, day) for each in sorted(holds, key=lambda h: h.job_id))
+    written = set(connection.scalars(_open(connection.dialect.name), opened))
+    ours = {Lease(each.job_id, each.lease) for each in holds}
+    if len(written) < len(holds):
+        # Either the job is no longer ours, or a commit whose answer was lost has granted its hold.
+        ours = transitions.lock_held(connection, ours)
+    stored = overrides.read(connection, {key.scope for own in keys.values() for key in own})
+    paid = [h for h in holds if h.amount and h.job_id in written and (h.job_id, h.lease) in ours]
+    if released := [each.job_id for each in holds if each.is_released and each.job_id in written]:
+        edits.note_quota_taken(connection, released)
+    wanted = [(keys[each.job_id], each.amount) for each in paid]
+    caps = partial(cap_of, settings=settings, overrides=stored)
+    blockers, alerts = counters.set_aside(connection, wanted, caps)
+    refused = {each.job_id: full for each, full in zip(paid, blockers, strict=True) if full}
+    if refused:
+        unmade = [(each.job_id, each.number) for each in paid if each.job_id in refused]
+        among = tuple_(attempts.c.job_id, attempts.c.number).in_(unmade)
+        connection.execute(delete(attempts).where(attempts.c.job_id.in_(refused), among))
+    reservations = [
+        refused.get(each.job_id, Reservation.GRANTED)
+        if (each.job_id, each.lease) in ours
+        else Reservation.NOT_OURS
+        for each in holds
+    ]
+    return reservations, alerts
+
+
+def close(
+    connection: Connection,
+    records: Sequence[AttemptRecord],
+    warn_at: Decimal,
+    replies: Mapping[str, str] | None = None,
+) -> list[Alert]:
+    """Record how these attempts ended, and turn their holds into spend. Closed ones are skipped.
+
+    `replies` has the reply that each job's row holds, whose texts are not stored again.
+    Call it last in a transaction: it locks budget rows, which every worker needs.
+    """
+    if not records:
+        return []
+    moves: defaultdict[BudgetKey, counters.Delta] = defaultdict(counters.Delta)
+    closed = rows(_closed(each, (replies or {}).get(each.job_id)) for each in records)
+    for attempt in connection.execute(_CLOSE, closed).all():
+        if attempt.hold or attempt.cost:
+            for key in Payer.of(attempt).budgets(attempt.day):
+                moves[key].held -= attempt.hold
+                moves[key].spent += attempt.cost
+                moves[key].uncertain += attempt.hold if attempt.billing == "uncertain" else 0
+    return counters.spend(connection, moves, warn_at)
+
+
+@cache
+def _open(dialect: str) -> Executable:
+    insertion = insert(dialect, attempts).from_select(_OPENED, _still_ours)
+    return insertion.on_conflict_do_nothing().returning(attempts.c.job_id)
+
+
+def _opened(hold: Hold, now: float, day: str) -> Json:
+    return {
+        "job_id": hold.job_id,
+        "lease": hold.lease,
+        "number": hold.number,
+        "started_at": now,
+        "day": day,
+        **Payer.of(hold.request)._asdict(),
+        "entity": hold.request.entity,
+        "prompt_version": hold.request.prompt_version,
+        "provider": hold.provider,
+        "model": hold.model,
+        "billing": "held",
+        "hold": hold.amount,
+        "request": texts.shorten(hold.body, hold.request.stored_json()),
+        "batch": hold.batch,
+    }
+
+
+def _closed(record: AttemptRecord, reply: str | None) -> Json:
+    response, fault = record.response, record.response.fault
+    body = json_text(response.body)
+    return {
+        "job_id": record.job_id,
+        "number": record.number,
+        "model": response.model,
+        "request_id": response.request_id,
+        "billing": response.billing,
+        "cost": record.cost,
+        "batch": record.batch,
+        "discount": record.discount,
+        "price": json_text(record.price),
+        "latency_ms": record.latency_ms,
+        "error": fault and fault.kind,
+        "error_message": fault and fault.message,
+        "response": texts.shorten(body, reply) if body and reply else body,
+        "input_tokens": response.tokens.input,
+        "cached_tokens": response.tokens.cached,
+        "cache_write_tokens": response.tokens.cache_write,
+        "output_tokens": response.tokens.output,
+        "reasoning_tokens": response.tokens.reasoning,
+    }

@@ -1,0 +1,171 @@
+"""Reading the ledger, and the daily totals of what has been deleted from it."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Connection,
+    Select,
+    Text,
+    case,
+    cast,
+    func,
+    literal_column,
+    null,
+    select,
+    union_all,
+)
+
+from sluiceway.models import attempts, jobs
+from sluiceway.models.tables import TOTAL_SUMS, totals
+from sluiceway.money import texts
+from sluiceway.queue.queries import JobFilter
+from sluiceway.schemas import Attempt, Grouping, Usage
+from sluiceway.sql.database import LARGE, Database
+from sluiceway.units import day_of, to_usd
+
+By = Grouping | tuple[Grouping, ...] | None
+Names = tuple[str | None, ...]
+Query = Select[*tuple[Any, ...]]
+
+_QUARTER_HOUR = 900  # Every time zone's midnight falls on one.
+_SUMS = (*TOTAL_SUMS, "held")  # As `Usage` names them, less the "_usd" of money.
+_ZERO = literal_column("0", BigInteger)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Rows that add to usage. A name that they lack is NULL, and an amount that they lack is 0."""
+
+    time: ColumnElement[float]
+    names: Mapping[str, ColumnElement[Any]]
+    amounts: Mapping[str, ColumnElement[Any]]
+    conditions: tuple[ColumnElement[bool], ...] = ()
+
+    def grouped(self, fields: Sequence[str], sums: Sequence[str] = _SUMS) -> Query:
+        names = (self.names.get(field, cast(null(), Text)) for field in fields)
+        added = (func.coalesce(func.sum(self.amounts.get(name, _ZERO)), 0) for name in sums)
+        query = select(*names, *(cast(each, BigInteger) for each in added)).where(*self.conditions)
+        return query.group_by(*(literal_column(str(n + 1)) for n in range(len(fields))))
+
+    def matching(self, among: JobFilter) -> list[ColumnElement[bool]]:
+        found = []
+        if among.since is not None:
+            found.append(self.time >= among.since)
+        if among.until is not None:
+            found.append(self.time < among.until)
+        if among.account is not None:
+            found.append(self.names["account"] == among.account)
+        if among.run is not None:
+            found += [self.names["run"] == among.run, self.names["run"] != literal_column("''")]
+        return found
+
+
+def _if(condition: ColumnElement[bool], amount: Any = 1) -> ColumnElement[int]:
+    return case((condition, amount), else_=0)
+
+
+_WAS_SENT = attempts.c.billing != "unsent"
+_TOKENS = ("input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens")
+LEDGER = Source(
+    attempts.c.started_at,
+    dict(attempts.c.items()),
+    {
+        "calls": _if(_WAS_SENT),
+        **{name: attempts.c[name] for name in (*_TOKENS, "cost")},
+        **{
+            name: _if(attempts.c.billing == name, attempts.c.hold) for name in ("uncertain", "held")
+        },
+        "batched_calls": _if(attempts.c.batch.is_not(None) & _WAS_SENT),
+        "batch_saved": attempts.c.discount,
+    },
+)
+# A job's row has no day, so its savings are grouped by the number of their quarter hour.
+_quarter = cast(cast(func.floor(jobs.c.finished_at / _QUARTER_HOUR), BigInteger), Text)
+SAVINGS = Source(
+    jobs.c.finished_at,
+    dict(jobs.c.items(), day=_quarter),
+    {"saved": jobs.c.saved},
+    (jobs.c.saved > _ZERO,),
+)
+TOTALS = Source(totals.c.day_start, dict(totals.c.items()), dict(totals.c.items()))
+
+
+def add_up(db: Database, among: JobFilter, by: By, timezone: str) -> dict[Any, Usage]:
+    """Sum the ledger. Of the filter, only the account, the run and the times apply.
+
+    The keys have the shape of `by`: a name, a tuple of names, or None for the one total.
+    """
+    fields = fields_of(by)
+    parts = [
+        each.grouped(fields).where(*each.matching(among)) for each in (LEDGER, SAVINGS, TOTALS)
+    ]
+    with db.transaction(read_only=True, bulk=True) as connection:
+        sums = read_sums(connection, parts, fields, timezone)
+    groups = sorted(sums, key=lambda names: [name or "" for name in names])
+    return {
+        names if isinstance(by, tuple) else next(iter(names), None): _usage(sums[names])
+        for names in groups
+    }
+
+
+def read_sums(
+    connection: Connection, parts: Sequence[Query], fields: Sequence[str], timezone: str
+) -> dict[Names, Counter[str]]:
+    """Add up these grouped queries, in one statement so that a job being deleted counts once."""
+
+    def name(field: str, value: str | None) -> str | None:
+        if field == "day" and value and value.isdigit():
+            return day_of(int(value) * _QUARTER_HOUR, timezone)
+        return value or None
+
+    sums: defaultdict[Names, Counter[str]] = defaultdict(Counter)
+    for row in connection.execute(union_all(*parts)):
+        amounts = dict(zip(_SUMS, row[len(fields) :], strict=True))
+        sums[tuple(map(name, fields, row))].update(amounts)
+    return sums
+
+
+def fields_of(by: By) -> tuple[Grouping, ...]:
+    return (by,) if isinstance(by, str) else by or ()
+
+
+def attempts_of(db: Database, job_id: str) -> list[Attempt]:
+    kept = select(jobs.c.request, jobs.c.reply).where(jobs.c.id == job_id)
+    query = select(attempts).where(attempts.c.job_id == job_id).order_by(attempts.c.number)
+    with db.transaction(read_only=True, size=LARGE) as connection:
+        found = connection.execute(query).all()
+        # Read second, since a reply is stored together with the response that refers to it.
+        request, reply = connection.execute(kept).first() or (None, None)
+
+    def body(stored: str | None, kept: str | None) -> Any:
+        return json.loads(texts.restore(stored, kept)) if stored and request else None
+
+    return [
+        Attempt.model_validate(
+            row._asdict()
+            | {
+                "request": body(row.request, request),
+                "response": body(row.response, reply),
+                "price": json.loads(row.price or "null"),
+                "started_at": datetime.fromtimestamp(row.started_at, UTC),
+                "settled_at": row.settled_at and datetime.fromtimestamp(row.settled_at, UTC),
+                "cost_usd": to_usd(row.cost),
+                "hold_usd": to_usd(row.hold),
+                "uncertain_usd": to_usd(row.hold if row.billing == "uncertain" else 0),
+            }
+        )
+        for row in found
+    ]
+
+
+def _usage(sums: Counter[str]) -> Usage:
+    counts = {name: sums[name] for name in _SUMS if name in Usage.model_fields}
+    money = {f"{name}_usd": to_usd(sums[name]) for name in _SUMS if name not in counts}
+    return Usage.model_validate(counts | money)

@@ -1,0 +1,201 @@
+"""Judging whether work is stuck, and naming the likely cause.
+
+Work is stuck if it could run and does not move. That needs no list of causes, so it also catches
+those that nobody has thought of. Jobs that wait for something that a gate can name, such
+as quota, a pause or a countdown, are not stuck, however long they wait.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from redis import ResponseError
+
+from sluiceway.calls.recovery import DEAD_KEY
+from sluiceway.formatting import counted, duration
+from sluiceway.monitoring import stats
+from sluiceway.monitoring.reading import Reading
+from sluiceway.queue import roster
+from sluiceway.queue.backlog import Backlog
+from sluiceway.queue.gate import QUIET_S
+from sluiceway.queue.unfinished import JobGroup
+from sluiceway.schemas import PRIORITIES, Json
+
+CONFIRM_S = 5  # How long ready jobs are watched. It is longer than a heartbeat and an election.
+ABANDONED_AFTER_LEASES = 4  # A live worker recovers a job within two.
+REDIS_NEARLY_FULL = 0.9
+
+
+@dataclass(frozen=True)
+class Notice:
+    subject: str
+    message: str
+
+
+class _Suspicion(NamedTuple):
+    since: float
+    heads: frozenset[tuple[str, float]]  # Each account, and the time that marks its first job.
+
+
+class StallDetector:
+    """Compares each reading with the earlier ones, to find the jobs that could run and do not."""
+
+    def __init__(self) -> None:
+        self._suspicions: dict[tuple[Backlog, int], _Suspicion] = {}  # By backlog and priority.
+
+    @property
+    def suspected_since(self) -> float | None:
+        return min((each.since for each in self._suspicions.values()), default=None)
+
+    def stalled(self, reading: Reading) -> list[JobGroup]:
+        ready = defaultdict(list)
+        for group in _ready(reading):
+            ready[group.backlog, group.priority].append(group)
+        earlier, self._suspicions, stalled = self._suspicions, {}, []
+        for key, groups in ready.items():
+            firsts: dict[str, float] = {}
+            for group in sorted(groups, key=_ready_since, reverse=True):
+                firsts[group.account] = _ready_since(group)
+            suspicion = _Suspicion(reading.now, frozenset(firsts.items()))
+            if key in earlier and earlier[key].heads <= suspicion.heads:
+                suspicion = earlier[key]
+            self._suspicions[key] = suspicion
+            if reading.now - suspicion.since >= CONFIRM_S:
+                stalled += groups
+        return stalled
+
+
+def problems(reading: Reading, stalled: list[JobGroup]) -> list[str]:
+    """Why work is stuck, each with its fix."""
+    if errors := [error for error in (reading.sql_error, reading.redis_error) if error]:
+        return errors
+    services, found = reading.services, []
+    start = "start `sluiceway worker`" if services.settings.redis_url else "start `sluiceway dev`"
+    for name in reading.providers:
+        if reading.down_cause(name) in DEAD_KEY and (count := waiting_for(reading, name)):
+            found.append(_dead_key(reading, name, f", and {counted(count, 'job')} must wait"))
+
+    waiting = {group.priority for group in reading.ours if group in reading.waits}
+    unserved = sorted(waiting - reading.served)
+    fix = f". {next(_sick_workers(reading))}" if reading.cut_off_workers else f": {start}"
+    found += [f"The {PRIORITIES[each]} queue has jobs and no worker{fix}" for each in unserved]
+
+    long_ago = reading.now - ABANDONED_AFTER_LEASES * services.settings.worker.lease
+    if count := stats.count_abandoned(services.db, services.namespace, long_ago):
+        fix = "read the workers' logs" if reading.fleet.workers else start
+        found.append(f"Silent workers still hold {count:,} of the jobs: {fix}")
+
+    found += [
+        f"No worker can collect the batch {batch.id}: {start} with the provider {batch.provider} "
+        "in its settings"
+        for batch in reading.stranded
+    ]
+
+    if stalled:
+        count, cause = sum(group.jobs for group in stalled), _likely_cause(reading, stalled)
+        found.append(f"{counted(count, 'job')} could run, and none has moved. {cause}")
+    return found
+
+
+def warnings(reading: Reading) -> Iterator[Notice]:
+    """What an operator should know of, although it has not stopped the pool."""
+    yield from (Notice("workers", message) for message in _sick_workers(reading))
+    for name in reading.providers:
+        if message := _provider_warning(reading, name):
+            yield Notice(f"provider {name}", message)
+    warn_at = reading.services.settings.budget.warn_at
+    for budget in reading.budgets:
+        if budget.cap is not None and budget.used >= warn_at * budget.cap:
+            yield Notice("budget", f"T{str(budget)[1:]}: raise it, or wait for its next period")
+
+
+def _provider_warning(reading: Reading, name: str) -> str | None:
+    cause, count = reading.down_cause(name), waiting_for(reading, name)
+    waiting = f", with {counted(count, 'job')} waiting" if count else ""
+    if name in reading.controls.paused_providers:
+        return f"The provider {name} is paused{waiting}: `sluiceway resume {name}` ends that"
+    if cause in DEAD_KEY:
+        return None if count else _dead_key(reading, name, "")  # With jobs, it is a problem.
+    if cause:
+        return f"The provider {name} is down ({cause}){waiting}"
+    if name in reading.partly_down:
+        return f"The provider {name} refuses some workers' key: replace those workers"
+    # The provider's own words are left out, since they may quote a prompt.
+    if any(batch.problem for batch in reading.batches if batch.provider == name):
+        return f"The provider {name} gives errors for an open batch: `sluiceway batches` shows them"
+    return None
+
+
+def waiting_for(reading: Reading, provider: str) -> int:
+    """Count the jobs in the backlogs of this provider."""
+    waiting = (group for group in reading.ours if group.stage in ("backlog", "queued"))
+    return sum(each.jobs for each in waiting if provider in reading.snapshot.pool_of(each.backlog))
+
+
+def memory_share(info: Json) -> float:
+    """The share of its `maxmemory` that Redis uses, from its answer to INFO."""
+    return float(info["used_memory"] / info["maxmemory"]) if info.get("maxmemory") else 0
+
+
+def _ready(reading: Reading) -> list[JobGroup]:
+    """The groups whose first job has been waiting for a while, and could run now."""
+    if reading.sql_error or reading.redis_error:
+        return []
+    ready = [
+        group
+        for group in reading.ours
+        if group in reading.waits and not reading.waits[group].holds_back
+    ]
+    if (
+        not reading.snapshot.has_calls_under_way
+    ):  # Or a running job may be waiting for their memory.
+        ready += [group for group in reading.ours if group.stage == "running"]
+    ready = [group for group in ready if group.priority in reading.served]
+    # Higher jobs that need no call, such as cache hits, may be rightly keeping the lower ones out.
+    best = min((group.priority for group in ready), default=0)
+    return [g for g in ready if g.priority == best and reading.now - _ready_since(g) > QUIET_S]
+
+
+def _ready_since(group: JobGroup) -> float:
+    is_asleep = group.stage not in ("backlog", "queued", "running")
+    return group.first_due if is_asleep and group.first_due else group.oldest
+
+
+def _likely_cause(reading: Reading, stalled: list[JobGroup]) -> str:
+    services, stages = reading.services, {group.stage for group in stalled}
+    if holder := stats.lock_holder(services.db):
+        return (
+            f"PostgreSQL's process {holder.pid} has held a lock on {holder.table} for "
+            f"{duration(holder.seconds)}: end its transaction"
+        )
+    with suppress(ResponseError):  # Not every Redis answers INFO.
+        if memory_share(services.redis.client.info("memory")) >= REDIS_NEARLY_FULL:
+            return "Redis is full: raise its `maxmemory`"
+    if sick := next(_sick_workers(reading), None):
+        return sick
+    for group in stalled:
+        if not reading.snapshot.workers_for(group.priority, group.route):
+            return f"No worker on their queue has the route {group.route}: add it to the settings"
+    if "running" in stages:
+        cause = "Workers have taken them, but make no calls"
+    elif "queued" in stages:
+        cause = "They are in Redis's queues, but workers do not take them"
+    elif not roster.has_leader(services.redis, roster.MAINTENANCE):
+        cause = "No worker is dispatching"
+    else:
+        cause = "The dispatching worker does not release them"
+    return f"{cause}: read the workers' logs, then restart the workers"
+
+
+def _sick_workers(reading: Reading) -> Iterator[str]:
+    sick = {worker.name: worker.problem for worker in reading.fleet.workers if worker.problem}
+    for name, problem in (sick | reading.cut_off_workers).items():
+        yield f"The worker {name} takes no jobs. {problem}"
+
+
+def _dead_key(reading: Reading, name: str, effect: str) -> str:
+    if reading.down_cause(name) == "quota":
+        return f"The provider {name} has no credit left{effect}: add credit, or change its key"
+    return f"The provider {name} refuses its key{effect}: give the workers a new `api_key`"

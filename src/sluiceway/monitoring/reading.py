@@ -1,0 +1,175 @@
+"""One reading of both servers, and why each group of unfinished jobs waits."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import cast
+
+from redis import RedisError
+
+from sluiceway.config.sections import ProviderSettings
+from sluiceway.errors import Kind, Unavailable
+from sluiceway.features.accounts.manage import read_budgets
+from sluiceway.features.batches import store as batches
+from sluiceway.features.batches.listing import BatchInfo, list_batches
+from sluiceway.features.batches.store import Batch
+from sluiceway.limits.gate import ProviderStates
+from sluiceway.limits.limiter import LimiterState
+from sluiceway.money.budgets import OVERALL, BudgetKey, BudgetState, periods_of
+from sluiceway.monitoring import stats
+from sluiceway.monitoring.stats import Traffic
+from sluiceway.queue import overrides, roster, unfinished
+from sluiceway.queue.broker import QUEUES
+from sluiceway.queue.controls import Controls
+from sluiceway.queue.fleet import Fleet
+from sluiceway.queue.gate import Explanation, Gates, Snapshot
+from sluiceway.queue.services import Services
+from sluiceway.queue.unfinished import JobGroup
+from sluiceway.redis.cache import Statistics
+from sluiceway.wiring import GATES
+
+MAX_BUDGETS = 12
+LATE_CALL_S = 30  # A call this long past its timeout is not under way: its worker is frozen.
+
+
+@dataclass
+class Reading:
+    """What the servers said. A server that was unavailable has its error and no readings."""
+
+    services: Services
+    now: float = field(default_factory=time.time)
+    sql_error: str | None = None
+    groups: list[JobGroup] = field(default_factory=list)
+    controls: Controls = field(default_factory=Controls)
+    budgets: list[BudgetState] = field(default_factory=list)
+    batches: list[BatchInfo] = field(default_factory=list)  # The open ones.
+    stranded: list[Batch] = field(default_factory=list)  # No live worker has their provider.
+    traffic: dict[str, Traffic] = field(default_factory=dict)
+    last_errors: dict[str, str | None] = field(default_factory=dict)
+    last_call_at: float = 0
+    embedded_runs: dict[str, int] = field(default_factory=dict)
+    cut_off_workers: dict[str, str] = field(default_factory=dict)  # Each with its error.
+    redis_error: str | None = None
+    fleet: Fleet = field(default_factory=lambda: Fleet([]))
+    limiters: dict[str, LimiterState] = field(default_factory=dict)
+    partly_down: list[str] = field(default_factory=list)  # For only some of the workers' keys.
+    cache: Statistics | None = None
+    waits: dict[JobGroup, Explanation] = field(default_factory=dict)  # Of those not running.
+
+    @property
+    def providers(self) -> dict[str, ProviderSettings | None]:
+        """The workers' settings if any is running, else ours, else only the names that SQL has."""
+        in_use = {name: profile.settings for name, profile in self.fleet.providers.items()}
+        known = in_use or self.services.settings.providers
+        seen = {
+            *self.controls.paused_providers,
+            *self.traffic,
+            *(batch.provider for batch in self.batches),
+            *(() if known else self.last_errors),
+        }
+        return {**known, **dict.fromkeys(sorted(seen - known.keys()))}
+
+    @cached_property
+    def ours(self) -> list[JobGroup]:
+        """The groups that our workers run. An embedded run's jobs have a worker of their own."""
+        return [group for group in self.groups if group.namespace == self.services.namespace]
+
+    @cached_property
+    def snapshot(self) -> Snapshot:
+        return Snapshot(
+            self.services,
+            self.now,
+            self.fleet,
+            self.controls,
+            {group.backlog for group in self.ours if group.stage == "backlog"},
+            groups=self.ours,
+            last_call_at=self.last_call_at,
+            has_redis=bool(self.limiters),
+        )
+
+    @cached_property
+    def served(self) -> set[int]:
+        """The priorities that some worker takes, healthy or not."""
+        return {QUEUES.index(queue) for worker in self.fleet.workers for queue in worker.queues}
+
+    def down_cause(self, provider: str) -> Kind | None:
+        """Why the provider's breaker is open, also while a call probes it."""
+        limiter = self.limiters.get(provider, LimiterState(pause=0))
+        if limiter.probe_in is None:
+            return limiter.open_cause
+        return limiter.open_cause or cast(Kind, self.last_errors.get(provider) or "unknown")
+
+    @cached_property
+    def running(self) -> Counter[str]:
+        """Each account's running jobs, in embedded runs too."""
+        return replace(self.snapshot, groups=self.groups).running
+
+
+def read(services: Services) -> Reading:
+    """Read both servers. If one is unavailable, the other still answers."""
+    reading = Reading(services)
+    try:
+        reading.now = services.db.now()
+    except Unavailable as error:
+        reading.sql_error = str(error)
+    for step in (_read_roster, _read_sql, _read_limiters, _explain):
+        try:
+            step(reading)
+        except Unavailable as error:
+            reading.sql_error = str(error)
+        except RedisError as error:
+            reading.redis_error = f"Redis is unavailable: {error}"
+    return reading
+
+
+def fullest_budgets(services: Services) -> list[BudgetState]:
+    """The overall budgets, and those of the accounts nearest to their limit."""
+    today = services.today()
+    fullest = stats.fullest_budgets(services.db, today, MAX_BUDGETS)
+    keys = [BudgetKey(each.scope, each.period) for each in fullest if each.scope != OVERALL]
+    found = read_budgets(services, periods_of(OVERALL, today) + keys)
+    return [budget for budget in found if budget.scope == OVERALL or budget.cap is not None]
+
+
+def _read_roster(reading: Reading) -> None:
+    if (services := reading.services).has_redis:
+        reading.fleet = Fleet(roster.alive(services.redis, reading.now))
+        reading.cache = services.cache.statistics(reading.now)
+
+
+def _read_sql(reading: Reading) -> None:
+    if reading.sql_error:
+        return
+    services, db, now = reading.services, reading.services.db, reading.now
+    timeouts = [settings.timeout for settings in reading.providers.values() if settings]
+    # The quick read is first, so that a locked table gives `Unavailable` and not a long wait.
+    running = unfinished.running_groups(db, now - max(timeouts, default=now) - LATE_CALL_S)
+    reading.groups = running + unfinished.waiting_groups(db)
+    reading.controls = overrides.controls(db)
+    reading.traffic = stats.traffic(db, now - 60)
+    reading.last_errors = stats.last_errors(db)
+    reading.last_call_at = stats.last_call_at(db)
+    reading.budgets = fullest_budgets(services)
+    reading.batches = list_batches(db)
+    ours = batches.open_in(db, services.namespace) if reading.batches else []
+    reading.stranded = [each for each in ours if not reading.fleet.can_collect(each.provider)]
+    reading.cut_off_workers = overrides.cut_off_workers(db)
+    if len(reading.ours) < len(reading.groups):
+        reading.embedded_runs = stats.embedded_runs(db, services.namespace)
+
+
+def _read_limiters(reading: Reading) -> None:
+    if reading.redis_error or not (services := reading.services).has_redis:
+        return
+    # Breakers and learned limits are in Redis, so they show without a provider's settings too.
+    states = ProviderStates(services, reading.fleet, reading.providers)
+    reading.limiters = states.best
+    for name, by_key in states.by_key.items():
+        if len({state.probe_in is None for state in by_key.values()}) > 1:
+            reading.partly_down.append(name)
+
+
+def _explain(reading: Reading) -> None:
+    gates = Gates(GATES, reading.snapshot)
+    reading.waits = {each: gates.explain(each) for each in reading.groups if not each.is_running}

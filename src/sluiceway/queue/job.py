@@ -1,0 +1,134 @@
+"""A job as a worker has it: its lease, what it asks for, and how far it has got."""
+
+import json
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pydantic import ValidationError
+from sqlalchemy import case, select
+
+from sluiceway.calls.recovery import RetryState
+from sluiceway.models import jobs
+from sluiceway.queue.backlog import Backlog
+from sluiceway.queue.finished import JobResult
+from sluiceway.schemas import PRIORITIES, Reason, Request
+from sluiceway.sql.database import AnyRow, Database
+from sluiceway.sql.rows import byte_length
+
+SMALL_BYTES = 100_000  # A larger request is loaded apart, once the worker has room for it.
+WORKER_ID_LENGTH = 16  # A lease begins with the id of its worker.
+
+
+class Lease(NamedTuple):
+    """A job's id and the token of one claim on it.
+
+    Every write by a worker names its lease, so a worker that has lost the job changes nothing.
+    """
+
+    id: str
+    lease: str
+
+
+@dataclass(slots=True)
+class ClaimedJob:
+    """A claimed job. The pipeline changes it, and `settle` stores the changes."""
+
+    id: str
+    lease: str
+    request: Request  # Only priority, account and run while it is unloaded or unreadable.
+    canvas: str | None
+    fingerprint: str
+    occurrence: int | None
+    priority: int
+    created_at: float
+    deadline_at: float | None
+    input_estimate: int
+    backlog: Backlog  # The one that it came from, and returns to unless it is sent to another.
+    waited_for: Reason | None
+    executions: int  # Counting this one.
+    crashes: int  # How often its worker went silent.
+    attempts: int
+    cost: int
+    retry_state: RetryState
+    cache_key: str | None
+    trace: str | None = None
+    is_released: bool = False  # By the dispatcher, rather than published as it was stored.
+    unloaded_bytes: int = 0
+    is_readable: bool = True  # False if its request has been erased or is not valid.
+
+
+@dataclass(frozen=True, slots=True)
+class PendingCallbacks:
+    """A finished job, claimed so that the task can send its callbacks."""
+
+    id: str
+    lease: str
+    canvas: str | None
+    result: JobResult
+    trace: str | None
+
+
+_size = byte_length(jobs.c.request)
+_CLAIMED = (
+    *("id", "lease", "account", "run", "canvas", "fingerprint", "occurrence", "priority"),
+    *(
+        "created_at",
+        "deadline_at",
+        "input_estimate",
+        "backlog",
+        "waiting_for",
+        "executions",
+        "crashes",
+    ),
+    *("attempts", "cost", "retry_state", "cache_key", "finished_at", "trace", "released_at"),
+)
+CLAIMED_COLUMNS = (
+    *jobs.c[_CLAIMED],
+    _size.label("size"),
+    case((_size <= SMALL_BYTES, jobs.c.request)).label("request"),
+)
+
+
+def job_of(row: AnyRow) -> ClaimedJob:
+    """Build a job from a row of `CLAIMED_COLUMNS`. A large request is left to `load_request`."""
+    priority = PRIORITIES[row.priority]
+    job = ClaimedJob(
+        id=row.id,
+        lease=row.lease,
+        request=Request(messages=[], priority=priority, account=row.account, run=row.run or None),
+        canvas=row.canvas,
+        fingerprint=row.fingerprint,
+        occurrence=row.occurrence,
+        priority=row.priority,
+        created_at=row.created_at,
+        deadline_at=row.deadline_at,
+        input_estimate=row.input_estimate,
+        backlog=Backlog.parse(row.backlog),
+        waited_for=row.waiting_for,
+        executions=row.executions,
+        crashes=row.crashes,
+        attempts=row.attempts,
+        cost=row.cost,
+        retry_state=RetryState(**json.loads(row.retry_state or "{}")),
+        cache_key=row.cache_key,
+        trace=row.trace,
+        is_released=row.released_at is not None,
+    )
+    if (row.size or 0) > SMALL_BYTES:
+        job.unloaded_bytes = row.size
+    else:
+        _parse_request(job, row.request)
+    return job
+
+
+def load_request(db: Database, job: ClaimedJob) -> None:
+    with db.transaction(read_only=True, size=job.unloaded_bytes) as connection:
+        _parse_request(job, connection.scalar(select(jobs.c.request).where(jobs.c.id == job.id)))
+
+
+def _parse_request(job: ClaimedJob, stored: str | None) -> None:
+    job.unloaded_bytes = 0
+    try:
+        job.request = Request.model_validate_json(stored or "")
+    except ValidationError:
+        job.is_readable = False

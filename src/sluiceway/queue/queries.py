@@ -1,0 +1,282 @@
+"""Finding jobs."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import accumulate
+from typing import Any
+
+from pydantic import ConfigDict
+from sqlalchemy import (
+    ColumnElement,
+    Select,
+    exists,
+    func,
+    literal_column,
+    select,
+    text,
+    tuple_,
+)
+
+from sluiceway.errors import JobNotFound, Kind
+from sluiceway.models import jobs
+from sluiceway.models.tables import TROUBLED, UNSTARTED
+from sluiceway.requests.identity import name_within
+from sluiceway.schemas import PRIORITIES, JobInfo, Json, Name, Priority, Request, State
+from sluiceway.sql.database import LARGE, AnyRow, Database
+from sluiceway.sql.rows import byte_length, given_rows, ids
+from sluiceway.units import to_usd
+
+JobRow = AnyRow
+IS_EMBEDDING = jobs.c.request.startswith('{"messages":[]')
+HAS_RUN = jobs.c.run != literal_column("''")  # Spelt as its partial indexes are, so they are used.
+
+_TEXTS = ("request", "canvas", "reply", "vectors", "retry_state")
+_SUMMARY = [column for column in jobs.c if column.name not in _TEXTS]
+_AGE = (jobs.c.created_at, jobs.c.id)
+_PUBLISHING_S = 0.5  # From storing an outcome to writing it to the cache and Celery's results.
+_ids = given_rows(jobs.c.id)
+_BY_IDS = select(*_SUMMARY).join(_ids, jobs.c.id == _ids.c.id)
+
+
+@dataclass(frozen=True)
+class JobFilter:
+    __pydantic_config__ = ConfigDict(extra="forbid")
+
+    id: str | None = None
+    state: State | None = None
+    priority: Priority | None = None
+    account: Name | None = None
+    run: Name | None = None
+    entity: Name | None = None
+    error: Kind | None = None
+    degraded: bool | None = None
+    since: float | None = None  # Of submission, as is `until`.
+    until: float | None = None
+
+    def conditions(self) -> list[ColumnElement[bool]]:
+        equal = ("id", "state", "account", "run", "entity", "error", "degraded")
+        found = [jobs.c[n] == value for n in equal if (value := getattr(self, n)) is not None]
+        if self.run:
+            found.append(HAS_RUN)
+        # These follow from the others. They are spelt out so that the partial indexes are used.
+        if self.state in ("queued", "waiting"):
+            found.append(literal_column(UNSTARTED))
+        elif self.state == "running":
+            found.append(jobs.c.lease_until > 0)
+        elif self.state in ("failed", "cancelled") or self.error or self.degraded:
+            found.append(literal_column(TROUBLED))
+        if self.priority:
+            found.append(jobs.c.priority == PRIORITIES.index(self.priority))
+        if self.since is not None:
+            found.append(jobs.c.created_at >= self.since)
+        if self.until is not None:
+            found.append(jobs.c.created_at < self.until)
+        return found
+
+
+def one(db: Database, job_id: str, *texts: str) -> JobRow:
+    """A job's row, with only those of its large columns that are named."""
+    query = select(*_SUMMARY, *(jobs.c[name] for name in texts)).where(jobs.c.id == job_id)
+    with db.transaction(read_only=True, size=LARGE if texts else 0) as connection:
+        row = None if "\x00" in job_id else connection.execute(query).first()
+    if row is None:
+        raise JobNotFound(f"No job has the id {job_id!r}")
+    return row
+
+
+def newest(db: Database, among: JobFilter, limit: int, before: str | None = None) -> list[JobInfo]:
+    query = select(*_SUMMARY).where(*among.conditions())
+    if before:
+        query = query.where(tuple_(*_AGE) < (one(db, before).created_at, before))
+    return list(map(info, db.report(query.order_by(*(c.desc() for c in _AGE)).limit(limit))))
+
+
+def pages(
+    db: Database, *conditions: ColumnElement[bool], texts: tuple[str, ...] = (), size: int = 500
+) -> Iterator[list[JobRow]]:
+    """The jobs that exist now and match, oldest first, with no connection held between pages."""
+    query = select(*_SUMMARY, *(jobs.c[name] for name in texts)).where(*conditions)
+    query = page_query = query.where(jobs.c.created_at <= db.now() + 1).order_by(*_AGE).limit(size)
+    while True:
+        if page := list(db.report(page_query)):
+            yield page
+        if len(page) < size:
+            return
+        last = page[-1]
+        after = tuple_(*_AGE) > (last.created_at, last.id)
+        page_query = query.where(jobs.c.created_at >= last.created_at, after)
+
+
+def unfinished(db: Database, among: JobFilter) -> Iterator[list[JobRow]]:
+    return pages(db, *is_unfinished(among))
+
+
+def sample(
+    db: Database, conditions: Sequence[ColumnElement[bool]], limit: int, max_bytes: int
+) -> tuple[int, list[str]]:
+    """Count the jobs that match, and read the requests of some: at least one, if there is any."""
+    sizes = select(jobs.c.id, byte_length(jobs.c.request)).where(*conditions).limit(limit)
+    with db.transaction(read_only=True, bulk=True) as connection:
+        count = connection.execute(
+            select(func.count()).select_from(jobs).where(*conditions)
+        ).scalar_one()
+        found = connection.execute(sizes).all()
+        before = accumulate((size or 0 for _, size in found), initial=0)
+        chosen = [row.id for row, total in zip(found, before, strict=False) if total < max_bytes]
+        requests = select(jobs.c.request).where(jobs.c.id.in_(chosen), jobs.c.request.is_not(None))
+        return count, list(connection.scalars(requests))
+
+
+def is_unfinished(among: JobFilter) -> list[ColumnElement[bool]]:
+    in_an_index = literal_column(UNSTARTED) | (jobs.c.lease_until > 0)
+    return [*among.conditions(), jobs.c.finished_at.is_(None), in_an_index]
+
+
+def retriable(db: Database, among: JobFilter, degraded: bool) -> Iterator[list[JobRow]]:
+    return pages(db, *is_retriable(among, degraded), texts=("request",))
+
+
+def is_retriable(among: JobFilter, degraded: bool) -> list[ColumnElement[bool]]:
+    """Jobs that failed or were degraded, and have not been asked again in any way."""
+    later = jobs.alias()
+    went_wrong = jobs.c.state == (among.state if among.state == "cancelled" else "failed")
+    if degraded:
+        went_wrong = jobs.c.degraded.is_(True)
+    elif among.id:
+        went_wrong = jobs.c.error.is_not(None)
+    return [
+        *among.conditions(),
+        went_wrong,
+        literal_column(TROUBLED),
+        jobs.c.request.is_not(None),
+        jobs.c.backlog != "",  # An imported recording's jobs were never in a backlog.
+        jobs.c.key.is_(None) | jobs.c.live_key.is_not(None),
+        ~exists().where(later.c.retry_of == jobs.c.id),
+    ]
+
+
+def erasable(db: Database, among: JobFilter) -> Iterator[list[JobRow]]:
+    return pages(db, *among.conditions(), jobs.c.request.is_not(None))
+
+
+def outlived(db: Database, ended_before: float) -> Iterator[list[JobRow]]:
+    old = (jobs.c.created_at < ended_before, jobs.c.finished_at < ended_before)
+    return pages(db, *old, jobs.c.request.is_not(None))
+
+
+def embedding_jobs(db: Database, like: Request, run: str) -> Iterator[list[JobRow]]:
+    """Page through a run's embedding jobs of this account and route that have not failed."""
+    return pages(
+        db,
+        *JobFilter(account=like.account, run=run).conditions(),
+        jobs.c.route == like.route,
+        jobs.c.error.is_(None),
+        IS_EMBEDDING,
+        texts=("request", "reply"),
+        size=50,
+    )
+
+
+def by_ids(db: Database, job_ids: Iterable[str]) -> list[JobRow]:
+    with db.transaction(read_only=True) as connection:
+        return list(connection.execute(_BY_IDS, ids(job_ids)))
+
+
+def latest(db: Database, limit: int) -> list[JobRow]:
+    with db.transaction(read_only=True) as connection:
+        query = select(*_SUMMARY).order_by(jobs.c.created_at.desc()).limit(limit)
+        return list(connection.execute(query))
+
+
+def any_in_hand(db: Database, job_ids: list[str]) -> bool:
+    """Whether a worker still holds one of these ended jobs, or has yet to send its callbacks."""
+    has_callbacks = jobs.c.canvas.is_not(None) & jobs.c.published_at.is_not(None)
+    just_ended = (jobs.c.state != "cancelled") & (jobs.c.finished_at > db.now() - _PUBLISHING_S)
+    in_hand = jobs.c.lease.is_not(None) | has_callbacks | just_ended
+    with db.transaction(read_only=True) as connection:
+        return bool(connection.scalar(select(exists().where(jobs.c.id.in_(job_ids), in_hand))))
+
+
+def info(row: JobRow) -> JobInfo:
+    return JobInfo.model_validate(
+        row._asdict()
+        | {
+            "priority": PRIORITIES[row.priority],
+            "run": row.run or None,
+            "created_at": datetime.fromtimestamp(row.created_at, UTC),
+            "finished_at": row.finished_at and datetime.fromtimestamp(row.finished_at, UTC),
+            "cost_usd": to_usd(row.cost),
+        }
+    )
+
+
+def identical(
+    run: str, fingerprint: str, account: str, entity: str | None
+) -> list[ColumnElement[bool]]:
+    """The jobs of a run that have no key, and differ only in their occurrence."""
+    return [
+        HAS_RUN,
+        jobs.c.run == run,
+        jobs.c.fingerprint == fingerprint,
+        jobs.c.account == account,
+        jobs.c.entity.is_not_distinct_from(entity),
+        jobs.c.key.is_(None),
+    ]
+
+
+def run_exists(db: Database, run: str) -> bool:
+    with db.transaction(read_only=True) as connection:
+        return bool(connection.scalar(select(jobs.c.id).where(HAS_RUN, jobs.c.run == run).limit(1)))
+
+
+def backlog(db: Database) -> dict[Priority, tuple[int, float]]:
+    """How many jobs have yet to start, and when the oldest came."""
+    query = select(jobs.c.priority, func.count(), func.min(jobs.c.created_at)).where(
+        text(UNSTARTED)
+    )
+    found = db.report(query.group_by(jobs.c.priority))
+    return {PRIORITIES[rank]: (count, oldest) for rank, count, oldest in found}
+
+
+def counts_by_account(db: Database, only: str | None = None) -> tuple[Counter[str], Counter[str]]:
+    """Count each account's jobs that have yet to start, and those that are running."""
+    query = select(jobs.c.account, func.count()).group_by(jobs.c.account)
+    query = query.where(*JobFilter(account=only).conditions())
+    running = query.where(jobs.c.lease_until > 0, jobs.c.finished_at.is_(None))
+    with db.transaction(read_only=True, bulk=True) as connection:
+        waiting = Counter(dict(connection.execute(query.where(text(UNSTARTED))).all()))
+        return waiting, Counter(dict(connection.execute(running).all()))
+
+
+def history_bytes(db: Database, request: Request, before: float) -> int:
+    """How much `history` would load."""
+    size = byte_length(jobs.c.request) + byte_length(jobs.c.reply)
+    with db.transaction(read_only=True) as connection:
+        return sum(connection.scalars(_latest_exchanges(request, before, size)))
+
+
+def _latest_exchanges(request: Request, before: float, *columns: Any) -> Select[*tuple[Any, ...]]:
+    conversation = name_within(request.account, request.run, request.entity or "")
+    is_good = jobs.c.reply.is_not(None) & jobs.c.error.is_(None) & ~jobs.c.degraded
+    earlier = (jobs.c.conversation == conversation, jobs.c.created_at < before, is_good)
+    return (
+        select(*columns).where(*earlier).order_by(jobs.c.created_at.desc()).limit(request.history)
+    )
+
+
+def history(db: Database, request: Request, before: float) -> list[Json]:
+    """The entity's latest good exchanges, as messages, oldest first."""
+    query = _latest_exchanges(request, before, jobs.c.request, jobs.c.reply)
+    with db.transaction(read_only=True, size=LARGE) as connection:
+        exchanges = connection.execute(query).all()
+
+    messages = []
+    for asked, answered in reversed(exchanges):
+        questions = [each for each in json.loads(asked)["messages"] if each["role"] == "user"]
+        # Tool calls are left out: providers refuse one that comes without its result.
+        if questions and (answer := json.loads(answered)["text"]):
+            messages += [questions[-1], {"role": "assistant", "content": answer}]
+    return messages

@@ -1,1 +1,0 @@
-"""Everything in SQL: jobs, the backlog, the ledger and budgets."""
