@@ -31,7 +31,15 @@ TIMED = (
     *(order.order, order.depth),
     *(tenants.slots, tenants.shares, tenants.neighbours, tenants.large_jobs),
     *(growth.steady_size, growth.migration, history.upkeep),
-    *(apps.apps, files.dry_run, files.local_start, history.history, scale.scale, store.store),
+    *(
+        apps.apps,
+        files.dry_run,
+        files.local_start,
+        history.history,
+        scale.scale,
+        scale.statements,
+        store.store,
+    ),
     *(dashboard.dashboard, refusals.refusals),
     *(batches.batch_price, batches.batch_deadline, batches.batch_budget),
 )

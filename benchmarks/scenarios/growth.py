@@ -1,10 +1,10 @@
 """How fast the database grows, whether it stops, and what it takes to upgrade a large one."""
 
 import itertools
-import json
 import random
 import string
 import subprocess
+import time
 from collections.abc import Iterator
 
 from benchmarks.harness.bench import Bench
@@ -15,7 +15,7 @@ from benchmarks.harness.scoring import OURS, Row, Target
 from benchmarks.harness.system import AMPLE_RPM, ROOT
 from sluiceway.tasks import periodic
 from sluiceway.testing.simulator import Answer
-from tests.release import COMMIT, check_out, start_released
+from tests.release import check_out, start_released
 
 KB = 1000
 HALFWAY = "halfway"
@@ -81,38 +81,41 @@ def steady_size(bench: Bench) -> Iterator[Row]:
 
 def migration(bench: Bench) -> Iterator[Row]:
     """`sluiceway migrate` on a database of release 0.1 with 1,000,000 jobs and attempts. All the
-    while, that release's app keeps four jobs under way on its worker, and times each."""
-    total, seeds = bench.size((1_000_000, 100), (3000, 10))
+    while, a job's row is written every 50 ms, as by an app that goes on submitting."""
+    total = bench.size(1_000_000, 3000)
     with Sluiceway(OURS, bench.postgres, {}) as system:
         system.write_settings(rpm=AMPLE_RPM)
-        if not (source := check_out(system.folder)):
-            raise RuntimeError(f"This clone's history lacks commit {COMMIT}")
-        there = {"env": system.environment}
-        piped = there | {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        if not (source := check_out("0.1.0", system.folder)):
+            raise RuntimeError("This clone's history lacks release 0.1")
+        there = {"env": system.environment, "stdout": subprocess.DEVNULL}
         with start_released(source, "sluiceway", "migrate", **there) as old_migration:
             old_migration.wait()
+        seeding = ("run", str(ROOT / "examples/requests.jsonl"), "--run", "seeds")
+        with (
+            start_released(source, "sluiceway", "worker", "--log-level=warning", **there),
+            start_released(source, "sluiceway", *seeding, **there) as run,
+        ):
+            run.wait()
+        fill_history(system, total, days=30)
+        ((job_id,),) = system.sql("SELECT min(id) FROM sluiceway_jobs")
 
-        def await_calls(count: int) -> None:
-            wanted = system.sim.totals.calls + count
-            system.wait_for(lambda: system.sim.totals.calls >= wanted)
-
-        with start_released(source, "sluiceway", "worker", "--log-level=warning", **there):
-            with start_released(source, "tests.release.steady_app", **piped) as app:
-                await_calls(seeds)
-                app.communicate()
-            fill_history(system, total, days=30)
-            with start_released(source, "tests.release.steady_app", **piped) as app:
-                await_calls(10)
-                calls = system.sim.totals.calls
-                command = [*COMMAND, "migrate"]
-                seconds = seconds_of(subprocess.run, command, check=True, env=system.environment)
-                calls = system.sim.totals.calls - calls
-                await_calls(10)
-                waits = json.loads(app.communicate()[0])
+        waits, began = [], time.perf_counter()
+        with subprocess.Popen([*COMMAND, "migrate"], env=system.environment) as migrating:
+            while migrating.poll() is None:
+                waits.append(
+                    seconds_of(
+                        system.sql,
+                        "UPDATE sluiceway_jobs SET cost = cost WHERE id = :id",
+                        id=job_id,
+                    )
+                )
+                time.sleep(0.05)
+        if migrating.returncode:
+            raise RuntimeError("The migration failed")
+        seconds = time.perf_counter() - began
 
     yield Row(f"Migrating {total:,} jobs", {OURS: seconds}, "s")
-    yield Row("Jobs answered meanwhile", {OURS: calls})
-    yield Row("The longest that a job took", {OURS: max(waits)}, "s", Target("under", 3))
+    yield Row("The longest that a write took", {OURS: max(waits)}, "s", Target("under", 3))
 
 
 def _send(system: Sluiceway, jobs: int, prompt: int, answer: int, text: str) -> None:

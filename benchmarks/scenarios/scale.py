@@ -1,6 +1,8 @@
 """What each job asks of the servers as workers are added."""
 
-from collections.abc import Iterator
+import re
+import time
+from collections.abc import Callable, Iterator
 
 import sqlalchemy
 
@@ -39,6 +41,36 @@ def scale(bench: Bench) -> Iterator[Row]:
         for workers in fleets[1:]:
             figures = {OURS: got[workers][measure], ONE: got[1][measure]}
             yield Row(f"{measure}, {workers} workers", figures, unit, target)
+
+
+def statements(bench: Bench) -> Iterator[Row]:
+    """One worker and an instant provider. PostgreSQL logs every statement, BEGIN and COMMIT too,
+    and those that share a message are counted apart. First 50 jobs go one after another, with the
+    worker's maintenance counted against them. Then the worker is idle for 20 s."""
+    jobs, idle_s = bench.size((50, 20), (3, 1))
+    log = bench.postgres.folder / "server.log"
+
+    def logged_during(work: Callable[[], object]) -> int:
+        start = log.stat().st_size
+        work()
+        entries = re.findall(
+            r"LOG:  (?:statement|execute \S+): (.*)", log.read_bytes()[start:].decode()
+        )
+        return sum(1 + entry.count("; ") for entry in entries)
+
+    with bench.system(OURS, {}, rpm=RPM) as system:
+        system.sql(
+            f"ALTER DATABASE {system.database_url.rpartition('/')[2]} SET log_statement = 'all'"
+        )
+        system.services.db.close()  # The setting applies to new connections.
+        system.start_workers(1, 100)
+        system.delay(*prompts(1)).get(timeout=60)
+        for_jobs = logged_during(
+            lambda: [system.delay(each).get(timeout=60) for each in prompts(jobs)]
+        )
+        when_idle = logged_during(lambda: time.sleep(idle_s))
+    yield Row("Statements for a lone job", {OURS: for_jobs / jobs}, "", Target("at most", 20))
+    yield Row("Statements a second, idle", {OURS: when_idle / idle_s}, "", Target("at most", 10))
 
 
 def _steady_load(system: System, jobs: int, seconds: float) -> Figures:

@@ -50,9 +50,9 @@ def cpu(bench: Bench) -> Iterator[Row]:
 
 def latency(bench: Bench) -> Iterator[Row]:
     """One worker of 100 slots and an instant provider. Each round times 100 jobs, one at a time and
-    10 ms apart, with the systems taking turns by tens. Then it reads each worker's CPU over 3 s
+    10 ms apart, with the systems taking turns by tens. Then it reads each worker's CPU over 10 s
     with nothing to do."""
-    jobs, idle_s = bench.size((100, 3), (10, 0.3))
+    jobs, idle_s = bench.size((100, 10), (10, 0.3))
 
     def trip(system: System, text: str) -> float:
         time.sleep(0.01)
@@ -69,8 +69,8 @@ def latency(bench: Bench) -> Iterator[Row]:
         in_turns(systems, trip, bench.size(20, 10), each=10)
         trips = bench.medians(lambda: median_ms(in_turns(systems, trip, jobs, each=10)))
         idles = bench.medians(lambda: {system.name: idle(system) for system in systems})
-    yield Row("`.delay()` to `.get()`, median", trips, "ms", Target("at most", 2.5, PLAIN))
-    yield Row("An idle worker, of one core", idles, "%", Target("under", 2))
+    yield Row("`.delay()` to `.get()`, median", trips, "ms", Target("at most", 2.2, PLAIN))
+    yield Row("An idle worker, of one core", idles, "%", Target("at most", 1))
 
 
 def _cpu_round(system: System, jobs: int, at_once: bool = False) -> Figures:

@@ -1,4 +1,4 @@
-"""The operator's commands with a server away, and with no server at all."""
+"""The operator's commands with a server unavailable, and with no server at all."""
 
 import os
 from contextlib import closing

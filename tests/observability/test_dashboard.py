@@ -280,7 +280,7 @@ def test_empty_pages_help_and_a_server_that_is_away_is_named(page, stack, postgr
     with stopped(postgres_server):
         expect(page.locator("main .notice").first).to_contain_text("The database is unavailable")
         follow(page, "Jobs")
-        expect(page.get_by_role("heading")).to_have_text("A server is away")
+        expect(page.get_by_role("heading")).to_have_text("A server is unavailable")
     expect(page.locator("main")).to_contain_text("No job has been submitted")
 
     press(page, "Sign out")

@@ -1,4 +1,4 @@
-"""The migrations, and how they are applied beside running workers.
+"""The migrations, and how they are applied while apps go on submitting.
 
 Each revision is a short transaction that rewrites no table. It locks tables in the workers' order
 (jobs, attempts, budgets), and adds an index to an existing table with `indexes.add_index`.
@@ -22,7 +22,7 @@ from sluiceway.errors import Unavailable
 from sluiceway.models import VERSION_TABLE
 from sluiceway.sql.database import Database
 
-# Workers queue behind a migration that waits for a lock, so it soon gives way. It must wait for
+# Writers queue behind a migration that waits for a lock, so it soon gives way. It must wait for
 # over a second, because only then does PostgreSQL cancel an autovacuum that has the table.
 LOCK_MS = 1500
 PAUSES_S = (2, 4, 8, 16, *[30] * 18)

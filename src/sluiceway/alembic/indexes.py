@@ -36,7 +36,7 @@ class MissingIndex(Exception):
             while self._is_being_indexed(connection):
                 time.sleep(POLL_S)
         elif not connection.scalar(_IS_VALID, {"name": self.name}):
-            report(f"Building the index {self.name}. Workers go on meanwhile.")
+            report(f"Building the index {self.name}. Apps can submit meanwhile.")
             # A build that was interrupted leaves an invalid index.
             connection.exec_driver_sql(f"DROP INDEX CONCURRENTLY IF EXISTS {self.name}")
             connection.exec_driver_sql(f"CREATE INDEX CONCURRENTLY IF NOT EXISTS {self.definition}")

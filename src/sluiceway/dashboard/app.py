@@ -35,7 +35,12 @@ STATIC = {
     "dashboard.js": (__package__, "static", "text/javascript"),
     "icon.svg": (__package__, "static", "image/svg+xml"),
 }
-TITLES = {400: "That cannot be done", 403: "Not allowed", 404: "Not found", 503: "A server is away"}
+TITLES = {
+    400: "That cannot be done",
+    403: "Not allowed",
+    404: "Not found",
+    503: "A server is unavailable",
+}
 
 
 def create_app(

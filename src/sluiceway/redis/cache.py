@@ -87,7 +87,7 @@ class Cache:
             )
 
     def statistics(self, now: float) -> Statistics:
-        """The caller gives the time, so that this also works while the database is away."""
+        """The caller gives the time, so that this also works while the database is unavailable."""
         entries, stored = self._redis.run(
             ("ZCOUNT", _LAPSES, now, "+inf"), ("HGET", _DETAILS, "totals")
         )

@@ -17,7 +17,7 @@ _LABEL_BYTES = 8  # Each key begins with the number of the attempt that writes i
 
 
 def channel(job_id: str) -> str:
-    """Where readers hear that there is more. The text's key has the same name."""
+    """Where readers are notified that there is more. The text's key has the same name."""
     return f"sluiceway:stream:{job_id}"
 
 

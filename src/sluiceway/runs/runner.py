@@ -206,7 +206,7 @@ class RowRunner:
             if time.monotonic() > give_up_at or self._stop.wait(POLL_S):
                 self._screen.warn(
                     f"The provider has yet to end {len(still_open):,} of the run's batches. The "
-                    "same --run will book their cost and delete their files."
+                    "same --run will record their cost and delete their files."
                 )
                 return
 

@@ -184,7 +184,7 @@ class Monitor(Flower):  # type: ignore[misc]
 
 def serve(services: Services, address: str | None, port: int | None) -> None:
     _configure(address, port)
-    services.db.now()  # Fail early if the database is away or has no tables.
+    services.db.now()  # Fail early if the database is unavailable or has no tables.
     app.services = PerProcess(lambda: services)
     # A broadcast fails if no producer is free. The pools open only as many as are used at once.
     app.pool = app.connection_for_write().Pool(2 * BROADCASTS)

@@ -185,7 +185,9 @@ class Generate(Task):  # type: ignore[misc]
 
     def _retry(self, delay: float) -> NoReturn:
         """Have Celery deliver the job again after its backoff."""
-        with suppress(exceptions.Reject):  # Redis is away. The sweep wakes the job by `due_at`.
+        with suppress(
+            exceptions.Reject
+        ):  # Redis is unavailable. Maintenance wakes the job by `due_at`.
             self.retry((), {}, countdown=delay, expires=None, **dict.fromkeys(canvas.CALLBACKS))
         raise exceptions.Retry("waiting")
 

@@ -66,7 +66,7 @@ def account(
 def settle(
     services: Services, /, provider: str | None, usd: str, as_json: bool, **chosen: Any
 ) -> None:
-    """Book what the bill showed in place of jobs' uncertain spend."""
+    """Record what the bill showed in place of jobs' uncertain spend."""
     done = accounts.settle(services, chosen_jobs(services, **chosen), usd, provider)
     cost, uncertain = to_usd(done.cost), to_usd(done.uncertain)
     if as_json:
@@ -75,7 +75,7 @@ def settle(
         )
     else:
         calls = counted(done.calls, "call")
-        say(f"Booked {dollars(cost)} for {calls}, in place of an uncertain {dollars(uncertain)}.")
+        say(f"Recorded {dollars(cost)} for {calls}, in place of an uncertain {dollars(uncertain)}.")
 
 
 def _row(each: AccountInfo) -> tuple[object, ...]:

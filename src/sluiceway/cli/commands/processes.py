@@ -75,6 +75,6 @@ def beat(log_level: str, log_format: str) -> None:
 
 @click.command()
 def migrate() -> None:
-    """Create or upgrade the tables. Safe beside workers, and to run twice, also at once."""
+    """Create or upgrade the tables. Safe beside apps, and to run twice, also at once."""
     Database(Settings().database_url).migrate(lambda step: click.echo(step, err=True))
     click.echo("The database is up to date.", err=True)

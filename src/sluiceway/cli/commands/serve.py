@@ -52,7 +52,7 @@ def serve(
     start_logging(log_level, log_format)
     with closing(open_services()) as services, suppress(Unavailable):
         services.redis_url  # noqa: B018 - Says so now if no Redis is set.
-        services.db.now()  # And if the tables are missing. A database that is away may come back.
+        services.db.now()  # And if the tables are missing. An outage of the database may pass.
     listener = process.listen(host, port)
     log.info("Serving %s/v1", process.address(listener))
     metrics = MetricsAddress(metrics_host, metrics_port, workers) if metrics_port else None
