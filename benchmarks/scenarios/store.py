@@ -105,7 +105,7 @@ def _one_batch(services: Services, size: int) -> dict[str, float]:
 
 def _hold(job: ClaimedJob) -> ledger.Hold:
     body = json.dumps({"model": "simulated", "messages": job.request.messages})
-    return ledger.Hold(job.id, job.lease, 1, job.request, "main", "simulated", body, HOLD)
+    return ledger.Hold(job.id, job.lease, 1, job.request, "main", "simulated", body.encode(), HOLD)
 
 
 def _settlement(job: ClaimedJob) -> settling.Settlement:

@@ -96,7 +96,11 @@ class Request(FrozenModel):
         return self.model_dump(by_alias=True, exclude_defaults=True)
 
     def stored_json(self) -> str:
-        return self.model_dump_json(by_alias=True, exclude_defaults=True)
+        return self.stored_bytes().decode()
+
+    def stored_bytes(self) -> bytes:
+        """The stored JSON in UTF-8. As text, one emoji would make it take four times the memory."""
+        return self.__pydantic_serializer__.to_json(self, by_alias=True, exclude_defaults=True)
 
 
 def reasoning_in(message: Json) -> str | None:

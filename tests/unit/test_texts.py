@@ -21,7 +21,7 @@ def test_a_body_comes_back_exactly_and_is_json_meanwhile(text, other):
     kept = dump({"messages": [other, {"content": text}]})
     body = dump({"input": [text, other, text], "quoted": f'{other}"{text}', other: 1.5})
 
-    short = shorten(body, kept)
+    short = shorten(body.encode(), kept.encode())
 
     assert restore(short, kept) == body
     first, middle, last = json.loads(short)["input"]
@@ -32,7 +32,7 @@ def test_a_body_comes_back_exactly_and_is_json_meanwhile(text, other):
 
 def test_a_text_that_looks_like_a_reference_stays_itself():
     kept = dump(["x" * LONG])
-    reference = shorten(kept, kept)
+    reference = shorten(kept.encode(), kept.encode())
     body = dump([*json.loads(reference), reference[2:-2], "x" * LONG])
 
-    assert restore(shorten(body, kept), kept) == body
+    assert restore(shorten(body.encode(), kept.encode()), kept) == body

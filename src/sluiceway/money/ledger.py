@@ -32,7 +32,7 @@ class Hold:
     request: Request
     provider: str
     model: str
-    body: str  # JSON.
+    body: bytes  # JSON.
     amount: int
     batch: str | None = None
     is_released: bool = False  # The dispatcher counts it as yet to take its quota.
@@ -175,7 +175,7 @@ def _opened(hold: Hold, now: float, day: str) -> Json:
         "model": hold.model,
         "billing": "held",
         "hold": hold.amount,
-        "request": texts.shorten(hold.body, hold.request.stored_json()),
+        "request": texts.shorten(hold.body, hold.request.stored_bytes()),
         "batch": hold.batch,
     }
 
@@ -196,7 +196,7 @@ def _closed(record: AttemptRecord, reply: str | None) -> Json:
         "latency_ms": record.latency_ms,
         "error": fault and fault.kind,
         "error_message": fault and fault.message,
-        "response": texts.shorten(body, reply) if body and reply else body,
+        "response": texts.shorten(body.encode(), reply.encode()) if body and reply else body,
         "input_tokens": response.tokens.input,
         "cached_tokens": response.tokens.cached,
         "cache_write_tokens": response.tokens.cache_write,

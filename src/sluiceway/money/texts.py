@@ -8,40 +8,44 @@ from collections.abc import Mapping
 from hashlib import blake2b
 
 LONG = 100
-_REFERENCE = r"\u005bthe job's text "
+_REFERENCE = rb"\u005bthe job's text "
 
 
-def shorten(body: str, kept: str) -> str:
-    """Replace each long string of `body` that `kept` also has with a reference. Both are JSON."""
-    return _replace(body, {text: _reference(text) for text in _long_strings(kept)})
+def shorten(body: bytes, kept: bytes) -> str:
+    """Replace each long string of `body` that `kept` also has with a reference. Both are JSON.
+
+    They are bytes because one emoji makes Python keep a whole text at four bytes a character.
+    """
+    return _replace(body, {text: _reference(text) for text in _long_strings(kept)}).decode()
 
 
 def restore(body: str, kept: str | None) -> str:
     """Undo `shorten`, exactly."""
-    if not kept or _REFERENCE not in body:
+    if not kept or _REFERENCE.decode() not in body:
         return body
-    return _replace(body, {_reference(text): text for text in _long_strings(kept)})
+    texts = {_reference(text): text for text in _long_strings(kept.encode())}
+    return _replace(body.encode(), texts).decode()
 
 
-def _reference(text: str) -> str:
-    return f"{_REFERENCE}{blake2b(text.encode(), digest_size=12).hexdigest()}]"
+def _reference(text: bytes) -> bytes:
+    return _REFERENCE + blake2b(text, digest_size=12).hexdigest().encode() + b"]"
 
 
-def _long_strings(json: str) -> set[str]:
+def _long_strings(json: bytes) -> set[bytes]:
     return {text for text in _split(json)[1::2] if len(text) >= LONG}
 
 
-def _replace(json: str, changes: Mapping[str, str]) -> str:
+def _replace(json: bytes, changes: Mapping[bytes, bytes]) -> bytes:
     if not changes:
         return json
     pieces = _split(json)
     pieces[1::2] = [changes.get(text, text) for text in pieces[1::2]]
-    return '"'.join(pieces).replace("\1", r"\"").replace("\0", r"\\")
+    return b'"'.join(pieces).replace(b"\1", rb"\"").replace(b"\0", rb"\\")
 
 
-def _split(json: str) -> list[str]:
+def _split(json: bytes) -> list[bytes]:
     """Split at the quotes, so that every second piece is the inside of a string.
 
     Escaped backslashes and quotes are first hidden as two control characters, which JSON lacks.
     """
-    return json.replace(r"\\", "\0").replace(r"\"", "\1").split('"')
+    return json.replace(rb"\\", b"\0").replace(rb"\"", b"\1").split(b'"')

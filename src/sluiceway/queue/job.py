@@ -1,6 +1,7 @@
 """A job as a worker has it: its lease, what it asks for, and how far it has got."""
 
 import json
+import sys
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from sluiceway.schemas import PRIORITIES, Reason, Request
 from sluiceway.sql.database import AnyRow, Database
 from sluiceway.sql.rows import byte_length
 
+MEMBER_BYTES = 100  # What a member of a JSON object takes once parsed, besides its text.
 SMALL_BYTES = 100_000  # A larger request is loaded apart, once the worker has room for it.
 WORKER_ID_LENGTH = 16  # A lease begins with the id of its worker.
 
@@ -121,9 +123,12 @@ def job_of(row: AnyRow) -> ClaimedJob:
     return job
 
 
-def load_request(db: Database, job: ClaimedJob) -> None:
+def load_request(db: Database, job: ClaimedJob) -> int:
+    """Read the job's request, and return roughly how much memory it takes once parsed."""
     with db.transaction(read_only=True, size=job.unloaded_bytes) as connection:
-        _parse_request(job, connection.scalar(select(jobs.c.request).where(jobs.c.id == job.id)))
+        stored = connection.scalar(select(jobs.c.request).where(jobs.c.id == job.id)) or ""
+    _parse_request(job, stored)
+    return sys.getsizeof(stored) + MEMBER_BYTES * stored.count('":')
 
 
 def _parse_request(job: ClaimedJob, stored: str | None) -> None:

@@ -97,7 +97,7 @@ def job_rows(services: Services, new: Iterable[NewJob]) -> Iterator[Json]:
             "entity": entity,
             "prompt_version": request.prompt_version,
             "route": request.route,
-            "request": request.stored_json(),
+            "request": request.stored_bytes(),
             "canvas": job.canvas,
             "trace": job.trace or trace,
             "fingerprint": fingerprint(request),

@@ -53,7 +53,7 @@ class _Walk:
 
     def _enter(self, node: Any, depth: int) -> None:
         # These counts also stop the walk of a small value that names one part millions of times.
-        self._values += len(node)
+        self._values += len(node) * (2 if isinstance(node, dict) else 1)  # A key is a value too.
         self._containers += 1
         if self._values > MAX_VALUES or self._containers > MAX_CONTAINERS:
             limit = f"{MAX_VALUES:,} values or {MAX_CONTAINERS:,} lists and objects"

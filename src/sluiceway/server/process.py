@@ -14,6 +14,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.supervisors import Multiprocess
 
+from sluiceway.allocator import return_large_blocks
 from sluiceway.config import Settings
 from sluiceway.config.sections import ServerSettings
 from sluiceway.errors import ConfigError
@@ -75,6 +76,7 @@ def serving(app: ASGIApp, listener: socket.socket, limits: ServerSettings) -> It
 
 def _new_app(start_logging: Callable[[], None], metrics: MetricsAddress | None) -> ASGIApp:
     start_logging()
+    return_large_blocks()
     services = open_services()
     return Observed(create_app(services), services, metrics)
 

@@ -28,6 +28,8 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 
+LARGE_BYTES = 4_000_000
+
 
 class _Unpacking(TextClause):
     inherit_cache = True
@@ -84,7 +86,12 @@ def insert(dialect: str, table: Table) -> sqlite.Insert | postgresql.Insert:
 
 def rows(values: Iterable[Mapping[str, Any]], **parameters: Any) -> dict[str, Any]:
     """The parameters for a statement that uses `given_rows`."""
-    return {"rows": to_json(list(values)).decode(), **parameters}
+    listed = list(values)
+    encoded = to_json(listed)
+    # With one emoji in it, Python would keep the whole text at four bytes a character.
+    if len(encoded) > LARGE_BYTES and b"\xf0" in encoded:
+        encoded = to_json(listed, ensure_ascii=True)
+    return {"rows": encoded.decode(), **parameters}
 
 
 def ids(job_ids: Iterable[str], **parameters: Any) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from celery.signals import before_task_publish
 from celery.worker import control, state
 
 from sluiceway import wiring
+from sluiceway.allocator import return_large_blocks
 from sluiceway.errors import ConfigError, Unavailable
 from sluiceway.monitoring.observer import Reporter
 from sluiceway.queue.broker import QUEUES
@@ -55,6 +56,7 @@ class Worker(CeleryWorker):  # type: ignore[misc]
             control.Panel.data[name] = _cancel
 
     def on_start(self) -> None:
+        return_large_blocks()
         self.engine.start(wiring.GATES, wiring.features())
         generate.runner = embed.runner = self.engine
         # The collector would walk the imports, and each running job's objects, again and again.

@@ -170,7 +170,7 @@ def prepare(
         job.request,
         model.name,
         model.settings.model,
-        body=to_json(body).decode(),
+        body=to_json(body),
         is_released=job.is_released,
         amount=model.prices.hold(call, overrun, tier),
     )

@@ -1,8 +1,8 @@
 """One execution of a claimed job, and all the executions under way in this worker."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 
 from sluiceway.calls.call import Fault
@@ -10,7 +10,7 @@ from sluiceway.calls.recovery import MAX_CRASHES, SUSPECT_CRASHES
 from sluiceway.errors import JobFailed
 from sluiceway.limits.limiter import Permit
 from sluiceway.money.ledger import AttemptRecord
-from sluiceway.queue.job import SMALL_BYTES, ClaimedJob, Lease
+from sluiceway.queue.job import ClaimedJob, Lease
 from sluiceway.queue.outcomes import Failed
 from sluiceway.schemas import Json
 
@@ -99,20 +99,26 @@ class Executions:
                 self._bytes -= execution.reserved_bytes
                 self._bytes_freed.set()
 
-    async def reserve(self, execution: Execution, size: int) -> None:
-        """Wait until the worker has room for this many more bytes of a large request.
+    @asynccontextmanager
+    async def room_for(self, execution: Execution, size: int) -> AsyncIterator[None]:
+        """Wait until the worker has room for this many more bytes. `count` them in the block.
 
-        High jobs may go to twice the limit. A job that has some bytes already never waits, or two
-        such jobs could wait for each other.
+        The next job waits for the block to end, since a request may take many times its stored size
+        once it is parsed. High jobs may go to twice the limit. A job that has some bytes already
+        never waits, or two such jobs could wait for each other.
         """
-        if size <= SMALL_BYTES:
+        if not size or execution.reserved_bytes:
+            yield
             return
         is_high = execution.job.request.priority == "high"
-        if not execution.reserved_bytes:
-            async with self._reserve_locks[is_high]:
-                while self._bytes and self._bytes + size > self._max_bytes * (1 + is_high):
-                    self._bytes_freed.clear()
-                    await self._bytes_freed.wait()
+        async with self._reserve_locks[is_high]:
+            while self._bytes and self._bytes + size > self._max_bytes * (1 + is_high):
+                self._bytes_freed.clear()
+                await self._bytes_freed.wait()
+            yield
+
+    def count(self, execution: Execution, size: int) -> None:
+        """Count this much memory until the execution ends."""
         execution.reserved_bytes += size
         self._bytes += size
 

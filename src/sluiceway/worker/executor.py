@@ -14,7 +14,7 @@ from sluiceway.money.settling import Settlement
 from sluiceway.queue import queries
 from sluiceway.queue.backlog import Backlog, first_backlog
 from sluiceway.queue.gate import ISOLATION
-from sluiceway.queue.job import ClaimedJob
+from sluiceway.queue.job import SMALL_BYTES, ClaimedJob
 from sluiceway.queue.outcomes import Done, Failed, Outcome, Requeue, Wait
 from sluiceway.queue.transitions import Notify
 from sluiceway.redis.streams import stream_keys
@@ -102,11 +102,12 @@ class Executor:
         """Load a request too large to come with its claim. Return an outcome if it cannot run."""
         job = execution.job
         if job.unloaded_bytes:
-            if not self._must_stop(execution):  # A job that must stop ends at once anyway.
-                await self._executions.reserve(execution, job.unloaded_bytes)
-            if execution.interruption:
-                return Requeue()
-            await self._writer.load(job)
+            # A job that must stop ends at once, so it waits for no room.
+            size = 0 if self._must_stop(execution) else job.unloaded_bytes
+            async with self._executions.room_for(execution, size):
+                if execution.interruption:
+                    return Requeue()
+                self._executions.count(execution, await self._writer.load(job))
         return None if job.is_readable else execution.failure(UNREADABLE)
 
     async def _load_history(self, execution: Execution) -> Unanswered | None:
@@ -120,8 +121,9 @@ class Executor:
             problem = f"its history is {size:,} bytes, over the limit of 20 MB: lower `history`"
             execution.record_fault(Fault("too_large", problem))
             return Unanswered()
-        if not self._must_stop(execution):
-            await self._executions.reserve(execution, size)
+        if size > SMALL_BYTES and not self._must_stop(execution):
+            async with self._executions.room_for(execution, size):
+                self._executions.count(execution, size)
         execution.history = await self._writer.in_thread(lambda: queries.history(*asked))
         return None
 

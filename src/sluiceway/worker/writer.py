@@ -59,9 +59,9 @@ class Writer:
         self._claimed_at.append(time.monotonic())
         return await self._run(self._claim, lease, is_high=is_high)
 
-    async def load(self, job: ClaimedJob) -> None:
-        """Read a request that was too large to come with its claim."""
-        await self._run(self._load, job, job.unloaded_bytes)
+    async def load(self, job: ClaimedJob) -> int:
+        """Read a request that was too large to come with its claim. Return its size in memory."""
+        return await self._run(self._load, job, job.unloaded_bytes)
 
     async def count_running(self, account: str) -> int:
         return await self._run(self._count_running, account)
@@ -137,10 +137,8 @@ class Writer:
     def _claim(self, wanted: list[Lease]) -> Sequence[ClaimedJob | PendingCallbacks | None]:
         return self._unless_unavailable(transitions.claim, self._db, wanted, self._lease_s)
 
-    def _load(self, jobs: list[ClaimedJob]) -> Sequence[None]:
-        for job in jobs:
-            self._unless_unavailable(load_request, self._db, job)
-        return [None] * len(jobs)
+    def _load(self, jobs: list[ClaimedJob]) -> Sequence[int]:
+        return [self._unless_unavailable(load_request, self._db, job) for job in jobs]
 
     def _count_running(self, accounts: list[str]) -> Sequence[int]:
         counts = self._unless_unavailable(

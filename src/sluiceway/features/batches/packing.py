@@ -154,7 +154,7 @@ class Packer:
         if not (draft := self._by_path.get(path)):
             draft = self._by_path[path] = Draft(path)
             self._drafts[draft.id] = draft
-        line = context.api.line(f"{draft.id}-{draft.positions}", path, hold.body.encode())
+        line = context.api.line(f"{draft.id}-{draft.positions}", path, hold.body)
         return draft, _Offer(job, draft.positions, replace(hold, batch=draft.id), line)
 
     def _fits(self, draft: Draft, offer: _Offer) -> bool:

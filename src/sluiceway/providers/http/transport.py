@@ -16,6 +16,7 @@ from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import httpx2
+from pydantic_core import to_json
 
 from sluiceway.schemas import Json
 
@@ -136,6 +137,8 @@ def describe(error: BaseException) -> str:
 
 
 def _encode(body: Json) -> bytes:
+    with suppress(ValueError):
+        return to_json(body)  # It makes no copy as text, which may take four times the bytes.
     # A lone surrogate has no UTF-8, and its backslash form happens to be its JSON escape.
     text = json.dumps(body, ensure_ascii=False, separators=(",", ":"))
     return text.encode(errors="backslashreplace")
