@@ -101,10 +101,15 @@ def _ours(
     system.start_workers(1, slots)
     with closing(Database(system.settings.database_url)) as db:
         _, key = keys.create(db, "acme")
+    port, pid = serve(stack, system)
+    return Gateway(OURS, port, key, system.sim, [pid, *system.worker_pids], system)
+
+
+def serve(stack: ExitStack, system: Sluiceway) -> tuple[int, int]:
+    """Start our server, and give its port and its process id."""
     port = free_port()
     command = [*COMMAND, "serve", "--port", str(port), "--log-level=warning"]
-    pid = _start(stack, command, system.environment, f"http://127.0.0.1:{port}/healthz")
-    return Gateway(OURS, port, key, system.sim, [pid, *system.worker_pids], system)
+    return port, _start(stack, command, system.environment, f"http://127.0.0.1:{port}/healthz")
 
 
 def _litellm(stack: ExitStack, provider: dict[str, Any]) -> Gateway:

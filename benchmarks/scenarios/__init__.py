@@ -3,6 +3,7 @@
 from . import (
     apps,
     batches,
+    bounds,
     caller,
     counting,
     dashboard,
@@ -24,7 +25,7 @@ from . import (
 
 # These want the machine to themselves.
 TIMED = (
-    *(http_api.http, http_api.http_streams, http_api.http_burst),
+    *(http_api.http, http_api.http_streams, http_api.http_burst, bounds.bounds),
     *(embeddings.embed_quota, embeddings.embed_speed),
     *(worker.cpu, worker.latency, caller.submit, caller.imports),
     *(quota.quota, quota.learning, quota.distance, counting.counting),
