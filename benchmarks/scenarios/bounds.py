@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_json
+from sluiceway.jobs import bounds as limits
+from sluiceway.store import keys
 
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.gateways import serve
@@ -21,10 +23,8 @@ from benchmarks.harness.meters import MB, memory_mb
 from benchmarks.harness.ours import embedder_at, provider_at
 from benchmarks.harness.scoring import OURS, Row, Target
 from benchmarks.harness.system import prompts
-from sluiceway.jobs import bounds as limits
 from sluiceway.schemas import MAX_TEXTS, Json
 from sluiceway.server.connections import MAX_HEAD_BYTES
-from sluiceway.store import keys
 from sluiceway.testing.simulator import Answer, SimulatorProcess
 
 CHAT, EMBEDDINGS = "/v1/chat/completions", "/v1/embeddings"
