@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_json
-from sluiceway.store import keys
 
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.gateways import serve
@@ -22,6 +21,7 @@ from benchmarks.harness.meters import MB, memory_mb
 from benchmarks.harness.ours import embedder_at, provider_at
 from benchmarks.harness.scoring import OURS, Row, Target
 from benchmarks.harness.system import prompts
+from sluiceway.features.accounts import keys
 from sluiceway.requests import bounds as limits
 from sluiceway.schemas import MAX_TEXTS, Json
 from sluiceway.server.connections import MAX_HEAD_BYTES

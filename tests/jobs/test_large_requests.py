@@ -1,9 +1,9 @@
 """Large requests take other paths to SQL and to the provider, which keep fewer copies of them."""
 
 import pytest
-from sluiceway.store.batch import LARGE_BYTES
 
 from sluiceway import InvalidRequest
+from sluiceway.sql.rows import LARGE_BYTES
 
 pytestmark = pytest.mark.in_process
 
