@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakValueDictionary
@@ -11,21 +10,21 @@ from pydantic_core import to_json
 
 from sluiceway.calls.call import NO_OVERRUN, Fault, Overrun, Response, Unsupported
 from sluiceway.limits.limiter import BreakerUpdate, Permit
-from sluiceway.money import counters
-from sluiceway.money.budgets import BudgetState, Payer, blocker
-from sluiceway.money.ledger import AttemptRecord, Hold, Reservation
+from sluiceway.money.ledger import AttemptRecord, Hold
 from sluiceway.money.settling import Settlement
 from sluiceway.queue.job import ClaimedJob
 from sluiceway.queue.outcomes import Requeue
-from sluiceway.redis.streams import StreamWriter
 from sluiceway.requests.kinds import kind_of
 from sluiceway.requests.structured import CUT_OFF, read_data
-from sluiceway.schemas import Event, Json, Reply
-from sluiceway.units import day_of, to_usd
+from sluiceway.schemas import Json, Reply
+from sluiceway.units import to_usd
 from sluiceway.validation import CannotCheck
-from sluiceway.worker.execution import DEADLINE_PASSED, Execution
+from sluiceway.worker.execution import Execution
 from sluiceway.worker.feature import Parts
+from sluiceway.worker.funds import Funds
+from sluiceway.worker.funds import OverBudget as OverBudget
 from sluiceway.worker.routes import Model
+from sluiceway.worker.sending import send
 
 WORKER_FAILED = Response("uncertain", Fault("unknown", "the worker failed during the call"))
 LONG_WAIT_S = 0.5  # For a turn to check an answer. Only slow checks take so long.
@@ -45,14 +44,6 @@ class Attempted:
 
 
 @dataclass(frozen=True, slots=True)
-class OverBudget:
-    """A call that was not made, because this budget had no room for its hold."""
-
-    budget: BudgetState
-    hold: int
-
-
-@dataclass(frozen=True, slots=True)
 class NotSent:
     """A call that was not made, because this provider cannot take some part of it."""
 
@@ -66,6 +57,8 @@ class Attempts:
     def __init__(self, parts: Parts) -> None:
         self._services, self._limiter = parts.services, parts.limiter
         self._writer, self._observer = parts.writer, parts.observer
+        self._funds = Funds(parts)
+        self.check_budgets = self._funds.check
 
     async def make(
         self, execution: Execution, model: Model, permit: Permit
@@ -77,22 +70,20 @@ class Attempts:
             execution.unsettled = None
 
         try:
-            body, hold = prepare(execution, model, permit.overrun)
+            body, wanted = prepare(execution, model, permit.overrun)
         except Unsupported as error:
             limiter.give_back(permit)
             return NotSent(model.name, Fault("bad_request", str(error)))
-        reservation = await self._writer.hold(hold)
-        if reservation is not Reservation.GRANTED:
+        hold = await self._funds.reserve(execution, model, body, wanted)
+        if not isinstance(hold, Hold):
             limiter.give_back(permit)
-            if isinstance(reservation, BudgetState):
-                return OverBudget(reservation, hold.amount)
-            return Requeue()
+            return hold
         job.attempts, execution.is_paid = hold.number, hold.amount > 0
 
         # Update `unsettled` after each step, so that the call is settled even if the next raises.
         execution.unsettled = AttemptRecord(job.id, hold.number, WORKER_FAILED)
         started = time.monotonic()
-        response = await self._send(execution, model, permit, body)
+        response = await send(self._services, execution, model, permit, body)
         latency_ms = round(1000 * (time.monotonic() - started))
         execution.unsettled = record = charge(job, model, response, latency_ms)
         overrun = model.prices.overrun(model.call(job.request, []), response)
@@ -105,51 +96,6 @@ class Attempts:
         if breaker.opened and record.response.fault:
             self._observer.breaker_opened(model.name, record.response.fault)
         return Attempted(model, record, data, breaker)
-
-    async def check_budgets(
-        self, execution: Execution, models: Sequence[Model]
-    ) -> OverBudget | None:
-        """Find a spent budget that refuses all of these models, without taking their quota."""
-        db, settings, request = (
-            self._services.db,
-            self._services.settings.budget,
-            execution.job.request,
-        )
-        hold = min(
-            each.prices.hold(each.call(request, execution.messages(), execution.job.retry_state))
-            for each in models
-        )
-        keys = Payer.of(request).budgets(day_of(db.now(), settings.timezone))
-        full = blocker(
-            await self._writer.in_thread(lambda: counters.read(db, keys, settings)), hold
-        )
-        return OverBudget(full, hold) if full and not full.could_fit(hold) else None
-
-    async def _send(
-        self, execution: Execution, model: Model, permit: Permit, body: Json
-    ) -> Response:
-        """Send the call, and cut it off at its timeout, the job's deadline or an interruption."""
-        job, seconds = execution.job, model.settings.timeout
-        fault = Fault("timeout", f"no whole answer in {seconds:g} s")
-        if job.deadline_at and (left := job.deadline_at - self._services.db.now()) < seconds:
-            fault, seconds = DEADLINE_PASSED, left
-        if execution.interruption or seconds <= 0:
-            return Response("unsent", execution.interruption or fault)
-
-        stream = StreamWriter(self._services.redis, job.id, job.attempts)
-
-        def on_event(event: Event) -> None:
-            if job.request.stream and not execution.interruption:  # Nobody reads a cancelled job.
-                stream(event)
-
-        execution.permit = permit
-        try:
-            async with asyncio.timeout(seconds) as execution.timer:
-                return await model.provider.send(body, on_event)
-        except TimeoutError:
-            return Response("uncertain", execution.interruption or fault)
-        finally:
-            execution.timer = execution.permit = None
 
 
 def prepare(
