@@ -15,6 +15,7 @@ from sluiceway.errors import JobFailed, Kind
 Json = dict[str, Any]
 Text = str | list[int]  # To embed. A list is its token ids.
 KindName = Literal["chat", "embeddings"]
+Dialect = Literal["chat", "responses", "messages"]  # OpenAI's two APIs, and Anthropic's.
 Priority = Literal["high", "medium", "low"]
 State = Literal["queued", "waiting", "running", "succeeded", "failed", "cancelled"]
 Source = Literal["provider", "cache", "shared", "stale", "offline", "fallback", "replay"]
@@ -59,7 +60,12 @@ class FrozenModel(BaseModel):
 
 
 class Request(FrozenModel):
-    """A request as it is stored: templates are rendered, and the schema is JSON."""
+    """A request as it is stored: templates are rendered, and the schema is JSON.
+
+    `messages` and `params` are in chat form, unless the request came over HTTP in another
+    `dialect`. Then `messages` is that API's own list of turns or items, and `params` has the other
+    members of the caller's body, both as they were sent.
+    """
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
@@ -87,6 +93,10 @@ class Request(FrozenModel):
     replay: Name | None = None
     texts: list[Text] = Field(default_factory=list)  # To embed. Then `messages` is empty.
     dimensions: int | None = Field(None, gt=0, le=100_000)
+    # Only the HTTP API sets these three.
+    dialect: Dialect | None = None
+    body_order: list[str] = Field(default_factory=list)  # The names of the body's members.
+    headers: dict[str, str] = Field(default_factory=dict)  # Those for the provider, such as betas.
 
     @property
     def kind(self) -> KindName:

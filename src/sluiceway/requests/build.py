@@ -17,9 +17,9 @@ from sluiceway.schemas import MAX_TEXTS, Json, Request
 from sluiceway.validation import check_schema
 
 TEXT_FIELDS = ("prompt", "system", "template", "system_template")
-FIELDS = frozenset(
-    (*TEXT_FIELDS, "variables", *(f.alias or name for name, f in Request.model_fields.items()))
-)
+HTTP_FIELDS = frozenset({"dialect", "body_order", "headers"})
+STORED_FIELDS = frozenset(field.alias or name for name, field in Request.model_fields.items())
+FIELDS = STORED_FIELDS.union(TEXT_FIELDS, ["variables"]) - HTTP_FIELDS
 CHAT_FIELDS = frozenset(
     {*TEXT_FIELDS, "variables", "messages", "max_tokens", "temperature", "schema", "fallback"}
     | {"schema_options", "history", "stream"}

@@ -13,7 +13,10 @@ _CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circu
 
 def fingerprint(request: Request) -> str:
     """Hash the canonical request. Jobs and recordings store the hash, so it must never change."""
-    return digest(kind_of(request).canonical(request))
+    canonical = kind_of(request).canonical(request)
+    if request.dialect not in (None, "chat"):
+        canonical |= {"dialect": request.dialect, "headers": request.headers}
+    return digest(canonical)
 
 
 def cache_key(fingerprint: str, request: Request, history: list[Json], models: list[Any]) -> str:
