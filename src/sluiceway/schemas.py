@@ -196,6 +196,8 @@ class Reply(FrozenModel):
     source: Source
     degraded: bool = False
     cause: Kind | None = None
+    # The hints and sampling parameters that were left out, since the model does not take them.
+    ignored: list[str] = Field(default_factory=list)
     input_tokens: int = 0
     cached_tokens: int = 0
     cache_write_tokens: int = 0
