@@ -1,14 +1,17 @@
 """What the store does on PostgreSQL alone."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import pytest
-from sqlalchemy import select, text
+from sqlalchemy import func, literal, select, text, update
 
 from sluiceway import Unavailable
 from sluiceway.models import jobs
 from sluiceway.sql.database import POOL, Database
 from sluiceway.sql.rows import given_rows, ids
+from tests.support.relay import Relay
+from tests.support.waiting import wait_until
 
 _given = given_rows(jobs.c.id)
 STATE = select(jobs.c.state).where(jobs.c.id == _given.c.id)
@@ -69,3 +72,40 @@ def test_a_client_that_freezes_in_a_transaction_loses_its_locks(stack, db):
         assert job.cancel()  # It waits for the row.
 
     assert (job.info().state, job.info().account) == ("cancelled", "default")
+
+
+COUNT_AN_ATTEMPT = update(jobs).values(attempts=jobs.c.attempts + 1).returning(jobs.c.attempts)
+
+
+def test_a_lone_statement_has_its_options_and_leaves_none_behind(db):
+    options = select(func.current_setting("lock_timeout"), literal("it's 100%; \\"))
+    db.now()
+
+    assert db.execute(options) == [("4s", "it's 100%; \\")]
+    with db.outside_transaction() as connection:
+        assert connection.execute(options).one()[0] == "0"
+
+
+def test_a_lone_statement_runs_again_if_its_connection_was_lost(stack):
+    stack.client.submit("Hello")
+    with Relay(stack.database_url) as link, closing(Database(link.url)) as db:
+        db.now()
+        link.refuse()
+        link.heal()
+
+        assert db.execute(COUNT_AN_ATTEMPT) == [(1,)]
+
+
+def test_a_lone_write_waits_for_another_whatever_the_databases_isolation_level(stack, db):
+    stack.client.submit("Hello")
+    name = stack.database_url.rpartition("/")[2]
+    stack.sql(f"ALTER DATABASE {name} SET default_transaction_isolation = 'repeatable read'")
+    db.now()
+
+    with ThreadPoolExecutor() as threads, stack.connect() as other:
+        other.execute("UPDATE sluiceway_jobs SET attempts = 10")
+        writing = threads.submit(db.execute, COUNT_AN_ATTEMPT)
+        wait_until(lambda: stack.sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
+        other.commit()
+
+        assert writing.result() == [(11,)]

@@ -21,6 +21,7 @@ from sluiceway.alembic.indexes import MissingIndex
 from sluiceway.errors import Unavailable
 from sluiceway.models import VERSION_TABLE
 from sluiceway.sql.database import Database
+from sluiceway.sql.postgres import sqlstate
 
 # Writers queue behind a migration that waits for a lock, so it soon gives way. It must wait for
 # over a second, because only then does PostgreSQL cancel an autovacuum that has the table.
@@ -80,6 +81,6 @@ def _giving_way() -> Iterator[None]:
     try:
         yield
     except DBAPIError as error:
-        if getattr(error.orig, "sqlstate", None) in LOCK_ERRORS:
+        if sqlstate(error) in LOCK_ERRORS:
             raise _TablesInUse from None
         raise

@@ -21,7 +21,7 @@ from sluiceway.runs.frames import Dicts, Frame, open_rows
 from sluiceway.runs.options import RunOptions, new_name, replay_name
 from sluiceway.runs.progress import Screen
 from sluiceway.runs.rows import Layout
-from sluiceway.runs.runner import Backend, RowRunner, SharedWorkers, Stopped
+from sluiceway.runs.runner import RowRunner, SharedWorkers, Stopped, Workers
 from sluiceway.runs.summary import Summary, outcomes
 
 ONLY_FOR_FILES = ("sheet", "encoding")
@@ -36,7 +36,7 @@ class CallerScreen(Screen):
 
 
 def run_rows(
-    backend: Backend,
+    backend: Workers,
     rows: Any,
     stop: threading.Event | None = None,
     reserve: Callable[[str], AbstractContextManager[object]] = nullcontext,
@@ -92,7 +92,7 @@ async def run_rows_in_thread(services: Services, rows: Any, /, **options: Any) -
         raise
 
 
-def _options(backend: Backend, name: str | None, given: dict[str, Any]) -> RunOptions:
+def _options(backend: Workers, name: str | None, given: dict[str, Any]) -> RunOptions:
     if "run" in given:
         raise InvalidRequest("run: unknown option, did you mean `name`?")
     if misplaced := [option for option in ONLY_FOR_FILES if option in given]:

@@ -15,8 +15,8 @@ from sluiceway.redis.client import RedisClient
 
 log = logging.getLogger(__name__)
 
-# Called with each message, and with None whenever the subscription has begun or begun again:
-# anything before that moment was missed.
+# A callback gets each message. It also gets None whenever its subscription has begun or begun
+# again, since any message before that moment was missed.
 Callback = Callable[[bytes | None], object]
 
 RECONNECT_S = 0.5

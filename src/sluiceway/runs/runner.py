@@ -40,16 +40,16 @@ class Stopped(Exception):
     """Another thread has asked the runner to stop."""
 
 
-class Backend(Protocol):
-    """Where a run's jobs are done: by the workers of a shared Redis, or on an embedded stack."""
+class Workers(Protocol):
+    """The workers that do a run's jobs: those of a shared Redis, or of an embedded stack."""
 
     services: Services
 
     def working(self) -> AbstractContextManager[None]:
-        """Jobs are taken while this is open."""
+        """Return a context in which the workers take jobs."""
 
     def problem(self) -> str | None:
-        """Why no job can run at present. Raises `Unavailable` if that will not change."""
+        """Return why no job can run now, or raise `Unavailable` if that will not change."""
 
 
 class SharedWorkers:
@@ -70,7 +70,7 @@ class SharedWorkers:
 class RowRunner:
     def __init__(
         self,
-        backend: Backend,
+        backend: Workers,
         spool: Spool,
         options: RunOptions,
         screen: Screen,

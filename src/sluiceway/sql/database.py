@@ -27,7 +27,7 @@ from sqlalchemy.engine import make_url
 
 from sluiceway.errors import ConfigError, Unavailable
 from sluiceway.models import REVISION, VERSION_TABLE
-from sluiceway.sql.postgres import MIN_BYTES_PER_S, Mode, Postgres
+from sluiceway.sql.postgres import MIN_BYTES_PER_S, Mode, Postgres, sqlstate
 
 AnyRow = Row[*tuple[Any, ...]]
 
@@ -41,6 +41,7 @@ DRAIN_S = 7  # The server counts as a pause the time that its last bytes are sti
 BULK_STATEMENT_S, BULK_IDLE_S = 600, 60
 BUSY_PAUSE_S, BUSY_WAIT_S = 2, 30
 MIGRATION_S = 86_400
+SERIALIZATION_FAILURE = "40001"
 LARGE = 20_000_000  # The `size` of a transaction that reads prompts or answers of unknown length.
 
 POOL: dict[str, Any] = {
@@ -125,8 +126,10 @@ class Database:
                     result = self._postgres.execute_alone(connection, mode, statement, given or {})
                     self._committed_at = time.monotonic()
                     return result.all()
-                except (sql_errors.DBAPIError, Unavailable):
-                    if not connection.invalidated:
+                except (sql_errors.DBAPIError, Unavailable) as error:
+                    # Alone, it runs at the database's own isolation level, which may be stricter.
+                    has_lost_race = sqlstate(error) == SERIALIZATION_FAILURE
+                    if not (connection.invalidated or has_lost_race):
                         raise
         read_only = not getattr(statement, "is_dml", False)
         with self.transaction(read_only=read_only, size=size, durable=durable) as connection:
@@ -161,7 +164,7 @@ class Database:
         upgrade(self, report)
 
     def lock(self, connection: Connection, name: str) -> None:
-        """Keep others with this name out until the transaction ends, as SQLite always does."""
+        """Take the lock of this name until the transaction ends. SQLite has one writer anyway."""
         if not self.is_sqlite:
             key = zlib.crc32(f"sluiceway:{name}".encode())
             connection.execute(select(func.pg_advisory_xact_lock(key)))
@@ -232,7 +235,7 @@ def _as_unavailable() -> Iterator[None]:
         raise Unavailable("The database is unavailable: no connection came free") from None
     except sql_errors.DBAPIError as error:
         # SQLSTATE class 54 is a value past one of PostgreSQL's limits, which no wait will cure.
-        is_too_large = str(getattr(error.orig, "sqlstate", "")).startswith("54")
+        is_too_large = sqlstate(error).startswith("54")
         is_outage = isinstance(error, sql_errors.OperationalError) and not is_too_large
         if error.connection_invalidated or is_outage:
             cause = str(error.orig).strip().partition("\n")[0]

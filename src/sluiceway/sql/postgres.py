@@ -24,7 +24,7 @@ BEGIN_S = 2.0
 LOCK_S = 4
 WRITE_WHILE_READ_ONLY = "25006"  # An SQLSTATE.
 GRACE_S = 1.0  # The server's limit ends first, which frees its process and keeps the connection.
-MIN_BYTES_PER_S = 500_000  # Bytes a second.
+MIN_BYTES_PER_S = 500_000
 
 DEFAULTS = {
     "application_name": "sluiceway",
@@ -89,9 +89,15 @@ class Watchdog:
 
     def _run(self) -> None:
         while True:
+            wake_at = time.monotonic() + self.TICK_S
             time.sleep(self.TICK_S)
             with self._lock:
                 now = time.monotonic()
+                # If this process was stalled, an answer may have come that it could not yet read.
+                if (stalled_for := now - wake_at) > self.TICK_S:
+                    self._deadlines = {
+                        each: at + stalled_for for each, at in self._deadlines.items()
+                    }
                 for driver in [each for each, at in self._deadlines.items() if at < now]:
                     del self._deadlines[driver]
                     _cut_off(driver)
@@ -130,7 +136,7 @@ class Postgres:
         try:
             return connection.execute(statement, given, execution_options=prelude)
         except DBAPIError as error:
-            if getattr(error.orig, "sqlstate", None) == WRITE_WHILE_READ_ONLY:
+            if sqlstate(error) == WRITE_WHILE_READ_ONLY:
                 _refuse_read_only(connection)
             raise
 
@@ -156,6 +162,11 @@ class Postgres:
         if extra:
             connection.info["seconds"] = seconds
             connection.exec_driver_sql(f"SET LOCAL statement_timeout = {int(seconds * 1000)}")
+
+
+def sqlstate(error: Exception) -> str:
+    """Return the code that PostgreSQL gave this error, or "" if it did not come from the server."""
+    return getattr(getattr(error, "orig", None), "sqlstate", None) or ""
 
 
 def _refuse_read_only(connection: Connection) -> NoReturn:

@@ -56,7 +56,7 @@ def _compile_byte_length(element: byte_length, compiler: SQLCompiler, **options:
 
 
 def given_rows(*columns: Column[Any]) -> Subquery:
-    """A subquery with these columns, whose rows come from the parameter that `rows` builds."""
+    """Return a subquery with these columns, filled from the parameter that `rows` builds."""
     dialect = postgresql.dialect()  # type: ignore[no-untyped-call]
     typed = ", ".join(f'"{each.key}" {each.type.compile(dialect)}' for each in columns)
     picked = ", ".join(f"json_extract(value, '$.{c.key}') AS \"{c.key}\"" for c in columns)
@@ -85,7 +85,7 @@ def insert(dialect: str, table: Table) -> sqlite.Insert | postgresql.Insert:
 
 
 def rows(values: Iterable[Mapping[str, Any]], **parameters: Any) -> dict[str, Any]:
-    """The parameters for a statement that uses `given_rows`."""
+    """Return the parameters for a statement that uses `given_rows`."""
     listed = list(values)
     encoded = to_json(listed)
     # With one emoji in it, Python would keep the whole text at four bytes a character.
@@ -95,7 +95,7 @@ def rows(values: Iterable[Mapping[str, Any]], **parameters: Any) -> dict[str, An
 
 
 def ids(job_ids: Iterable[str], **parameters: Any) -> dict[str, Any]:
-    """The parameters for a `given_rows` of ids, sorted so that rows are locked in one order."""
+    """Return `rows` for these ids, sorted so that jobs are always locked in one order."""
     return rows(({"id": job_id} for job_id in sorted(job_ids)), **parameters)
 
 

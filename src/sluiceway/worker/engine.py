@@ -104,7 +104,7 @@ class Engine:
         self._maintenance.tick_now()
 
     def linger(self) -> float:
-        """The seconds for which writes are gathered now. It is 0 unless the worker is busy."""
+        """Return the seconds for which writes are being gathered: 0 unless the worker is busy."""
         return self._writer.linger()
 
     def run(self, job_id: str, is_high: bool = False) -> ExecutionResult | None:

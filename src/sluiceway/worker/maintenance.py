@@ -12,7 +12,7 @@ import threading
 import time
 import uuid
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 from sluiceway.money import settling
 from sluiceway.money.gate import wake_funded
@@ -27,6 +27,7 @@ from sluiceway.worker.periodic import LeaderTask, PeriodicTask
 log = logging.getLogger(__name__)
 
 BUSY_CHORES_S, IDLE_CHORES_S = 0.5, 1.0  # Between two looks at what is due.
+STOP_GRACE_S = 5
 LOST_AFTER_S = 3.0  # Allows for a message on its way into a queue, or from there to its claim.
 MAX_CALLBACKS = 50  # At one look, for the jobs that were ended in bulk.
 
@@ -42,7 +43,7 @@ class Maintenance:
         self._ticking = threading.Lock()
         self._leader = LeaderTask(roster.MAINTENANCE, self._tick, self._redis, presence)
         self._funding = PeriodicTask("funding", self._wake_funded)
-        self._has_woken_funded = False
+        self._changes, self._changes_seen = 0, -1  # Of the controls: announced, and acted on.
 
     def start(self) -> None:
         self._services.listener.add(broker.ARRIVALS, self._on_arrival)
@@ -53,6 +54,7 @@ class Maintenance:
     def stop(self) -> None:
         self._funding.stop()
         self._leader.stop()
+        wait(self._ending, timeout=STOP_GRACE_S)
 
     def tick_now(self) -> None:
         """Do all that is due in the calling thread, whether or not this worker is the leader."""
@@ -64,7 +66,7 @@ class Maintenance:
             self._leader.wake()
 
     def _on_controls_changed(self, message: bytes | None) -> None:
-        self._has_woken_funded = False
+        self._changes += 1
         self._funding.wake()
 
     def _tick(self, has_stepped: bool = False) -> float:
@@ -154,7 +156,8 @@ class Maintenance:
         it looks only when this worker starts leading and when an operator has changed something.
         """
         began, may_wait = time.monotonic(), self._services.settings.budget.when_spent == "wait"
-        if self._leader.is_leader and (may_wait or not self._has_woken_funded):
-            self._has_woken_funded = True
+        if self._leader.is_leader and (may_wait or self._changes_seen != self._changes):
+            changes = self._changes
             wake_funded(self._services)
+            self._changes_seen = changes
         return max(IDLE_CHORES_S, 20 * (time.monotonic() - began))

@@ -31,7 +31,7 @@ from sluiceway.runs.progress import Screen
 from sluiceway.runs.reading import read_file
 from sluiceway.runs.results import StoredResults
 from sluiceway.runs.rows import Spool
-from sluiceway.runs.runner import Backend, RowRunner, SharedWorkers
+from sluiceway.runs.runner import RowRunner, SharedWorkers, Workers
 from sluiceway.runs.summary import Summary, outcomes
 from sluiceway.runs.writing import Output, OutputFormat
 from sluiceway.schemas import PRIORITIES
@@ -182,7 +182,7 @@ class RunCommand:
             self._report(summary, runner, time.monotonic() - began)
         return summary
 
-    def _choose_backend(self, resources: ExitStack) -> Callable[[], Backend]:
+    def _choose_backend(self, resources: ExitStack) -> Callable[[], Workers]:
         """Return what opens the backend. An embedded worker loads while the file is checked."""
         settings, enter = self.settings, resources.enter_context
         if settings.redis_url:
@@ -198,7 +198,7 @@ class RunCommand:
         slots = self.concurrency or (EMBED_SLOTS if self.options.embed else DEFAULT_SLOTS)
         config = WorkerConfig(settings, run_scope(name), slots)
 
-        def open_embedded() -> Backend:
+        def open_embedded() -> Workers:
             if not self.simulate:
                 enter(run_lock(name))
             return enter(open_stack(worker, config))
