@@ -1,6 +1,6 @@
 """Which budgets a call counts against, and whether it fits them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import date, timedelta
 from decimal import Decimal
@@ -59,11 +59,21 @@ class BudgetState:
         """Whether the hold is larger than the whole cap. A cap of 0 counts as spent instead."""
         return 0 < (self.cap or 0) < hold
 
+    def is_spent_for(self, hold: int, usual_hold: Callable[[], float]) -> bool:
+        """Whether refusing this hold means that the budget is spent, and not that the call is dear.
+
+        It does if most of the budget is used, and the hold is much like those that it has granted.
+        """
+        if self.cap is None or self.could_fit(hold):
+            return False
+        return self.used >= self.cap or (2 * self.used >= self.cap and hold <= 2 * usual_hold())
+
     def refusal(self, hold: int) -> str:
         """Explain why this hold does not fit."""
         most, cap = dollars(to_usd(hold)), dollars(to_usd(self.cap or 0))
         if not self.is_too_small(hold):
-            return f"{self}, and this call could cost {most}"
+            left = dollars(to_usd(max(0, (self.cap or 0) - self.used)))
+            return f"{self}, which leaves {left}, and this call could cost {most}"
         return (
             f"{HOLD_TOO_LARGE}: this call could cost {most}, and the whole budget {self.scope} "
             f"({self.period}) is {cap}. Lower `max_tokens`, send less, or raise the budget."

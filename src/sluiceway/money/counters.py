@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from sqlalchemy import Connection, Executable, select, text, update
@@ -41,10 +41,12 @@ def set_aside(
     connection: Connection,
     wanted: Sequence[tuple[list[BudgetKey], int]],
     cap: Callable[[BudgetKey], int | None],
+    usual_hold: Callable[[str], float],
 ) -> tuple[list[BudgetState | None], list[Alert]]:
     """Hold each amount against all of its budgets.
 
-    Return for each None or the budget that refused it, and any alerts to raise.
+    Return for each None or the budget that refused it, and any alerts to raise. `usual_hold`
+    gives the size of a scope's recent holds.
     """
     if not wanted:
         return [], []
@@ -66,7 +68,7 @@ def set_aside(
         blockers.append(full := blocker([replace(after[k], held=held[k]) for k in keys], amount))
         if full is None:
             held.update({key: held[key] + amount for key in keys})
-        elif not full.could_fit(amount) and not full.is_too_small(amount):
+        elif full.is_spent_for(amount, partial(usual_hold, full.scope)):
             spent[full.scope, full.period] = full
     apply(connection, {key: Delta(held=held[key] - after[key].held) for key in after})
     alerts = [Alert("budget_spent", budget) for budget in spent.values()]
@@ -177,7 +179,7 @@ def _move(dialect: str) -> Executable:
 
 
 def spent_scopes(db: Database, day: str) -> frozenset[str]:
-    """The scopes that have a budget which has refused a hold for good, in its current period."""
+    """The scopes that have a budget which is spent, in its current period."""
     is_spent = (_is_flagged, budgets.c.exhausted)
     query = select(budgets.c.scope).where(budgets.c.period.in_([day, day[:7], TOTAL]), *is_spent)
     return frozenset(row.scope for row in db.execute(query))

@@ -6,25 +6,23 @@ weeks away, and is woken early if the budget gains room.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 from sqlalchemy import func, select, tuple_
 
-from sluiceway.models import jobs
-from sluiceway.money import counters
+from sluiceway.models import attempts, jobs
+from sluiceway.money import counters, ledger, turns
 from sluiceway.money.budgets import OVERALL, BudgetState, Payer, account_scope, periods_of
+from sluiceway.money.turns import budget_backlog
 from sluiceway.queue import edits
 from sluiceway.queue.backlog import Backlog
 from sluiceway.queue.gate import Explanation, Gate
 from sluiceway.queue.scheduler import Capacity, Resources, WaitingJob
 from sluiceway.queue.services import Services
 from sluiceway.queue.unfinished import JobGroup
-
-
-def budget_backlog(scope: str) -> Backlog:
-    return Backlog("budget", scope)
+from sluiceway.units import NANO
 
 
 @dataclass(kw_only=True)
@@ -32,6 +30,7 @@ class BudgetCapacity(Capacity):
     """The room in one scope's budgets. A job that can never fit is let through, to fail."""
 
     budgets: list[BudgetState]
+    held_live: Callable[[], int] = lambda: 0  # The rest of the holds are for batches.
     taken: int = 0
 
     def fits(self, job: WaitingJob) -> bool:
@@ -41,8 +40,17 @@ class BudgetCapacity(Capacity):
         return super().fits(job) and all(budget.fits(needed) for budget in self.budgets)
 
     def take(self, job: WaitingJob) -> float:
-        self.taken += job.hold_needed if self._could_ever_fit(job) else 0
-        return super().take(job)
+        """Use up the job's hold, and return it in dollars, by which accounts share the room."""
+        hold = job.hold_needed if self._could_ever_fit(job) else 0
+        self.taken += hold
+        return hold / NANO
+
+    def is_worth_reserving(self, job: WaitingJob) -> bool:
+        """A job that must wait for a batch's holds may wait for hours, so others may pass it."""
+        live = self.held_live()
+        return all(
+            each.could_fit(job.hold_needed + max(0, each.held - live)) for each in self.budgets
+        )
 
     def _could_ever_fit(self, job: WaitingJob) -> bool:
         return all(budget.could_fit(job.hold_needed) for budget in self.budgets)
@@ -52,7 +60,12 @@ class BudgetGate(Gate):
     kinds = ("budget",)
 
     def capacity(self, backlog: Backlog) -> Sequence[Capacity]:
-        return [BudgetCapacity(budgets=self._budgets[backlog.subject])]
+        held_live = cache(partial(self._held_live, backlog.subject))
+        return [BudgetCapacity(budgets=self._budgets[backlog.subject], held_live=held_live)]
+
+    def note_held_back(self, held_back: Mapping[Backlog, int]) -> None:
+        if waiting := {each.subject: held_back[each] for each in held_back.keys() & self.backlogs}:
+            turns.announce(self.services, waiting, 2 * self.snapshot.look_ahead)
 
     def restrict(self, resources: Resources) -> None:
         """Keep an account's paid jobs back while its budget is full, and hurry those it refuses."""
@@ -64,7 +77,8 @@ class BudgetGate(Gate):
 
         def will_fail(job: WaitingJob) -> bool:
             is_spent = bool(spent) and not spent.isdisjoint(Payer.of(job).scopes)
-            return (is_spent and is_paid(job.backlog)) or is_overdue(job)
+            # A worker has let a job through if it comes back, so what is left may be enough for it.
+            return (is_spent and not job.executions and is_paid(job.backlog)) or is_overdue(job)
 
         resources.will_fail = will_fail
         resources.next_backlog_of = lambda backlog, account: (
@@ -92,6 +106,15 @@ class BudgetGate(Gate):
         for budget in counters.read(self.services.db, keys, self.services.settings.budget):
             found[budget.scope].append(budget)
         return found
+
+    def _held_live(self, scope: str) -> int:
+        """Add up the scope's holds for calls that are under way at a worker."""
+        query = (
+            select(func.coalesce(func.sum(attempts.c.hold), 0))
+            .join_from(jobs, attempts, attempts.c.job_id == jobs.c.id)
+            .where(jobs.c.lease_until > 0, attempts.c.billing == "held", attempts.c.batch.is_(None))
+        )
+        return int(self.services.db.execute(query.where(*ledger.paid_by(scope)))[0][0])
 
     def _is_paid(self, backlog: Backlog) -> bool:
         pool = self.snapshot.pool_of(backlog)

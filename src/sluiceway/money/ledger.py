@@ -1,13 +1,25 @@
 """Writing the ledger. Money moves in the transaction that writes the attempt."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from enum import Enum, auto
 from functools import cache, partial
+from statistics import median_high
 
-from sqlalchemy import Connection, Executable, case, delete, func, select, tuple_, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Executable,
+    case,
+    delete,
+    func,
+    select,
+    tuple_,
+    update,
+)
 
 from sluiceway.calls.call import Response
 from sluiceway.config.sections import BudgetSettings
@@ -116,7 +128,8 @@ def hold_in(
         edits.note_quota_taken(connection, released)
     wanted = [(keys[each.job_id], each.amount) for each in paid]
     caps = partial(cap_of, settings=settings, overrides=stored)
-    blockers, alerts = counters.set_aside(connection, wanted, caps)
+    usual_hold = cache(partial(_usual_hold, connection))
+    blockers, alerts = counters.set_aside(connection, wanted, caps, usual_hold)
     refused = {each.job_id: full for each, full in zip(paid, blockers, strict=True) if full}
     if refused:
         unmade = [(each.job_id, each.number) for each in paid if each.job_id in refused]
@@ -153,6 +166,20 @@ def close(
                 moves[key].spent += attempt.cost
                 moves[key].uncertain += attempt.hold if attempt.billing == "uncertain" else 0
     return counters.spend(connection, moves, warn_at)
+
+
+def paid_by(scope: str) -> list[ColumnElement[bool]]:
+    """Match the attempts that count against this scope's budgets."""
+    kind, _, name = scope.partition(":")
+    return [attempts.c[kind] == name] if name else []
+
+
+def _usual_hold(connection: Connection, scope: str) -> float:
+    """The median hold of the scope's latest paid calls that have ended. With none, infinity."""
+    query = select(attempts.c.hold).where(attempts.c.billing != "held", attempts.c.hold > 0)
+    latest = query.where(*paid_by(scope)).order_by(attempts.c.started_at.desc()).limit(21)
+    holds: Sequence[float] = connection.scalars(latest).all()
+    return median_high(holds or [math.inf])
 
 
 @cache

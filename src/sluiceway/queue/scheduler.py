@@ -62,6 +62,7 @@ class WaitingJob(NamedTuple):
     hold_needed: int
     deadline_at: float | None
     attempts: int = 0
+    executions: int = 0
 
 
 @dataclass
@@ -78,6 +79,10 @@ class Capacity:
         """Use up what the job needs, and return that in seconds of quota."""
         self.permits -= 1
         return NOMINAL_COST_S
+
+    def is_worth_reserving(self, job: WaitingJob) -> bool:
+        """Whether a job that does not fit soon would, if others took nothing meanwhile."""
+        return True
 
 
 @dataclass
@@ -384,13 +389,17 @@ class _Round:
         if not worker or is_at_limit or (will_fail and self._failing >= MAX_FAILING):
             del jobs[account]
             return True
+        options = resources.capacities[queue.backlog]
         if will_fail:
             self._failing += 1
-        elif capacity := _first_fit(resources.capacities[queue.backlog], job):
+        elif capacity := _first_fit(options, job):
             queue.charge(job, capacity.take(job) / resources.weight_of(account))
-        else:
+        elif any(each.is_worth_reserving(job) for each in options):
             self._hold_back(queue)
             return False
+        else:
+            del jobs[account]
+            return True
 
         self.plan.releases.append(Release(job, target, None if among is None else worker.id))
         worker.free -= 1

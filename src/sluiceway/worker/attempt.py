@@ -13,7 +13,7 @@ from sluiceway.limits.limiter import BreakerUpdate, Permit
 from sluiceway.money.ledger import AttemptRecord, Hold
 from sluiceway.money.settling import Settlement
 from sluiceway.queue.job import ClaimedJob
-from sluiceway.queue.outcomes import Requeue
+from sluiceway.queue.outcomes import Requeue, Wait
 from sluiceway.requests.kinds import kind_of
 from sluiceway.requests.structured import CUT_OFF, read_data
 from sluiceway.schemas import Json, Reply
@@ -21,8 +21,7 @@ from sluiceway.units import to_usd
 from sluiceway.validation import CannotCheck
 from sluiceway.worker.execution import Execution
 from sluiceway.worker.feature import Parts
-from sluiceway.worker.funds import Funds
-from sluiceway.worker.funds import OverBudget as OverBudget
+from sluiceway.worker.funds import Funds, OverBudget
 from sluiceway.worker.routes import Model
 from sluiceway.worker.sending import send
 
@@ -54,15 +53,14 @@ class NotSent:
 class Attempts:
     """Makes provider calls, each with its hold written to the ledger first."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, funds: Funds) -> None:
         self._services, self._limiter = parts.services, parts.limiter
         self._writer, self._observer = parts.writer, parts.observer
-        self._funds = Funds(parts)
-        self.check_budgets = self._funds.check
+        self._funds = funds
 
     async def make(
         self, execution: Execution, model: Model, permit: Permit
-    ) -> Attempted | OverBudget | NotSent | Requeue:
+    ) -> Attempted | OverBudget | NotSent | Wait | Requeue:
         """Make one call with this permit, if the budgets allow it and the job is still ours."""
         job, limiter = execution.job, self._limiter
         if execution.unsettled:  # An earlier attempt of this execution.

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from sluiceway.money import counters
 from sluiceway.money.budgets import BudgetState, Payer, blocker
 from sluiceway.money.ledger import Hold, Reservation
-from sluiceway.queue.outcomes import Requeue
+from sluiceway.money.turns import Turns, budget_backlog
+from sluiceway.queue.outcomes import Requeue, Wait
 from sluiceway.schemas import Json
 from sluiceway.worker.execution import Execution
 from sluiceway.worker.feature import Parts
@@ -26,11 +27,14 @@ class Funds:
 
     def __init__(self, parts: Parts) -> None:
         self._services, self._writer = parts.services, parts.writer
+        self._turns = Turns(parts.services)
 
     async def reserve(
         self, execution: Execution, model: Model, body: Json, hold: Hold
-    ) -> Hold | OverBudget | Requeue:
+    ) -> Hold | OverBudget | Wait | Requeue:
         """Return the hold that was granted, if the budgets allow it and the job is still ours."""
+        if hold.amount and (scope := self._turns.must_wait_for(execution.job)):
+            return Wait("holds", budget_backlog(scope), hold_needed=hold.amount)
         reservation = await self._writer.hold(hold)
         if isinstance(reservation, BudgetState):
             return OverBudget(reservation, hold.amount)

@@ -13,14 +13,15 @@ from sluiceway.calls.recovery import DEAD_KEY, RetryAction, backoff, recover
 from sluiceway.config.sections import Pool
 from sluiceway.limits.limiter import CircuitOpen, Demand, Permit, Throttled
 from sluiceway.money.budgets import Payer
-from sluiceway.money.gate import budget_backlog
+from sluiceway.money.turns import budget_backlog
 from sluiceway.queue.backlog import Backlog, quota_backlog
 from sluiceway.queue.job import ClaimedJob
 from sluiceway.queue.outcomes import Done, Outcome, Requeue, Retry, Wait
 from sluiceway.requests.kinds import kind_of
-from sluiceway.worker.attempt import Attempted, Attempts, NotSent, OverBudget, reply_of
+from sluiceway.worker.attempt import Attempted, Attempts, NotSent, reply_of
 from sluiceway.worker.execution import Execution
 from sluiceway.worker.feature import Feature, Parts
+from sluiceway.worker.funds import Funds, OverBudget
 from sluiceway.worker.routes import Model, Route
 
 MAX_SLEEP_S = 0.5  # A job sleeps this long for quota in its slot. For longer, it joins the backlog.
@@ -44,7 +45,8 @@ class Router:
         services = parts.services
         self._db, self._limiter, self._settings = services.db, parts.limiter, services.settings
         self._models, self._presence, self._features = parts.routes.models, parts.presence, features
-        self._attempts = Attempts(parts)
+        self._funds = Funds(parts)
+        self._attempts = Attempts(parts, self._funds)
         self._sleeping: Counter[object] = Counter()
         self._polling: defaultdict[object, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -101,7 +103,7 @@ class Router:
             if outcome := await feature.check_call(execution, models):
                 return outcome
         if self._may_be_over_budget(execution.job) and (
-            refusal := await self._attempts.check_budgets(execution, models)
+            refusal := await self._funds.check(execution, models)
         ):
             return refusal
         permit = await self._admit(execution.job, models)
