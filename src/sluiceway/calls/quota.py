@@ -27,13 +27,14 @@ def amounts(
     input_tokens: int,
     max_tokens: int | None,
     typical_output: float | None = None,
+    chosen_cap: int | None = None,
 ) -> Amounts:
     """What a call takes when it is admitted, from whichever of these buckets the provider has.
 
     Where output counts as it is produced, the call takes `typical_output`, the limiter's average
     of recent answers, or its cap until that is known. `amounts_used` settles the difference.
     """
-    cap = max_tokens or provider.max_output_tokens
+    cap = provider.cap_for(max_tokens, chosen_cap)
     output = (
         cap
         if typical_output is None

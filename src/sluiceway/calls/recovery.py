@@ -41,6 +41,8 @@ class RetryState:
     provider: str | None = None
     outage_since: float | None = None
     parts: Json | None = None  # Of an embedding job that is being done in parts.
+    next_cap: int | None = None  # Set once a cap that we chose has cut its answer off.
+    cap_limits: dict[str, dict[str, int]] = field(default_factory=dict)  # From providers' refusals.
 
     def after(self, fault: Fault, provider: str | None = None) -> "RetryState":
         """Record this fault as the latest."""

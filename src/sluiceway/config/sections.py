@@ -35,6 +35,7 @@ Weight = Annotated[float, Field(ge=0.001, le=1_000_000), BeforeValidator(_not_a_
 Limit = Annotated[int, Field(gt=0, le=10**9), BeforeValidator(_not_a_flag)] | Literal["unlimited"]
 
 # `params` may not set these: they come from the request's fields, and the budget hold needs them.
+UNINFORMED_CAP = 4096  # The output cap to go by until the lengths of answers are known.
 RESERVED_PARAMS = frozenset(
     {"model", "messages", "input", "n", "best_of", "stream", "stream_options", "background"}
     | {"max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"}
@@ -94,7 +95,7 @@ class ProviderSettings(Section):
     timeout: Positive = 600
     max_attempts: Count = 3
     max_outage: float = Field(600, ge=0)
-    max_output_tokens: int = Field(4096, ge=0)
+    max_output_tokens: int | None = Field(None, ge=0)  # Unset, we choose: see calls/caps.py.
     rpm: Positive | None = None
     tpm: Positive | None = None
     input_tpm: Positive | None = None
@@ -132,6 +133,11 @@ class ProviderSettings(Section):
             path += "/v1"
         return f"{url.scheme}://{url.netloc}{path}{'?' if url.query else ''}{url.query}"
 
+    def cap_for(self, max_tokens: int | None, chosen: int | None = None) -> int:
+        """A call's output cap: the request's, else the operator's, else the one that we chose."""
+        named = max_tokens or self.max_output_tokens
+        return (chosen or UNINFORMED_CAP) if named is None else named
+
     @model_validator(mode="before")
     @classmethod
     def _with_vendors_defaults(cls, given: Any) -> Any:
@@ -166,7 +172,7 @@ class ProviderSettings(Section):
             raise ValueError('the kind "anthropic" takes no `api`, and has no JSON mode')
         if self.api == "embeddings" and self.kind == "offline":
             raise ValueError('the kind "offline" has no embeddings')
-        if self.api != "embeddings" and not self.max_output_tokens:
+        if self.api != "embeddings" and self.max_output_tokens == 0:
             raise ValueError("`max_output_tokens` must be greater than 0")
         if self.kind != "offline" and not self.model:
             raise ValueError("set `model`")

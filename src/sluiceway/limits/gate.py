@@ -43,6 +43,7 @@ class QuotaCapacity(Capacity):
     provider: ProviderSettings
     buckets: Mapping[BucketName, Bucket]
     typical_output: float | None = None
+    chosen_cap: int | None = None
     look_ahead: float = MIN_LOOK_AHEAD_S
     taken: Counter[BucketName] = field(default_factory=Counter)
 
@@ -59,7 +60,9 @@ class QuotaCapacity(Capacity):
         return max(seconds, default=super().take(job))
 
     def _amounts(self, job: WaitingJob) -> Mapping[BucketName, int]:
-        return amounts(self.provider, job.input_estimate, job.max_tokens, self.typical_output)
+        return amounts(
+            self.provider, job.input_estimate, job.max_tokens, self.typical_output, self.chosen_cap
+        )
 
 
 class ProviderStates:
@@ -123,6 +126,7 @@ class QuotaGate(Gate):
                     provider=settings,
                     buckets=state.buckets,
                     typical_output=state.typical_output,
+                    chosen_cap=state.chosen_cap,
                     look_ahead=look_ahead,
                 )
         return found
@@ -273,7 +277,7 @@ def _explain_buckets(
 ) -> Explanation | None:
     """Name the slowest of the buckets that are low now, or that these jobs would empty."""
     count = sum(group.jobs for group in groups)
-    cap = max(group.max_tokens or settings.max_output_tokens for group in groups)
+    cap = max(settings.cap_for(group.max_tokens, state.chosen_cap) for group in groups)
     mean = sum(group.mean_input * group.jobs for group in groups) / count
     typical = amounts(settings, round(mean), cap, state.typical_output)
     largest = amounts(settings, max(g.most_input for g in groups), cap, state.typical_output)

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
 from pydantic_core import to_json
@@ -42,6 +42,8 @@ class Demand:
     released: bool = False  # It has already waited in the backlog.
     reserve: float = 0  # It may take quota this many seconds ahead, and sleep until then.
     account: str = ""
+    generous_cap: int | None = None  # If we chose `max_tokens`: the cap for when quota is ample.
+    may_owe: bool = False  # It gets that cap whenever no job waits, though that leaves a debt.
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +97,7 @@ class LimiterState:
     pause: float  # Seconds left of the pause that a 429 asked for.
     buckets: dict[BucketName, Bucket] = field(default_factory=dict)  # Those set or learned.
     typical_output: float | None = None  # The average tokens of recent answers.
+    chosen_cap: int | None = None  # The tight cap of the latest call whose cap we chose.
     open_cause: Kind | None = None  # Set while calls get `CircuitOpen`.
     probe_in: float | None = None  # Set until the breaker closes; 0 once a probe may go.
     has_answered: bool = False
@@ -130,12 +133,18 @@ class Limiter:
     async def admit(self, provider: str, demand: Demand) -> Permit | Throttled | CircuitOpen:
         """Take the quota for one call, or say why it cannot go now."""
         typical = self._typical_output.get(provider)
-        taken = amounts(self._providers[provider], demand.input_tokens, demand.max_tokens, typical)
+        taken, generous = (
+            amounts(self._providers[provider], demand.input_tokens, cap, typical)
+            for cap in (demand.max_tokens, demand.generous_cap or demand.max_tokens)
+        )
         command = self._command(
             _ADMIT,
             provider,
             job=demand.job_id,
             amounts=taken,
+            generous=generous if demand.generous_cap else None,
+            chosen_cap=demand.max_tokens if demand.generous_cap and not demand.may_owe else None,
+            may_owe=demand.may_owe,
             priority=demand.priority,
             released=demand.released,
             reserve=demand.reserve,
@@ -150,6 +159,8 @@ class Limiter:
             reason = answer.pop("throttled")
             return Throttled("tpm" if reason.endswith("_tpm") else reason, **answer)
         overrun = Overrun(**answer.pop("overrun") or {})
+        if answer.pop("is_generous", False) and demand.generous_cap:
+            demand, taken = replace(demand, max_tokens=demand.generous_cap), generous
         return Permit(provider, demand, taken, overrun=overrun, **answer)
 
     async def report(

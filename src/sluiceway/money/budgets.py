@@ -51,6 +51,14 @@ class BudgetState:
     def fits(self, hold: int) -> bool:
         return self.cap is None or self.used + self.held + hold <= self.cap
 
+    def can_spare(self, hold: int) -> bool:
+        """Whether there is room for a hold that is larger than its call is likely to need.
+
+        One such hold may take a tenth of what is unspent, and less as other holds mount. Together
+        they leave more than half of it free, so that short calls still run side by side.
+        """
+        return self.cap is None or 10 * hold <= self.cap - self.used - 2 * self.held
+
     def could_fit(self, hold: int) -> bool:
         """Whether the hold would fit if the calls in flight turned out to cost nothing."""
         return self.cap is None or self.used + hold <= self.cap

@@ -39,11 +39,11 @@ class Delta:
 
 def set_aside(
     connection: Connection,
-    wanted: Sequence[tuple[list[BudgetKey], int]],
+    wanted: Sequence[tuple[list[BudgetKey], int, bool]],
     cap: Callable[[BudgetKey], int | None],
     usual_hold: Callable[[str], float],
 ) -> tuple[list[BudgetState | None], list[Alert]]:
-    """Hold each amount against all of its budgets.
+    """Hold each amount against all of its budgets. An optional one needs room to spare.
 
     Return for each None or the budget that refused it, and any alerts to raise. `usual_hold`
     gives the size of a scope's recent holds.
@@ -51,7 +51,7 @@ def set_aside(
     if not wanted:
         return [], []
     asked: Counter[BudgetKey] = Counter()
-    for keys, amount in wanted:
+    for keys, amount, _ in wanted:
         asked.update(dict.fromkeys(keys, amount))
 
     # Nearly always everything fits. So one statement adds it all and locks the rows, and what
@@ -59,16 +59,19 @@ def set_aside(
     added = [key._asdict() | {"cap": cap(key), "held": asked[key]} for key in sorted(asked)]
     locked = connection.execute(_hold(connection.dialect.name), rows(added))
     after = {BudgetKey(*row[:2]): BudgetState(*row) for row in locked}
-    if all(budget.fits(0) for budget in after.values()):
+    optional = ((after[k], n) for keys, n, is_optional in wanted if is_optional for k in keys)
+    if all(b.fits(0) for b in after.values()) and all(b.can_spare(n) for b, n in optional):
         return [None] * len(wanted), []
 
     held = {key: budget.held - asked[key] for key, budget in after.items()}
     blockers, spent = [], {}
-    for keys, amount in wanted:
-        blockers.append(full := blocker([replace(after[k], held=held[k]) for k in keys], amount))
+    for keys, amount, is_optional in wanted:
+        own = [replace(after[key], held=held[key]) for key in keys]
+        scarce = next((each for each in own if is_optional and not each.can_spare(amount)), None)
+        blockers.append(full := scarce or blocker(own, amount))
         if full is None:
             held.update({key: held[key] + amount for key in keys})
-        elif full.is_spent_for(amount, partial(usual_hold, full.scope)):
+        elif not scarce and full.is_spent_for(amount, partial(usual_hold, full.scope)):
             spent[full.scope, full.period] = full
     apply(connection, {key: Delta(held=held[key] - after[key].held) for key in after})
     alerts = [Alert("budget_spent", budget) for budget in spent.values()]

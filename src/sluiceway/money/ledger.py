@@ -48,6 +48,7 @@ class Hold:
     amount: int
     batch: str | None = None
     is_released: bool = False  # The dispatcher counts it as yet to take its quota.
+    is_optional: bool = False  # It is for a generous cap, and granted only from room to spare.
 
 
 class Reservation(Enum):
@@ -126,7 +127,7 @@ def hold_in(
     paid = [h for h in holds if h.amount and h.job_id in written and (h.job_id, h.lease) in ours]
     if released := [each.job_id for each in holds if each.is_released and each.job_id in written]:
         edits.note_quota_taken(connection, released)
-    wanted = [(keys[each.job_id], each.amount) for each in paid]
+    wanted = [(keys[each.job_id], each.amount, each.is_optional) for each in paid]
     caps = partial(cap_of, settings=settings, overrides=stored)
     usual_hold = cache(partial(_usual_hold, connection))
     blockers, alerts = counters.set_aside(connection, wanted, caps, usual_hold)

@@ -177,6 +177,15 @@ class PriceList:
         surcharge = REGIONAL_SURCHARGE if call.params.get("inference_geo") == "us" else 1
         return _nano(most * max(surcharge, Decimal(overrun.percent) / 100)) + self._fees(hosted)
 
+    def cap_within(
+        self, amount: int, call: Call, overrun: Overrun = NO_OVERRUN, tier: str | None = None
+    ) -> int:
+        """The largest cap, up to the call's own, with which its hold is at most `amount`."""
+        if (most := self.hold(call, overrun, tier)) <= amount:
+            return call.max_tokens
+        least = self.hold(replace(call, max_tokens=0), overrun, tier)
+        return call.max_tokens * (amount - least) // (most - least) if amount > least else 0
+
     def charge(
         self, tokens: Tokens, service_tier: str | None, surcharge: Decimal = Decimal(1)
     ) -> tuple[int, Json]:

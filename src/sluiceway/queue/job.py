@@ -56,6 +56,7 @@ class ClaimedJob:
     trace: str | None = None
     is_released: bool = False  # By the dispatcher, rather than published as it was stored.
     unloaded_bytes: int = 0
+    chosen_cap: int | None = None  # The least that its next call needs, if we choose its cap.
     is_readable: bool = True  # False if its request has been erased or is not valid.
 
 

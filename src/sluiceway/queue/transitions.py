@@ -318,7 +318,7 @@ def wait(job: ClaimedJob, outcome: Wait) -> Json:
     row = _open(job, "waiting", waiting_for=outcome.reason, due_at=outcome.until)
     if outcome.backlog:
         row.update(backlog=str(outcome.backlog), position=arrival_position(job.created_at))
-    return row | {"hold_needed": outcome.hold_needed}
+    return row | {"hold_needed": outcome.hold_needed, "max_tokens": job.chosen_cap}
 
 
 def back_off(job: ClaimedJob, until: float) -> Json:
@@ -383,11 +383,12 @@ _CHANGED = (
     *("reply", "provider", "model", "source", "degraded", "saved", "error", "error_message"),
     "input_estimate",
 )
-_given = given_rows(*jobs.c["id", "lease", *_CHANGED])
+_given = given_rows(*jobs.c["id", "lease", "max_tokens", *_CHANGED])
 _under_lease = update(jobs).where(jobs.c.id == _given.c.id, jobs.c.lease == _given.c.lease)
 _STORE = (
     _under_lease.where(_unfinished)
     .values({name: _given.c[name] for name in _CHANGED})
+    .values(max_tokens=func.coalesce(_given.c.max_tokens, jobs.c.max_tokens))  # For the dispatcher.
     .values(lease=case((_given.c.lease_until.is_not(None), jobs.c.lease)), released_at=None)
     .returning(jobs.c.id, jobs.c.executions)
 )

@@ -52,10 +52,10 @@ class Cache:
             return "lead" if status == b"lead" else "follow"
         return Found(status.decode(), Reply.model_validate_json(reply[0]))
 
-    def complete(self, key: str, job_id: str, reply: Reply | None) -> None:
+    def complete(self, key: str, job_id: str, reply: Reply | None, is_whole: bool = True) -> None:
         """End a leader's call, and give its reply, if any, to the followers and the cache."""
         settings = self._settings
-        may_cache = settings.enabled and reply and not reply.degraded
+        may_cache = settings.enabled and reply and is_whole and not reply.degraded
         keep_ms = int((settings.ttl + settings.stale_ttl) * 1000) if may_cache else 0
         text = reply.stored_json() if reply else ""
         self._redis.send(self._command(_COMPLETE, key, job_id, text, keep_ms, *self._limits))

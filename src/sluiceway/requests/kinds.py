@@ -55,7 +55,7 @@ class Chat:
         params = provider.params | request.params
         if request.temperature is not None:
             params["temperature"] = request.temperature
-        cap, schema = request.max_tokens or provider.max_output_tokens, request.json_schema
+        cap, schema = provider.cap_for(request.max_tokens), request.json_schema
         return Call(messages, cap, params, schema, request.stream, request.schema_options)
 
     def advance(self, request: Request, state: RetryState, response: Response) -> None:

@@ -4,11 +4,12 @@ import math
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 
 from sluiceway.calls import quota
 from sluiceway.calls.call import BucketName, Call, Tokens
+from sluiceway.calls.caps import GENEROUS_CAP, SMALLEST_CAP
 from sluiceway.calls.recovery import NEW
 from sluiceway.config import Settings
 from sluiceway.config.sections import Pool, ProviderSettings
@@ -138,7 +139,11 @@ def estimate_requests(
     for request in requests:
         route = settings.route(request.route) or []
         names = [name for pool in route for name in pool]
-        cap = request.max_tokens or (providers[names[0]].max_output_tokens if names else None)
+        cap = (
+            providers[names[0]].cap_for(request.max_tokens, GENEROUS_CAP)
+            if names
+            else request.max_tokens
+        )
         cap = 0 if request.texts else cap
         estimated = kind_of(request).estimate(request, request.messages, NEW)
         sums["rows"] += len(request.texts) if (request.key or "").startswith(KEY_PREFIX) else 1
@@ -161,7 +166,10 @@ def estimate_requests(
                         _call(providers[first], request), tier="batch"
                     )
             sums.update(likely=cost, most=max(holds.values()))
-            amounts = quota.amounts(providers[names[0]], estimated, cap, likely.output)
+            tight = max(SMALLEST_CAP, 2 * likely.output)
+            amounts = quota.amounts(
+                providers[first], estimated, request.max_tokens, likely.output, tight
+            )
             taken.update({(route[0], bucket): amount for bucket, amount in amounts.items()})
     is_priced = bool(providers) or not sums["calls"]
     return Estimate(
@@ -212,4 +220,6 @@ def _seconds(settings: Settings, taken: Counter[tuple[Pool, BucketName]]) -> flo
 
 
 def _call(provider: ProviderSettings, request: Request) -> Call:
-    return kind_of(request).call(request, request.messages, NEW, provider)
+    """The request's call, with the largest cap that it could be given."""
+    call = kind_of(request).call(request, request.messages, NEW, provider)
+    return replace(call, max_tokens=provider.cap_for(request.max_tokens, GENEROUS_CAP))

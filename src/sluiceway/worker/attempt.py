@@ -3,13 +3,17 @@
 import asyncio
 import time
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 from pydantic_core import to_json
 
 from sluiceway.calls.call import NO_OVERRUN, Fault, Overrun, Response, Unsupported
+from sluiceway.calls.caps import to_resend
 from sluiceway.limits.limiter import BreakerUpdate, Permit
+from sluiceway.money import counters
+from sluiceway.money.budgets import BudgetState, Payer
 from sluiceway.money.ledger import AttemptRecord, Hold
 from sluiceway.money.settling import Settlement
 from sluiceway.queue.job import ClaimedJob
@@ -26,6 +30,7 @@ from sluiceway.worker.routes import Model
 from sluiceway.worker.sending import send
 
 WORKER_FAILED = Response("uncertain", Fault("unknown", "the worker failed during the call"))
+SCARCE_FOR_S = 1  # Remembering a refusal this long saves most jobs a transaction.
 LONG_WAIT_S = 0.5  # For a turn to check an answer. Only slow checks take so long.
 
 # By event loop and account.
@@ -57,6 +62,7 @@ class Attempts:
         self._services, self._limiter = parts.services, parts.limiter
         self._writer, self._observer = parts.writer, parts.observer
         self._funds = funds
+        self._scarce: dict[str, BudgetState] = {}  # By scope, as each last refused a generous cap.
 
     async def make(
         self, execution: Execution, model: Model, permit: Permit
@@ -68,15 +74,15 @@ class Attempts:
             execution.unsettled = None
 
         try:
-            body, wanted = prepare(execution, model, permit.overrun)
+            cap, body, hold = await self._reserve(execution, model, permit)
         except Unsupported as error:
             limiter.give_back(permit)
             return NotSent(model.name, Fault("bad_request", str(error)))
-        hold = await self._funds.reserve(execution, model, body, wanted)
         if not isinstance(hold, Hold):
             limiter.give_back(permit)
             return hold
         job.attempts, execution.is_paid = hold.number, hold.amount > 0
+        permit = replace(permit, demand=replace(permit.demand, max_tokens=cap))
 
         # Update `unsettled` after each step, so that the call is settled even if the next raises.
         execution.unsettled = AttemptRecord(job.id, hold.number, WORKER_FAILED)
@@ -84,9 +90,11 @@ class Attempts:
         response = await send(self._services, execution, model, permit, body)
         latency_ms = round(1000 * (time.monotonic() - started))
         execution.unsettled = record = charge(job, model, response, latency_ms)
-        overrun = model.prices.overrun(model.call(job.request, []), response)
+        overrun = model.prices.overrun(model.call(job.request, [], cap=cap), response)
+        record = resend_if_cap_refused(job, model, cap, record)
         # The permit goes back first, since checking the answer may take long.
-        breaker = await limiter.report(permit, response, overrun)
+        breaker = await limiter.report(permit, record.response, overrun)
+        record = await self._resend_if_cut(execution, model, permit, record)
         record, data = await validate_on_loop(execution, record)
         execution.unsettled = record
 
@@ -95,16 +103,98 @@ class Attempts:
             self._observer.breaker_opened(model.name, record.response.fault)
         return Attempted(model, record, data, breaker)
 
+    async def _reserve(
+        self, execution: Execution, model: Model, permit: Permit
+    ) -> tuple[int, Json, Hold | OverBudget | Wait | Requeue]:
+        """Ask for a hold with the permit's cap, or with a smaller one if budgets cannot spare it.
+
+        Return the cap, the call's body, and the ledger's answer.
+        """
+        job, highest = execution.job, permit.demand.max_tokens
+        *generous, tight = model.cap_range(job).steps(highest)
+        for cap in generous:
+            if self._seems_scarce(execution, model, cap):
+                continue
+            body, wanted = prepare(execution, model, cap, permit.overrun)
+            wanted = replace(wanted, is_optional=True)
+            hold = await self._funds.reserve(execution, model, body, wanted)
+            if isinstance(hold, Wait):  # It is not this job's turn, so it waits for the tight hold.
+                break
+            if not isinstance(hold, OverBudget):
+                return cap, body, hold
+            if not self._scarce:
+                asyncio.get_running_loop().call_later(SCARCE_FOR_S, self._scarce.clear)
+            self._scarce[hold.budget.scope] = hold.budget
+        body, wanted = prepare(execution, model, tight, permit.overrun)
+        return tight, body, await self._funds.reserve(execution, model, body, wanted)
+
+    def _seems_scarce(self, execution: Execution, model: Model, cap: int) -> bool:
+        """Whether a budget that has just refused a generous cap would refuse this one too."""
+        job = execution.job
+        if not (known := self._scarce.keys() & Payer.of(job.request).scopes):
+            return False
+        amount = model.prices.hold(model.call(job.request, execution.messages(), cap=cap))
+        return not all(self._scarce[scope].can_spare(amount) for scope in known)
+
+    async def _resend_if_cut(
+        self, execution: Execution, model: Model, permit: Permit, record: AttemptRecord
+    ) -> AttemptRecord:
+        """Have an answer that our own cap cut off asked for again, if the budgets can pay."""
+        job, cap, services = execution.job, permit.demand.max_tokens, self._services
+        larger = model.caps.after_cut(
+            job.request, job.retry_state, job.input_estimate, cap, record.response
+        )
+        if not larger:
+            return record
+        keys = Payer.of(job.request).budgets(services.today())
+        read = partial(counters.read, services.db, keys, services.settings.budget)
+        call = model.call(job.request, execution.messages(), job.retry_state, larger)
+        own_hold = model.prices.hold(replace(call, max_tokens=cap), permit.overrun)
+        affordable = larger
+        for budget in await self._writer.in_thread(read):
+            if budget.cap is not None:
+                # Other jobs go on spending while this one waits for its hold, so leave them half.
+                room = (budget.cap - budget.used - record.cost) // (1 + (budget.held > own_hold))
+                within = model.prices.cap_within(max(room, 0), call, permit.overrun)
+                affordable = min(affordable, within)
+        return (
+            resend_with(job, affordable, record) if affordable >= min(larger, 2 * cap) else record
+        )
+
+
+def resend_if_cap_refused(
+    job: ClaimedJob, model: Model, cap: int, record: AttemptRecord
+) -> AttemptRecord:
+    """Learn from a call's response, and have the call sent again if our own cap was too large."""
+    request, response = job.request, record.response
+    model.caps.learn(request, job.retry_state, response)
+    if state := model.caps.after_refusal(
+        request, job.retry_state, job.input_estimate, cap, response
+    ):
+        job.retry_state = state
+        return replace(record, response=to_resend(response))
+    return record
+
+
+def resend_with(job: ClaimedJob, cap: int, record: AttemptRecord) -> AttemptRecord:
+    """Have a call whose answer was cut off sent again with this larger cap."""
+    job.retry_state = replace(job.retry_state, next_cap=cap)
+    return replace(record, response=to_resend(record.response))
+
 
 def prepare(
-    execution: Execution, model: Model, overrun: Overrun = NO_OVERRUN, tier: str | None = None
+    execution: Execution,
+    model: Model,
+    cap: int,
+    overrun: Overrun = NO_OVERRUN,
+    tier: str | None = None,
 ) -> tuple[Json, Hold]:
     """The body of the job's next call, and the hold that must be granted before it is sent.
 
     Raises `Unsupported` for a part of the call that the provider cannot take or we cannot price.
     """
     job = execution.job
-    call = model.call(job.request, execution.messages(), job.retry_state)
+    call = model.call(job.request, execution.messages(), job.retry_state, cap)
     body = model.provider.prepare(call)
     model.prices.check(call)
     return body, Hold(

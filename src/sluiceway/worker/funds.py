@@ -44,7 +44,11 @@ class Funds:
         """Find a spent budget that refuses all of these models, without taking their quota."""
         db, settings, job = self._services.db, self._services.settings.budget, execution.job
         hold = min(
-            each.prices.hold(each.call(job.request, execution.messages(), job.retry_state))
+            each.prices.hold(
+                each.call(
+                    job.request, execution.messages(), job.retry_state, each.cap_range(job).tight
+                )
+            )
             for each in models
         )
         keys = Payer.of(job.request).budgets(self._services.today())

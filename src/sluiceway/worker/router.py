@@ -208,14 +208,18 @@ class Router:
             if model.name in self._presence.controls.paused_providers:
                 throttled.append(Throttled("paused"))
                 continue
+            caps = model.cap_range(job)
+            job.chosen_cap = caps.tight if model.caps.are_ours(job.request) else None
             demand = Demand(
                 job.id,
                 job.input_estimate,
-                model.max_tokens(job.request),
+                caps.tight,
                 job.priority,
                 released=job.waited_for is not None,
                 reserve=MAX_SLEEP_S if job.priority == 0 and len(models) == 1 else 0,
                 account=job.request.account,
+                generous_cap=caps.generous if caps.generous > caps.tight else None,
+                may_owe=caps.is_only_try,
             )
             match await self._limiter.admit(model.name, demand):
                 case Permit() as permit:

@@ -1,10 +1,11 @@
 """The configured providers, ready to call, and the order in which a route tries them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from sluiceway.calls.call import Call
+from sluiceway.calls.caps import CapRange, Caps
 from sluiceway.calls.recovery import NEW, RetryState
 from sluiceway.config import Settings
 from sluiceway.config.file import require_set
@@ -17,6 +18,7 @@ from sluiceway.providers.batches import BatchApi
 from sluiceway.providers.http.provider import HttpProvider
 from sluiceway.providers.registry import check_provider
 from sluiceway.queue.fleet import ProviderProfile
+from sluiceway.queue.job import ClaimedJob
 from sluiceway.requests.kinds import kind_of
 from sluiceway.schemas import Json, Request
 
@@ -52,6 +54,7 @@ class Model:
     settings: ProviderSettings
     provider: Provider
     get_prices: Callable[[], PriceList]
+    caps: Caps
 
     @cached_property
     def batches(self) -> BatchApi | None:
@@ -66,11 +69,15 @@ class Model:
         limits = self.settings.model_dump(include=SHARED_SETTINGS)
         return ProviderProfile(limits=limits, key_id=self.settings.key_id, is_free=self.prices.free)
 
-    def max_tokens(self, request: Request) -> int:
-        return request.max_tokens or self.settings.max_output_tokens
+    def cap_range(self, job: ClaimedJob) -> CapRange:
+        return self.caps.range(job.request, job.retry_state, job.input_estimate)
 
-    def call(self, request: Request, messages: list[Json], state: RetryState = NEW) -> Call:
-        return kind_of(request).call(request, messages, state, self.settings)
+    def call(
+        self, request: Request, messages: list[Json], state: RetryState = NEW, cap: int = 0
+    ) -> Call:
+        """Build a job's next call, with the `cap` that was chosen for it, if one was."""
+        call = kind_of(request).call(request, messages, state, self.settings)
+        return replace(call, max_tokens=cap) if cap else call
 
 
 @dataclass(frozen=True)
@@ -86,7 +93,13 @@ class Route:
 class Routes:
     def __init__(self, settings: Settings, open_provider: OpenProvider) -> None:
         self.models = {
-            name: Model(name, each, open_provider(name, each), CurrentPrices(name, each).now)
+            name: Model(
+                name,
+                each,
+                open_provider(name, each),
+                CurrentPrices(name, each).now,
+                Caps(name, each),
+            )
             for name, each in settings.providers.items()
         }
         self.pools_by_name = {

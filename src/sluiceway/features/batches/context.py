@@ -72,8 +72,7 @@ class Context:
 
     @property
     def default_cap(self) -> int:
-        settings = self.model.settings
-        return 0 if settings.serves == "embeddings" else settings.max_output_tokens
+        return self.model.settings.cap_for(None)
 
     async def run(
         self, work: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs

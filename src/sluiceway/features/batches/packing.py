@@ -3,13 +3,17 @@
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from tempfile import TemporaryFile
 from typing import IO, Any
 
 from sluiceway.calls.call import NO_OVERRUN
+from sluiceway.calls.caps import SMALLEST_CAP
+from sluiceway.config.sections import UNINFORMED_CAP
 from sluiceway.features.batches import store
 from sluiceway.features.batches.context import PAGE_BYTES, Context, in_pages
 from sluiceway.features.batches.rules import Cohort, token_limit
+from sluiceway.money import counters
 from sluiceway.money.budgets import Payer
 from sluiceway.money.ledger import Hold
 from sluiceway.queue import overrides, queries
@@ -17,6 +21,8 @@ from sluiceway.queue.job import ClaimedJob
 from sluiceway.worker.attempt import prepare
 from sluiceway.worker.execution import Execution
 
+# A model's refusal of a larger cap would come hours later, and some take no more than this.
+LARGEST_FIRST_CAP = 16_384
 READ_AT_ONCE = 10_000  # Waiting jobs. Each read sorts them all, and a larger one takes more memory.
 
 
@@ -56,6 +62,7 @@ class Packer:
         self._drafts = drafts  # By id. The caller sends them, and closes their files.
         self._by_path: dict[str, Draft] = {}
         self._blocked: set[Payer] = set()  # Those whose share of a budget is used up.
+        self._waiting, self._rooms = 1, dict[Payer, int | None]()  # Of the jobs yet to be packed.
         self._tokens_left, self._overrun = 0.0, NO_OVERRUN
         self._is_alone = False  # Whether the provider has no other batch of ours.
         self.is_full = False  # Whether jobs were left for want of room in a batch.
@@ -63,7 +70,7 @@ class Packer:
     async def pack(self, cohort: Cohort) -> None:
         run = self._context.run
         await run(self._begin)
-        first = None
+        first, self._waiting = None, cohort.jobs
         # A job that comes first twice has not moved, as when the batch was withdrawn meanwhile.
         while (waiting := await run(self._read, cohort)) and waiting[0].id != first:
             first = waiting[0].id
@@ -133,6 +140,7 @@ class Packer:
             draft.offers += [_Offer(j, at[j.cache_key]) for j in followers if j.cache_key in at]
             self._add(draft)
         context.send_live(live)
+        self._waiting, self._rooms = max(self._waiting - len(jobs), 1), {}
         return has_room
 
     def _draft_with(self, cache_key: str) -> bool:
@@ -147,7 +155,8 @@ class Packer:
         if job.request.history:
             execution.history = queries.history(self._db, job.request, job.created_at)
         try:
-            body, hold = prepare(execution, context.model, self._overrun, "batch")
+            cap = self._choose_cap(execution)
+            body, hold = prepare(execution, context.model, cap, self._overrun, "batch")
         except Exception:  # noqa: BLE001 - Live, this job alone fails of it, and says why.
             return None
         path = context.api.adapter.wire_for(body).path
@@ -156,6 +165,34 @@ class Packer:
             self._drafts[draft.id] = draft
         line = context.api.line(f"{draft.id}-{draft.positions}", path, hold.body)
         return draft, _Offer(job, draft.positions, replace(hold, batch=draft.id), line)
+
+    def _choose_cap(self, execution: Execution) -> int:
+        """Choose a line's cap, so that all the jobs which wait can go at once if possible."""
+        job, model = execution.job, self._context.model
+        caps = model.caps.range(job.request, job.retry_state, job.input_estimate, SMALLEST_CAP)
+        if caps.tight == caps.generous:
+            return caps.tight
+        highest = min(caps.generous, LARGEST_FIRST_CAP)
+        if (room := self._room_for_each(Payer.of(job.request))) is not None:
+            call = model.call(job.request, execution.messages(), job.retry_state, highest)
+            within = partial(
+                model.prices.cap_within, call=call, overrun=self._overrun, tier="batch"
+            )
+            # A larger cap than usual takes only a part of the room, to leave some to later batches.
+            highest = max(min(within(room), UNINFORMED_CAP), within(room // 4))
+        return max(caps.tight, highest)
+
+    def _room_for_each(self, payer: Payer) -> int | None:
+        """What batches may still hold of a payer's budgets, divided among the jobs that wait."""
+        if payer not in self._rooms:
+            keys, share = (
+                payer.budgets(self._context.services.today()),
+                self._settings.batches.max_share,
+            )
+            budgets = counters.read(self._db, keys, self._settings.budget)
+            rooms = [share * (b.cap - b.used) - b.held for b in budgets if b.cap is not None]
+            self._rooms[payer] = max(0, int(min(rooms) / self._waiting)) if rooms else None
+        return self._rooms[payer]
 
     def _fits(self, draft: Draft, offer: _Offer) -> bool:
         api = self._context.api

@@ -10,7 +10,9 @@ from dataclasses import dataclass, replace
 from redis import RedisError
 
 from sluiceway.calls.call import Fault, Response
+from sluiceway.calls.caps import GROWTH, is_cut_short
 from sluiceway.calls.recovery import TRANSIENT, RetryAction, recover
+from sluiceway.config.sections import UNINFORMED_CAP
 from sluiceway.errors import Kind
 from sluiceway.features.batches import store
 from sluiceway.features.batches.context import AGAIN, Context, in_pages
@@ -29,12 +31,20 @@ from sluiceway.requests.replies import reissue
 from sluiceway.schemas import Reply
 from sluiceway.units import to_nano
 from sluiceway.worker import fallback
-from sluiceway.worker.attempt import Attempted, charge, reply_of, validate
+from sluiceway.worker.attempt import (
+    Attempted,
+    charge,
+    reply_of,
+    resend_if_cap_refused,
+    resend_with,
+    validate,
+)
 from sluiceway.worker.execution import Execution
 from sluiceway.worker.executor import log_bug
 from sluiceway.worker.router import Unanswered
 from sluiceway.worker.routes import Model
 
+CAP_NAMES = ("max_tokens", "max_completion_tokens", "max_output_tokens")  # In a line's body.
 ERASED = Fault("cancelled", "its request was erased while its batch ran")
 
 
@@ -126,9 +136,10 @@ def _attempted(
 def _judge(
     model: Model, adapter: Adapter, batch: Batch, line: Line, result: LineResult | None
 ) -> Attempted:
+    request = json.loads(line.body or "{}") if result and result.status else {}
     if not result or not result.status:
         response = _unanswered(batch, is_known=bool(result))
-    elif request := json.loads(line.body or "null"):
+    elif request:
         headers = {"x-request-id": result.request_id} if result.request_id else {}
         # Reading takes the vectors out of a body, and this one may have to be read again.
         response = adapter.read(request, result.status, copy.copy(result.body), headers)
@@ -140,7 +151,25 @@ def _judge(
     at_live_price = model.prices.bill(replace(response, service_tier=None))[0] if record.cost else 0
     discount = max(at_live_price - record.cost, 0)
     record = replace(record, number=line.number or 0, batch=batch.id, discount=discount)
+    if cap := next(filter(None, map(request.get, CAP_NAMES)), None):
+        record = _resend_for_cap(line.job, model, cap, record)
     return Attempted(model, *validate(record, line.job.request.json_schema))
+
+
+def _resend_for_cap(
+    job: ClaimedJob, model: Model, cap: int, record: AttemptRecord
+) -> AttemptRecord:
+    """Have a line sent again if a cap that we chose was refused, or cut its answer off."""
+    record = resend_if_cap_refused(job, model, cap, record)
+    larger = model.caps.after_cut(
+        job.request, job.retry_state, job.input_estimate, cap, record.response
+    )
+    # With the most generous cap, only a few lines would fit in the budget's share at a time.
+    return (
+        resend_with(job, min(larger, max(GROWTH * cap, UNINFORMED_CAP)), record)
+        if larger
+        else record
+    )
 
 
 def _unanswered(batch: Batch, is_known: bool) -> Response:
@@ -206,5 +235,6 @@ def _store(
                 ending = outcome.reply if isinstance(outcome, Done) else outcome.error
                 services.redis.send(storing(job.id, ending, services.settings.results))
         if isinstance(outcome, Done) and outcome.reply.source == "provider" and job.cache_key:
-            services.cache.complete(job.cache_key, job.id, outcome.reply)
+            is_whole = not is_cut_short(job.request, outcome.reply.finish_reason)
+            services.cache.complete(job.cache_key, job.id, outcome.reply, is_whole)
     return True

@@ -6,6 +6,7 @@ followers wait for its answer.
 
 from collections.abc import Collection, Sequence
 
+from sluiceway.calls.caps import is_cut_short
 from sluiceway.features.cache.gate import twin_backlog
 from sluiceway.queue.outcomes import Done, Outcome, Wait
 from sluiceway.requests.replies import reissue
@@ -37,7 +38,8 @@ class AnswerCache(Feature):
             reply = outcome.reply if isinstance(outcome, Done) else None
             if reply and reply.source != "provider":  # A fallback is this job's own.
                 reply = None
-            self.services.cache.complete(execution.job.cache_key, execution.job.id, reply)
+            is_whole = not (reply and is_cut_short(execution.job.request, reply.finish_reason))
+            self.services.cache.complete(execution.job.cache_key, execution.job.id, reply, is_whole)
 
     def renew(self, executions: Collection[Execution]) -> None:
         led = [each.job.cache_key for each in executions if each.is_leader]

@@ -2,10 +2,15 @@
 --
 -- given.job, given.priority
 -- given.amounts   what the call takes from each bucket
+-- given.generous  what it would take with a larger cap, which it gets if the quota can spare that
+-- given.may_owe   it gets the larger cap whenever no job waits, though that leaves a debt
+-- given.chosen_cap  the cap that `amounts` is for, which the dispatcher assumes of other jobs
 -- given.released  it has already waited in the backlog
 -- given.reserve   it may take quota this many seconds ahead, and sleep until then
 -- given.lease     how long its permit under max_concurrency lasts unless renewed
 -- given.open_for  how long one probe keeps others from probing
+
+state.chosen_cap = given.chosen_cap or state.chosen_cap
 
 local cause = open_cause()
 if cause then
@@ -36,6 +41,22 @@ if wait > given.reserve then
   return answer({ throttled = binding, wait = wait, pace = pace, typical_output = typical_output })
 end
 
+-- A rate learned from 429s may stand for a token quota that the provider does not state.
+local function can_spare(generous)
+  if state.learned and not rates.tpm and generous.tpm > amounts.tpm then return false end
+  for limit, rate in pairs(rates) do
+    if generous[limit] > amounts[limit] then
+      local capacity = rate * given.burst
+      local enough = math.min(generous[limit] + headroom(limit), math.max(generous[limit], capacity))
+      local may_owe = given.may_owe and not waiting_priority
+      if state[limit] < enough and not may_owe then return false end
+    end
+  end
+  return true
+end
+local is_generous = given.generous and can_spare(given.generous)
+if is_generous then amounts = given.generous end
+
 for limit in pairs(rates) do state[limit] = state[limit] - amounts[limit] end
 count('sent', 1, now)
 if given.max_concurrency then
@@ -49,6 +70,7 @@ return answer({
   at = now,
   wait = wait,
   probe = probe,
+  is_generous = is_generous,
   typical_output = typical_output,
   overrun = state.overrun or {},
 })

@@ -13,6 +13,7 @@ end
 return cjson.encode({
   buckets = buckets,
   typical_output = state.typical_output,
+  chosen_cap = state.chosen_cap,
   open_cause = open_cause(),
   probe_in = breaker.open_until and math.max(0, breaker.open_until - now),
   pause = pause,

@@ -196,6 +196,8 @@ def _content(
         return "", (ToolCall(call.tool["name"], arguments),), False
     if call.schema:
         text = _json_for(call.schema, call, options, rng)
+    elif answer.length:
+        text = "and " * answer.length
     elif options.random_answers:
         text = schemas.words(rng, rng.randint(3, 12))
     else:

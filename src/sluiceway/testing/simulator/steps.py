@@ -61,6 +61,7 @@ class Answer:
     commentary: str | None = None  # Responses only: a message ahead of the final answer.
     citations: tuple[str, ...] = ()  # Addresses, sent as OpenAI's annotations.
     cost_usd: float | None = None  # For the vendors that report a cost.
+    length: int | None = None  # It writes this many tokens of text, unless the cap cuts it off.
 
 
 @dataclass(frozen=True)

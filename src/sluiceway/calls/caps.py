@@ -1,0 +1,198 @@
+"""Choosing a call's output cap when neither the caller nor the operator has named one.
+
+A cap costs nothing in itself, but a budget must hold all of it, and most token quotas count all of
+it. So a call gets a generous cap while both have room to spare, and otherwise a tight one, from the
+lengths of recent answers. An answer that a tight cap cuts off is asked for again.
+"""
+
+import re
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from sluiceway.calls.call import Fault, Response
+from sluiceway.calls.recovery import RetryState
+from sluiceway.calls.tools import hosted_uses
+from sluiceway.config.sections import UNINFORMED_CAP, ProviderSettings
+from sluiceway.schemas import Json, Request
+
+GENEROUS_CAP = 32_000  # It also stops a model that loops.
+SMALLEST_CAP = 256
+RECENT_ANSWERS, ENOUGH_ANSWERS = 20, 5
+REMEMBERED_WORKLOADS = 1_000
+GROWTH = 8  # How much more than a tight cap a call gets if being cut off would cost it more.
+
+_ABOUT_CAP = re.compile(r"max\w*[ _]?(\w+[ _])?tokens", re.IGNORECASE)
+_NUMBER = re.compile(r"(?<![\w.-])\d{3,9}(?![\w-])")  # But not one in a model's name.
+# A limit on the prompt and the cap together: the context's size, or a minute's tokens.
+_TOTAL = re.compile(
+    r"(?:context (?:length|size|window)(?: is| of)? \(?|context limit: \d+ \+ \d+ > "
+    r"|max_new_tokens` must be <= |\(TPM\): Limit )(\d{3,9})\b",
+    re.IGNORECASE,
+)
+
+
+class CapRange(NamedTuple):
+    """The caps that a call may have. They are all the same if the cap is not ours to choose."""
+
+    tight: int  # Where budget or quota is scarce.
+    generous: int
+    is_only_try: bool = False  # A cut-off answer could not be asked for again.
+
+    def steps(self, highest: int) -> list[int]:
+        """The caps to try against a budget, from `highest` down to the tight one.
+
+        A call that can be repeated has no steps in between, since a middling cap that cuts its
+        answer off wastes more than a tight one.
+        """
+        caps = [highest]
+        while caps[-1] > self.tight:
+            caps.append(max(self.tight, caps[-1] // 2) if self.is_only_try else self.tight)
+        return caps
+
+
+class Caps:
+    """Chooses caps for one model, from what this worker has seen of its answers and limits."""
+
+    def __init__(self, name: str, settings: ProviderSettings) -> None:
+        self._name, self._settings = name, settings
+        self._stated_tpm: float | None = None
+        self._limits: dict[str, int] = {}  # On "output", and on the "total" with the prompt.
+        self._lengths = lru_cache(REMEMBERED_WORKLOADS)(lambda *workload: list[int]())
+
+    def are_ours(self, request: Request) -> bool:
+        """Whether we choose this request's cap."""
+        return request.max_tokens is None and self._settings.max_output_tokens is None
+
+    def range(
+        self, request: Request, state: RetryState, input_tokens: int, unknown: int = UNINFORMED_CAP
+    ) -> CapRange:
+        """The caps for a job's next call. `unknown` is the tight one until answers are known."""
+        if not self.are_ours(request):
+            named = self._settings.cap_for(request.max_tokens)
+            return CapRange(named, named)
+        generous = self._generous(request, state, input_tokens)
+        if state.next_cap:
+            larger = min(state.next_cap, generous)
+            return CapRange(larger, larger)
+        needed = self._recently_needed(request)
+        if is_only_try := not self._can_ask_again(request):
+            if tpm := self._counted_tpm():
+                generous = min(generous, max(UNINFORMED_CAP, int(tpm / 10)))
+            tight = max(UNINFORMED_CAP, GROWTH * (needed or 0))
+        else:
+            # Asking again pays for the prompt again, so a long prompt is worth a larger cap.
+            tight = max(needed or unknown, min(input_tokens // 2, UNINFORMED_CAP))
+        return CapRange(min(tight + self._thinking(request), generous), generous, is_only_try)
+
+    def learn(self, request: Request, state: RetryState, response: Response) -> None:
+        """Note an answer's length, and the limits that its call has shown to be right."""
+        self._stated_tpm = response.limits.get("tpm", self._stated_tpm)
+        if response.billing != "billed" or not self.are_ours(request):
+            return
+        # A refusal may quote its request, so other jobs go by it only once it has led to an answer.
+        self._limits |= state.cap_limits.get(self._name, {})
+        if not response.fault or response.finish_reason == "length":
+            lengths = self._lengths(request.account, request.run, request.route)
+            lengths[:] = [*lengths[1 - RECENT_ANSWERS :], response.tokens.output]
+
+    def after_cut(
+        self, request: Request, state: RetryState, input_tokens: int, cap: int, response: Response
+    ) -> int | None:
+        """The cap to ask again with, or None unless ours cut this answer off and can be raised."""
+        if response.finish_reason != "length" or not self.are_ours(request):
+            return None
+        # An answer that stopped well short of the cap met the end of the model's context.
+        is_at_cap = not 0 < response.tokens.output < 0.9 * cap
+        generous = self._generous(request, state, input_tokens)
+        return generous if is_at_cap and generous > cap and self._can_ask_again(request) else None
+
+    def after_refusal(
+        self, request: Request, state: RetryState, input_tokens: int, cap: int, response: Response
+    ) -> RetryState | None:
+        """Lower the job's limits if the model refused our cap as too large. None if it did not."""
+        fault = response.fault
+        if not fault or response.billing != "rejected" or not self.are_ours(request):
+            return None
+        # OpenRouter answers 402 to a cap that its credit could not pay for.
+        if fault.kind not in ("bad_request", "too_large", "quota"):
+            return None
+        said = fault.message.partition(": ")[2]
+        numbers = [int(each) for each in _NUMBER.findall(said)]
+        # What is too large may be given as the sum of the prompt and the cap.
+        slack = 2 * input_tokens + SMALLEST_CAP if fault.kind == "too_large" else 0
+        if not _ABOUT_CAP.search(said) and not any(cap <= n <= cap + slack for n in numbers):
+            return None
+        known = state.cap_limits.get(self._name, {})
+        if total := _TOTAL.search(said):
+            if (size := int(total[1])) <= input_tokens:
+                return None
+            if _room_in(size, input_tokens) >= cap:  # The prompt is longer than we estimated.
+                return _with_limits(state, self._name, known | {"this_prompt": cap // 2}, cap)
+            return _with_limits(state, self._name, known | {"total": size}, cap)
+        if not (lower := [each for each in numbers if SMALLEST_CAP <= each < cap]):
+            return None
+        limit = max(lower) - ("(exclusive)" in said)
+        name = "output" if fault.kind == "bad_request" else "this_prompt"
+        return _with_limits(state, self._name, known | {name: limit}, cap)
+
+    def _generous(self, request: Request, state: RetryState, input_tokens: int) -> int:
+        """The largest cap that we would choose and that the model is not known to refuse."""
+        own = state.cap_limits.get(self._name, {})
+        caps = [max(GENEROUS_CAP, self._thinking(request) + UNINFORMED_CAP)]
+        caps += filter(None, [(self._limits | own).get("output"), own.get("this_prompt")])
+        totals = filter(None, [(self._limits | own).get("total"), self._counted_tpm()])
+        return min(caps + [_room_in(total, input_tokens) for total in totals])
+
+    def _recently_needed(self, request: Request) -> int | None:
+        """Twice the length of the workload's recent answers, leaving out the one longest."""
+        lengths = sorted(self._lengths(request.account, request.run, request.route))
+        return max(SMALLEST_CAP, 2 * lengths[-2]) if len(lengths) >= ENOUGH_ANSWERS else None
+
+    def _counted_tpm(self) -> float | None:
+        """The limit on tokens a minute, if there is one and it counts caps."""
+        counts_caps = self._settings.tpm_counts in ("sum", "larger")
+        return (self._settings.tpm or self._stated_tpm) if counts_caps else None
+
+    def _can_ask_again(self, request: Request) -> bool:
+        """A stream's text has already gone out, and a hosted tool may have had effects."""
+        return not request.stream and not hosted_uses(self._params(request), self._settings.model)
+
+    def _thinking(self, request: Request) -> int:
+        """The tokens that the request sets aside for reasoning. The cap must be larger."""
+        match self._params(request):
+            case {"thinking": {"budget_tokens": int(tokens)}} | {
+                "reasoning": {"max_tokens": int(tokens)}
+            }:
+                return max(tokens, 0)
+        return 0
+
+    def _params(self, request: Request) -> Json:
+        return self._settings.params | request.params
+
+
+def to_resend(response: Response) -> Response:
+    """Mark a call that our own cap spoiled, so that it is sent again with no attempt used up."""
+    if response.fault and response.billing == "rejected":
+        fault = Fault("bad_request", response.fault.message, resend=True)
+    else:
+        fault = Fault("incomplete", "The answer outgrew the cap that was chosen", resend=True)
+    return replace(response, fault=fault)
+
+
+def is_cut_short(request: Request, finish_reason: str | None) -> bool:
+    """Whether an answer ended at a cap that its caller did not name. It is not to be cached."""
+    return finish_reason == "length" and request.max_tokens is None
+
+
+def _room_in(total: float, input_tokens: int) -> int:
+    """The cap that fits beside a prompt, allowing for the error in its estimate."""
+    return max(SMALLEST_CAP, int(total - 1.25 * input_tokens) - 64)
+
+
+def _with_limits(
+    state: RetryState, provider: str, limits: dict[str, int], refused: int
+) -> RetryState | None:
+    if refused <= SMALLEST_CAP:
+        return None
+    return replace(state, cap_limits=state.cap_limits | {provider: limits})
