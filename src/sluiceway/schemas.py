@@ -137,9 +137,12 @@ def reasoning_in(message: Json) -> str | None:
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """A piece of an answer as it is written. A tool call's `text` is a piece of its arguments."""
+    """A piece of an answer as it is written. A tool call's `text` is a piece of its arguments.
 
-    type: Literal["text", "reasoning", "tool_call"]
+    Only the HTTP API reads `raw` events, whose `text` is the provider's own server-sent events.
+    """
+
+    type: Literal["text", "reasoning", "tool_call", "raw"]
     text: str
     index: int | None = None  # These three are a tool call's: its place in `Reply.tool_calls`.
     id: str | None = None
@@ -209,6 +212,8 @@ class Reply(FrozenModel):
     request_id: str | None = None
     batched: bool = False
     embedding: Vectors | None = Field(None, exclude_if=lambda value: value is None)
+    # The provider's own reply, if an HTTP caller's request passed through to it.
+    original: Json | None = Field(None, exclude_if=lambda value: value is None, repr=False)
 
     @property
     def vectors(self) -> list[list[float] | None]:

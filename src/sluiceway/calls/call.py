@@ -5,9 +5,19 @@ from decimal import Decimal
 from typing import Any, Literal, NamedTuple
 
 from sluiceway.errors import Kind
-from sluiceway.schemas import Billing, Json, Text
+from sluiceway.schemas import Billing, Dialect, Json, Text
 
 BucketName = Literal["rpm", "tpm", "input_tpm", "output_tpm"]  # As the settings name the limits.
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """How an HTTP caller wrote a call that passes through to a provider of the same dialect."""
+
+    dialect: Dialect
+    body_order: list[str]
+    headers: dict[str, str]
+    params: frozenset[str]  # Which of the call's `params` are the caller's, and so in its dialect.
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +29,8 @@ class Call:
     stream: bool = False
     schema_options: Json | None = None
     texts: list[Text] = field(default_factory=list)  # To embed, in place of `messages`.
+    origin: Origin | None = None  # If it is set, `messages` are in that dialect's form.
+    unsupported: str | None = None  # Why it could not be put in a form that the provider takes.
 
 
 class Unsupported(Exception):
@@ -86,3 +98,4 @@ class Response:
     cost: int | None = None  # In nano-dollars, if the provider reported it.
     limits: dict[BucketName, float] = field(default_factory=dict)  # As its headers stated them.
     body: Any = None  # JSON for the ledger.
+    original: Json | None = None  # The reply as it came, if the call passed through.

@@ -50,13 +50,16 @@ TOOL_FRAMING = 1_024
 VENDOR_TOOL_FRAMING = 8_192  # The definition of one of the vendor's own tools.
 
 DEFINITIONS = ("tools", "functions", "response_format")
+SYSTEM_PROMPTS = ("system", "instructions")  # Where Messages and Responses have theirs.
+BESIDE_CONTENT = ("tool_calls", "arguments", "input", "tools")  # Of a message, or of an item.
 NESTING = ("content", "source", "output", "tool_calls", "function")  # Members that hold parts.
 
 
 def estimate_input(messages: list[Json], params: Json, schema: Json | None) -> int:
     """Estimate the input tokens, for the rate limit. Reported usage corrects it later."""
     size, media = _contents(messages)
-    beside = [schema, *map(params.get, DEFINITIONS), *[each.get("tool_calls") for each in messages]]
+    beside = [schema, *map(params.get, (*DEFINITIONS, *SYSTEM_PROMPTS))]
+    beside += [each[key] for each in messages for key in each.keys() & BESIDE_CONTENT]
     size += sum(map(_size, filter(None, beside)))
     return (size + 3) // 4 + sum(part.likely for part in media)
 
@@ -91,7 +94,7 @@ def has_audio(call: Call) -> bool:
 
 def caches_for_long(call: Call) -> bool:
     """Whether the call asks for the longer, dearer lifetime anywhere in the prompt cache."""
-    parts = _parts([call.params, call.params.get("tools"), call.messages])
+    parts = _parts([call.params, *map(call.params.get, ("tools", "system")), call.messages])
     marks = [call.params.get("prompt_cache_options"), *(p.get("cache_control") for p in parts)]
     lifetimes = (mark.get("ttl") for mark in marks if isinstance(mark, dict))
     return any(each not in (None, "5m", "30m") for each in lifetimes)
@@ -105,10 +108,13 @@ def _most_prompt(call: Call, low_detail_tokens: int) -> tuple[int, int]:
     size, media = _contents(call.messages)
     for message in call.messages:
         size += MESSAGE_FRAMING
-        size += sum(_size(message[key]) for key in message if key not in ("role", "content"))
+        size += sum(
+            _size(message[key]) for key in message if key not in ("role", "content", "output")
+        )
     # Any parameter may be one that its vendor writes into the prompt.
     size += _size(call.params) + _size(call.schema) + CALL_FRAMING
-    if call.schema is not None or any(name in call.params for name in DEFINITIONS):
+    has_tools = any("tools" in item for item in call.messages)  # Responses can list them there.
+    if call.schema is not None or has_tools or any(name in call.params for name in DEFINITIONS):
         size += TOOL_FRAMING + VENDOR_TOOL_FRAMING * len(tools.offered(call.params))
     size += sum(part.most or low_detail_tokens for part in media)
     return size, sum(part.most for part in media if part.is_audio)
@@ -134,7 +140,7 @@ def _contents(messages: Iterable[Json]) -> tuple[int, list[MediaTokens]]:
     """The bytes of the text, and the media beside it."""
     size, media = 0, []
     for message in messages:
-        size += _text_size(message.get("content"))
+        size += _text_size(message.get("content")) + _text_size(message.get("output"))
         media += _media_of(message)
     return size, media
 
@@ -159,7 +165,8 @@ def _media_of(message: Json) -> list[MediaTokens]:
     if len(message) == 2 and isinstance(message.get("content"), str):  # The usual case.
         return []
     extra = message.get("extra_content")
-    parts = _parts([message.get("content"), *(extra.values() if isinstance(extra, dict) else ())])
+    vendors = extra.values() if isinstance(extra, dict) else ()
+    parts = _parts([message.get("content"), message.get("output"), *vendors])
     media = [found for part in parts if (found := _as_media(part))]
     return [*media, AUDIO] if message.get("audio") else media  # An earlier spoken answer.
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -23,9 +23,9 @@ class Cursor:
     """Yields a job's events from Redis while it runs, and the rest from its reply."""
 
     def __init__(
-        self, services: Services, watch: Watch, timeout: float | None, text_only: bool
+        self, services: Services, watch: Watch, timeout: float | None, types: Collection[str]
     ) -> None:
-        self._services, self._watch, self._text_only = services, watch, text_only
+        self._services, self._watch, self._types = services, watch, types
         self._give_up_at = None if timeout is None else time.monotonic() + timeout
         self._reader = streams.StreamReader(watch.job_id)
         self._seen: defaultdict[tuple[str, int | None], list[str]] = defaultdict(list)
@@ -34,7 +34,7 @@ class Cursor:
     def advance(self) -> list[Event]:
         """The events that have come since the last time."""
         if self._watch.is_over:
-            return self._noted(self._rest_of_reply())
+            return self._end_with(self._result())
         try:
             return self._from_redis(*self._services.redis.run(self._reader.command()))
         except RedisError:
@@ -43,7 +43,7 @@ class Cursor:
     async def advance_on_loop(self) -> list[Event]:
         """The same, sharing a round trip with the loop's other readers."""
         if self._watch.is_over:
-            return self._noted(self._rest_of_reply())
+            return await self.end_on_loop(self._result())
         try:
             return self._from_redis(await self._services.redis.call(self._reader.command()))
         except RedisError:
@@ -58,9 +58,11 @@ class Cursor:
         return max(left, 0)
 
     def _noted(self, events: list[Event]) -> list[Event]:
-        events = [event for event in events if event.type == "text" or not self._text_only]
+        events = [event for event in events if event.type in self._types]
         for event in events:
-            self._seen[event.type, event.index].append(event.text)
+            # Raw events are large, and no reply is compared with them. Only the last has a name.
+            noted = (event.name or "") if event.type == "raw" else event.text
+            self._seen[event.type, event.index].append(noted)
         return events
 
     def _from_redis(self, read: tuple[int, bytes, bytes]) -> list[Event]:
@@ -70,14 +72,39 @@ class Cursor:
             raise self._restarted()
         return self._noted(events)
 
-    def _rest_of_reply(self) -> list[Event]:
+    def _result(self) -> Reply:
         if isinstance(result := result_of(self._watch), JobFailed):
             raise result
-        return self.end_with(result)
+        return result
 
-    def end_with(self, reply: Reply) -> list[Event]:
-        """Take this as the job's reply, and return the events of it that have yet to be seen."""
-        if self._seen and (reply.source, reply.attempts) != ("provider", self._reader.attempt):
+    async def end_on_loop(self, reply: Reply) -> list[Event]:
+        """Take this as the job's reply, and return the events of it that have yet to be seen.
+
+        The rest of a provider's own events can come only from Redis. If none has been seen and
+        Redis lacks them, there are no events: the reader makes its own from `reply.original`.
+        """
+        if "raw" not in self._types or reply.original is None:
+            return self._end_with(reply)
+        has_seen, events = bool(self._seen), []
+        if reply.source == "provider" and not self._has_last_raw():
+            with suppress(RedisError):
+                events = self._from_redis(await self._services.redis.call(self._reader.command()))
+        if not (self._has_last_raw() and self._has_followed(reply)):
+            if has_seen:
+                raise self._restarted()
+            events = []
+        self.reply = reply
+        return events
+
+    def _has_last_raw(self) -> bool:
+        return self._seen.get(("raw", None), [""])[-1] == streams.LAST_RAW
+
+    def _has_followed(self, reply: Reply) -> bool:
+        """Whether the events so far are from the call that made this reply."""
+        return (reply.source, reply.attempts) == ("provider", self._reader.attempt)
+
+    def _end_with(self, reply: Reply) -> list[Event]:
+        if self._seen and not self._has_followed(reply):
             raise self._restarted()
         rest = []
         for whole in _events_of(reply):
@@ -89,7 +116,7 @@ class Cursor:
             elif whole.text != seen or (whole.type == "tool_call" and not pieces):
                 rest.append(replace(whole, text=whole.text[len(seen) :]))
         self.reply = reply
-        return rest
+        return self._noted(rest)
 
     def _restarted(self) -> StreamRestarted:
         return StreamRestarted(
@@ -114,13 +141,15 @@ def following(
     timeout: float | None,
     wake: Callable[[], object],
     text_only: bool,
+    raw: bool = False,
 ) -> Iterator[Cursor]:
     """`wake` is called, from another thread, whenever there may be more to read."""
+    types = ["text"] if text_only else ["text", "reasoning", "tool_call"]
     with (
         services.watcher.watching([job_id], lambda watch: wake()) as (watch,),
         services.listener.listening(streams.channel(job_id), lambda message: wake()),
     ):
-        yield Cursor(services, watch, timeout, text_only)
+        yield Cursor(services, watch, timeout, [*types, "raw"] if raw else types)
 
 
 async def follow_on_loop(
@@ -129,11 +158,12 @@ async def follow_on_loop(
     timeout: float | None = None,
     text_only: bool = False,
     on_failure: Callable[[JobFailed], Awaitable[Reply]] | None = None,
+    raw: bool = False,
 ) -> AsyncGenerator[Event | Reply, None]:
     """Yield a job's events, and last its reply. `on_failure` may find a reply for a failed job."""
     woken = asyncio.Event()
     wake = partial(call_on, asyncio.get_running_loop(), woken.set)
-    with following(services, job_id, timeout, wake, text_only) as cursor:
+    with following(services, job_id, timeout, wake, text_only, raw) as cursor:
         while cursor.reply is None:
             left = cursor.time_left()
             with suppress(TimeoutError):
@@ -145,7 +175,7 @@ async def follow_on_loop(
             except JobFailed as failure:
                 if on_failure is None:
                     raise
-                events = cursor.end_with(await on_failure(failure))
+                events = await cursor.end_on_loop(await on_failure(failure))
             for event in events:
                 yield event
     yield cursor.reply

@@ -92,6 +92,7 @@ class ProviderSettings(Section):
     reasoning_allowance: int = Field(0, ge=0)
     params: Json = Field(default_factory=dict)
     headers: dict[str, SecretStr] = Field(default_factory=dict)
+    hosted_tools: list[str] = Field(default_factory=list)  # Those that HTTP callers may use.
     timeout: Positive = 600
     max_attempts: Count = 3
     max_outage: float = Field(600, ge=0)

@@ -28,9 +28,12 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.code, self.message = status, code, message
         self.param, self.retry_after = param, retry_after
+        self.original: Json | None = None  # The provider's own body, in the caller's dialect.
         self.beside: Json = {}  # Other members of the reply's body.
 
     def body(self) -> Json:
+        if self.original is not None:
+            return self.original
         error = {"message": self.message, "type": self._type(), "param": self.param}
         return {"error": error | {"code": self.code}} | self.beside
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
-from sluiceway.calls.call import Call, Fault, Response, Tokens
+from sluiceway.calls.call import Call, Fault, Origin, Response, Tokens
 from sluiceway.config.sections import ProviderSettings
 from sluiceway.config.vendors import VENDORS
 from sluiceway.providers import usage
@@ -19,6 +19,7 @@ from sluiceway.providers.lenient import as_object, as_text, parse
 from sluiceway.providers.openai.chat import Chat
 from sluiceway.providers.openai.embeddings import Embeddings
 from sluiceway.providers.openai.responses import Responses
+from sluiceway.providers.passing import PassedBody, passed_body
 from sluiceway.providers.redaction import Redactor, api_key, configured_headers, storable
 from sluiceway.providers.wire import ParsedReply, WireFormat
 from sluiceway.requests import structured
@@ -30,6 +31,7 @@ MAX_PAGE = 2_000  # How much of a reply that is not JSON goes into the ledger.
 REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id")
 # A proxy lost its connection to the model, which may have done the work all the same.
 GATEWAY_STATUSES = (502, 504, 520, 524)
+EMPTY = Fault("invalid_response", "The reply holds no text and no tool call")
 
 
 class Adapter:
@@ -46,6 +48,8 @@ class Adapter:
 
     def prepare(self, call: Call) -> Json:
         """Build the request's body. Raises `Unsupported` for what the provider cannot take."""
+        if passing := self._passing(call):
+            return passed_body(call, *passing)
         wire = self._responses if self._needs_responses(call) else self._wire
         if call.schema is None:
             return wire.request(call)
@@ -96,7 +100,13 @@ class Adapter:
         if structured.is_wrapper(schema := wire.schema_of(request)):
             parsed.text = structured.unwrapped(parsed.text)
         unusable = _unusable(parsed, has_schema=schema is not None)
-        return self._response("uncertain", unusable, parsed, request, body, headers)
+        response = self._response("uncertain", unusable, parsed, request, body, headers)
+        if not isinstance(request, PassedBody):
+            return response
+        # A dialect has replies with neither text nor calls, and its clients know them.
+        if unusable is EMPTY and parsed.finish_reason:
+            response = replace(response, fault=None)
+        return replace(response, original=storable(body))
 
     def failed(
         self,
@@ -108,6 +118,15 @@ class Adapter:
         """A call that gave no answer. It is billed after all if `body` reports usage."""
         parsed = ParsedReply(tokens=usage.read_usage(as_object(body).get("usage")))
         return self._response(billing, fault, parsed, {}, body, headers or {})
+
+    def _passing(self, call: Call) -> tuple[Origin, WireFormat] | None:
+        """How the caller wrote a call that passes through, and the wire format of its dialect."""
+        if (origin := call.origin) is None:
+            return None
+        if origin.dialect != "chat":
+            return origin, self._responses if origin.dialect == "responses" else self._wire
+        is_as_written = not call.schema or call.schema_options is not None
+        return (origin, self._wire) if is_as_written and not self._needs_responses(call) else None
 
     def _needs_responses(self, call: Call) -> bool:
         if not self._may_switch or not call.params.get("tools"):
@@ -200,5 +219,5 @@ def _unusable(parsed: ParsedReply, has_schema: bool) -> Fault | None:
     if parsed.finish_reason == "length" and (has_schema or parsed.tool_calls or not has_text):
         return structured.CUT_OFF
     if not (has_text or parsed.tool_calls or parsed.fault):
-        return Fault("invalid_response", "The reply holds no text and no tool call")
+        return EMPTY
     return parsed.fault

@@ -14,6 +14,8 @@ from sluiceway.schemas import Event
 _APPEND = Script(__package__, "append")
 _READ = Script(__package__, "read_stream")
 _LABEL_BYTES = 8  # Each key begins with the number of the attempt that writes it.
+LAST_RAW = "last"  # The name of the raw event that ends an answer.
+LAST_EVENTS_S = 60  # How long raw events are kept once their job has ended.
 
 
 def channel(job_id: str) -> str:

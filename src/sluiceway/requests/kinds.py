@@ -6,6 +6,7 @@ from sluiceway.calls.call import Call, Response
 from sluiceway.calls.recovery import RetryState
 from sluiceway.calls.tokens import estimate_input
 from sluiceway.config.sections import ProviderSettings
+from sluiceway.dialects.calls import for_provider
 from sluiceway.requests.embeddings import Embeddings
 from sluiceway.schemas import Json, KindName, Request
 
@@ -56,7 +57,8 @@ class Chat:
         if request.temperature is not None:
             params["temperature"] = request.temperature
         cap, schema = provider.cap_for(request.max_tokens), request.json_schema
-        return Call(messages, cap, params, schema, request.stream, request.schema_options)
+        call = Call(messages, cap, params, schema, request.stream, request.schema_options)
+        return for_provider(call, request, provider)
 
     def advance(self, request: Request, state: RetryState, response: Response) -> None:
         return None
@@ -73,6 +75,7 @@ class Chat:
             "annotations": response.annotations,
             "finish_reason": response.finish_reason,
             "model": response.model or provider.model,
+            "original": response.original,
         }
 
 

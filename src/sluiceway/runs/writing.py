@@ -127,7 +127,7 @@ class Output:
 
 def _json_lines(layout: Layout, results: Results) -> Iterator[Json]:
     """Every line has the same members, so that the file loads as a table."""
-    reply = [name for name in Reply.model_fields if name != "embedding"]
+    reply = [name for name in Reply.model_fields if name not in ("embedding", "original")]
     reply += ["vectors", "refused"] * layout.has_vectors
     own = ["key", *["sample"] * layout.has_samples, "state", *reply, "error"]
     if layout.embeds:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, get_args
 
 from pydantic_core import to_json
@@ -52,7 +52,7 @@ class Scripted:
         self._answers, self._requests = answers, requests
 
     def prepare(self, call: Call) -> Json:
-        return asdict(call)
+        return {each.name: getattr(call, each.name) for each in fields(Asked)}
 
     async def send(self, body: Json, on_event: OnEvent) -> Response:
         self._requests.append(asked := Asked(**body))

@@ -195,6 +195,8 @@ def prepare(
     """
     job = execution.job
     call = model.call(job.request, execution.messages(), job.retry_state, cap)
+    if call.unsupported:
+        raise Unsupported(call.unsupported)
     body = model.provider.prepare(call)
     model.prices.check(call)
     return body, Hold(

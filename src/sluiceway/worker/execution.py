@@ -36,7 +36,7 @@ class Execution:
         """The request's messages, with the history before them and any repair messages after."""
         own = self.job.request.messages
         first_turn = next(
-            (i for i, each in enumerate(own) if each["role"] not in ("system", "developer")), 0
+            (i for i, each in enumerate(own) if each.get("role") not in ("system", "developer")), 0
         )
         return [
             *own[:first_turn],

@@ -17,7 +17,7 @@ from sluiceway.queue.gate import ISOLATION
 from sluiceway.queue.job import SMALL_BYTES, ClaimedJob
 from sluiceway.queue.outcomes import Done, Failed, Outcome, Requeue, Wait
 from sluiceway.queue.transitions import Notify
-from sluiceway.redis.streams import stream_keys
+from sluiceway.redis.streams import LAST_EVENTS_S, stream_keys
 from sluiceway.requests.bounds import MAX_REQUEST_BYTES
 from sluiceway.requests.identity import cache_key, may_share
 from sluiceway.worker import fallback
@@ -57,7 +57,11 @@ class Executor:
             feature.ended(execution, outcome if is_stored else None)
         if is_stored and isinstance(outcome, Done | Failed):
             self._observer.job_ended(job, outcome)
-            if job.request.stream:
+            if job.request.stream and job.request.dialect:
+                # The reply cannot stand in for raw events, so the server gets time to read them.
+                for key in stream_keys(job.id):
+                    self._services.redis.send(("EXPIRE", key, LAST_EVENTS_S))
+            elif job.request.stream:
                 self._services.redis.send(("DEL", *stream_keys(job.id)))
         return outcome if is_stored else None
 

@@ -17,6 +17,7 @@ from sluiceway.providers.http import streams, transport
 from sluiceway.providers.lenient import as_objects, as_text
 from sluiceway.providers.openai.batches import OpenAIBatches
 from sluiceway.providers.openai.embeddings import MAX_VECTOR_BYTES, Embeddings
+from sluiceway.providers.passing import PassedBody
 from sluiceway.schemas import Json
 
 PROBE_TIMEOUT = 15
@@ -39,7 +40,11 @@ class HttpProvider:
     async def send(self, body: Json, on_event: OnEvent) -> Response:
         """Send one request, once. A failure is returned as the response's `fault`."""
         on_event = on_event if body.get("stream") else lambda _: None
-        relay = streams.Relay(on_event, holds_text=self._adapter.is_wrapped(body))
+        relay = (
+            streams.RawRelay(on_event)
+            if isinstance(body, PassedBody)
+            else streams.Relay(on_event, holds_text=self._adapter.is_wrapped(body))
+        )
         try:
             response = await self._exchange(body, relay)
         except transport.ReplyTooLarge:
@@ -48,9 +53,8 @@ class HttpProvider:
             unsent = isinstance(error, transport.CONNECT_ERRORS)
             fault = Fault("network", transport.describe(error))
             return self._adapter.failed("unsent" if unsent else "uncertain", fault)
-        if not response.fault:
-            relay.complete(response.text)
-        elif relay.has_output and response.billing == "rejected":
+        relay.complete(response)
+        if response.fault and relay.has_output and response.billing == "rejected":
             return replace(response, billing="uncertain")  # The work so far may be billed.
         return response
 

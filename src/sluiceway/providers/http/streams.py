@@ -8,17 +8,21 @@ from contextlib import suppress
 import aiohttp
 import httpx2
 
+from sluiceway.calls.call import Response
 from sluiceway.providers.base import OnEvent
 from sluiceway.providers.http import transport
 from sluiceway.providers.lenient import as_object, parse
 from sluiceway.providers.redaction import well_formed
 from sluiceway.providers.wire import StreamParser
+from sluiceway.redis.streams import LAST_RAW
 from sluiceway.schemas import Event
 
 DONE = "[DONE]"
 LINGER_S = 10  # How long a stream may stay open once its answer has ended.
 PIECE_BYTES = 32  # About what it takes to keep one piece, besides its text.
 MEASURE_EVERY = 2**20  # The fewest bytes of events between two measurements of an answer.
+MAX_RAW = 64 * 2**20  # Of the provider's own events, which Redis keeps for their readers.
+CONTENT_EVENTS = ("delta", "_stop", ".done")  # How the names of events with content end.
 
 
 class Relay:
@@ -44,10 +48,44 @@ class Relay:
             self._on_event(event := Event(event.type, well_formed(text)))
             self._text += [event.text] if event.type == "text" else []
 
-    def complete(self, whole: str) -> None:
+    def add_raw(self, message: httpx2.ServerSentEvent, is_closing: bool) -> None:
+        """Take the provider's event that the latest pieces came from."""
+
+    def complete(self, response: Response) -> None:
         """Pass on whatever the final text has beyond the pieces."""
-        if whole.startswith(sent := "".join(self._text)) and whole != sent:
+        whole, sent = response.text, "".join(self._text)
+        if not response.fault and whole.startswith(sent) and whole != sent:
             self._on_event(Event("text", whole[len(sent) :]))
+
+
+class RawRelay(Relay):
+    """Passes the provider's own events on, in place of their pieces.
+
+    Those before the first content are held back, so that until then another call can take over
+    unnoticed. The closing ones go as one event, and only if the provider has reported no error.
+    """
+
+    def __init__(self, on_event: OnEvent) -> None:
+        super().__init__(lambda piece: None)
+        self._on_raw = on_event
+        self._held: list[str] = []
+        self._raw_size = 0
+        self._has_content = False
+
+    def add_raw(self, message: httpx2.ServerSentEvent, is_closing: bool) -> None:
+        self._raw_size += len(message.data)
+        if self._raw_size > MAX_RAW:
+            return  # With no closing event, readers learn that the stream is not whole.
+        name = "" if message.event == "message" else f"event: {message.event}\n"
+        self._held.append(name + "data: " + message.data.replace("\n", " ") + "\n\n")
+        self._has_content |= self.has_output or message.event.endswith(CONTENT_EVENTS)
+        if self._has_content and not is_closing:
+            self._on_raw(Event("raw", "".join(self._held)))
+            self._held.clear()
+
+    def complete(self, response: Response) -> None:
+        if response.original is not None and self._held and self._raw_size <= MAX_RAW:
+            self._on_raw(Event("raw", "".join(self._held), name=LAST_RAW))
 
 
 def is_stream(content_type: str, asked_for_one: bool) -> bool:
@@ -75,6 +113,7 @@ async def follow(reply: aiohttp.ClientResponse, parser: StreamParser, relay: Rel
                         break
                     for piece in parser.add(as_object(event)):
                         relay.add(piece)
+                    relay.add_raw(message, is_closing=parser.finished)
                     if (room := room - len(data)) < 0 or relay.size > transport.MAX_REPLY:
                         room = _room_left(parser, relay)
                     if (parser.finished or data == DONE) and timeout.when() is None:

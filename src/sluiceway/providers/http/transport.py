@@ -18,6 +18,7 @@ import aiohttp
 import httpx2
 from pydantic_core import to_json
 
+from sluiceway.providers.passing import PassedBody, with_betas
 from sluiceway.schemas import Json
 
 HEADERS = {
@@ -66,11 +67,12 @@ class Transport:
         self, path: str, body: Json | None = None
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         """POST the body, or GET if there is none. The reply's body is left unread."""
+        headers = self._stream_headers if body and body.get("stream") else self._headers
         return self._session.request(
             "GET" if body is None else "POST",
             f"{self._base}{path}{self._query}",
             data=None if body is None else _encode(body),
-            headers=self._stream_headers if body and body.get("stream") else self._headers,
+            headers=with_betas(headers, body.headers) if isinstance(body, PassedBody) else headers,
             proxy=self._proxy,
             allow_redirects=False,
         )
