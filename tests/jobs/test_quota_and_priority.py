@@ -119,7 +119,7 @@ def test_jobs_past_their_deadline_fail_and_use_no_quota(stack):
 
 def test_a_queues_deadline_stops_a_call_under_way(stack):
     stack.sim.configure(default="timeout")
-    client = stack.start(queues={"high": {"deadline": 1.5}})
+    client = stack.start(queues={"high": {"deadline": 1.5}}, worker={"cancel_grace": 0})
     job = client.submit("Hello", priority="high", fallback="later")
 
     reply = job.result(20)

@@ -2,12 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from enum import Enum, auto
 from functools import cache, partial
 from statistics import median_high
+from typing import Any, NamedTuple, Self
 
 from sqlalchemy import (
     ColumnElement,
@@ -21,7 +22,7 @@ from sqlalchemy import (
     update,
 )
 
-from sluiceway.calls.call import Response
+from sluiceway.calls.call import Call, Response
 from sluiceway.config.sections import BudgetSettings
 from sluiceway.models import attempts, jobs
 from sluiceway.money import counters, texts
@@ -32,6 +33,13 @@ from sluiceway.schemas import Json, Request
 from sluiceway.sql.database import Database
 from sluiceway.sql.rows import given_rows, insert, json_text, rows
 from sluiceway.units import day_of
+
+
+class Quote(NamedTuple):
+    """A call, and the function that gives the most it can cost."""
+
+    call: Call
+    price: Callable[[Call], int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +57,20 @@ class Hold:
     batch: str | None = None
     is_released: bool = False  # The dispatcher counts it as yet to take its quota.
     is_optional: bool = False  # It is for a generous cap, and granted only from room to spare.
+    quote: Quote | None = None  # What gave the amount.
+
+    def with_call(self, **changes: Any) -> Self:
+        """Price the hold again, now that more is known about these fields of its call."""
+        if not self.quote:
+            return self
+        quote = self.quote._replace(call=replace(self.quote.call, **changes))
+        return replace(self, quote=quote, amount=quote.price(quote.call))
+
+    def unreached(self, most_output: int | None) -> int:
+        """The part of the amount that a call with no more output than this cannot have cost."""
+        if most_output is None:
+            return 0
+        return max(0, self.amount - self.with_call(max_tokens=most_output).amount)
 
 
 class Reservation(Enum):
@@ -66,6 +88,7 @@ class AttemptRecord:
     latency_ms: int | None = None
     batch: str | None = None
     discount: int = 0
+    unreached: int = 0  # The part of its hold that an uncertain call is known not to have cost.
 
 
 _OPENED = (
@@ -84,7 +107,7 @@ _CLOSED = (
     *("cache_write_tokens", "output_tokens", "reasoning_tokens", "request_id", "discount"),
 )
 _TEXTS = ("response", "error_message")
-_closing = given_rows(*attempts.c["job_id", "number", "batch", "model", *_CLOSED, *_TEXTS])
+_closing = given_rows(*attempts.c["job_id", "number", "batch", "model", "hold", *_CLOSED, *_TEXTS])
 _is_kept = attempts.c.request.is_not(None)  # The job may have been erased during the call.
 _CLOSE = (
     update(attempts)
@@ -98,7 +121,8 @@ _CLOSE = (
     .values({name: _closing.c[name] for name in _CLOSED})
     .values({name: case((_is_kept, _closing.c[name])) for name in _TEXTS})
     .values(model=func.coalesce(_closing.c.model, attempts.c.model))
-    .returning(*attempts.c[*Payer._fields, "day", "billing", "hold", "cost"])
+    .values(hold=attempts.c.hold + _closing.c.hold)
+    .returning(*attempts.c["job_id", "number", *Payer._fields, "day", "billing", "hold", "cost"])
 )
 
 
@@ -160,10 +184,11 @@ def close(
         return []
     moves: defaultdict[BudgetKey, counters.Delta] = defaultdict(counters.Delta)
     closed = rows(_closed(each, (replies or {}).get(each.job_id)) for each in records)
+    unreached = {(each.job_id, each.number): each.unreached for each in records}
     for attempt in connection.execute(_CLOSE, closed).all():
         if attempt.hold or attempt.cost:
             for key in Payer.of(attempt).budgets(attempt.day):
-                moves[key].held -= attempt.hold
+                moves[key].held -= attempt.hold + unreached[attempt.job_id, attempt.number]
                 moves[key].spent += attempt.cost
                 moves[key].uncertain += attempt.hold if attempt.billing == "uncertain" else 0
     return counters.spend(connection, moves, warn_at)
@@ -217,6 +242,7 @@ def _closed(record: AttemptRecord, reply: str | None) -> Json:
         "model": response.model,
         "request_id": response.request_id,
         "billing": response.billing,
+        "hold": -record.unreached,  # It is added to the stored one.
         "cost": record.cost,
         "batch": record.batch,
         "discount": record.discount,

@@ -31,6 +31,9 @@ class Settlement:
     record: ledger.AttemptRecord | None
     outcome: Outcome | None  # None: the job goes on, with another call.
     notify: Notify = Notify.BY_THIS_TASK
+    # A job whose call outlasts its deadline is settled twice: its outcome first, then the call.
+    call_runs_on: bool = False
+    is_late: bool = False
 
     @property
     def size(self) -> int:
@@ -78,16 +81,20 @@ def settle_in(
     kept = compress((each.outcome for each in settlements), settled.stored)
     edits.store_vectors(connection, (each.reply for each in kept if isinstance(each, Done)))
 
-    refused = []
+    refused: list[Json] = []
+    late: list[Json] = []
     for each, row, stored in zip(settlements, changes, settled.stored, strict=True):
+        if each.call_runs_on:
+            continue
         if not stored:
-            refused.append(row)
+            (late if each.is_late else refused).append(row)
         elif row.get("published_at"):
             settled.messages.append(Message(each.job.id, each.job.priority, now))
         elif row.get("position"):
             job = each.job
             settled.waiting.add(Partition.parse(row["backlog"], job.priority, job.request.account))
     records = [each.record for each in settlements if each.record]
+    transitions.close_late_calls(connection, late)
     for cancelled in transitions.let_go(connection, refused, now):
         settled.messages.append(Message(cancelled.id, cancelled.priority, now))
         # Close any hold whose commit succeeded although the worker saw it fail.
@@ -113,7 +120,8 @@ def _change(settlement: Settlement, now: float, lease_s: float) -> Json:
     job = settlement.job
     match settlement.outcome:
         case Done() | Failed() as outcome:
-            return transitions.finish(job, outcome, settlement.notify, now, lease_s)
+            row = transitions.finish(job, outcome, settlement.notify, now, lease_s)
+            return row | {"lease_until": now + lease_s} if settlement.call_runs_on else row
         case Wait() as wait:
             return transitions.wait(job, wait)
         case Retry(delay):

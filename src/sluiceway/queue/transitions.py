@@ -40,6 +40,7 @@ from sqlalchemy import (
     bindparam,
     case,
     cast,
+    exists,
     func,
     or_,
     select,
@@ -413,6 +414,22 @@ def let_go(connection: Connection, refused: Sequence[Json], now: float) -> Seque
     return connection.execute(_LET_GO, rows(refused, now=now)).all() if refused else ()
 
 
+def _lease_if(is_kept: ColumnElement[bool]) -> Json:
+    return {name: case((is_kept, jobs.c[name])) for name in ("lease", "lease_until")}
+
+
+_CLOSE_LATE = _under_lease.values(cost=_given.c.cost, **_lease_if(jobs.c.canvas.is_not(None)))
+
+
+def close_late_calls(connection: Connection, changes: Sequence[Json]) -> None:
+    """Store the costs of jobs that ended before their calls did, and end their leases.
+
+    A job whose callbacks are still unsent keeps its lease until `acknowledge`.
+    """
+    if changes:
+        connection.execute(_CLOSE_LATE, rows(changes))
+
+
 def rescue(connection: Connection, namespace: str, now: float) -> Sequence[AnyRow]:
     """Queue the jobs whose lease has run out, and return them to be published.
 
@@ -523,9 +540,12 @@ def republish(
     ]
 
 
-_ACKNOWLEDGE = update(jobs).where(_is_held).values(lease=None, lease_until=None, canvas=None)
+_has_open_call = exists().where(
+    attempts.c.job_id == jobs.c.id, attempts.c.billing == "held", attempts.c.batch.is_(None)
+)
+_ACKNOWLEDGE = update(jobs).where(_is_held).values(canvas=None, **_lease_if(_has_open_call))
 
 
 def acknowledge(db: Database, leases: Sequence[Lease]) -> None:
-    """End the leases of finished jobs whose callbacks have been sent."""
+    """End the leases of finished jobs whose callbacks have been sent, unless a call runs on."""
     db.execute(_ACKNOWLEDGE.returning(jobs.c.id), _lease_rows(leases))

@@ -14,7 +14,7 @@ from sluiceway.calls.caps import to_resend
 from sluiceway.limits.limiter import BreakerUpdate, Permit
 from sluiceway.money import counters
 from sluiceway.money.budgets import BudgetState, Payer
-from sluiceway.money.ledger import AttemptRecord, Hold
+from sluiceway.money.ledger import AttemptRecord, Hold, Quote
 from sluiceway.money.settling import Settlement
 from sluiceway.queue.job import ClaimedJob
 from sluiceway.queue.outcomes import Requeue, Wait
@@ -87,9 +87,10 @@ class Attempts:
         # Update `unsettled` after each step, so that the call is settled even if the next raises.
         execution.unsettled = AttemptRecord(job.id, hold.number, WORKER_FAILED)
         started = time.monotonic()
-        response = await send(self._services, execution, model, permit, body)
+        response, most_output = await send(self._services, execution, model, permit, body)
         latency_ms = round(1000 * (time.monotonic() - started))
-        execution.unsettled = record = charge(job, model, response, latency_ms)
+        record = charge(job, model, response, latency_ms)
+        execution.unsettled = record = replace(record, unreached=hold.unreached(most_output))
         overrun = model.prices.overrun(model.call(job.request, [], cap=cap), response)
         record = resend_if_cap_refused(job, model, cap, record)
         # The permit goes back first, since checking the answer may take long.
@@ -98,7 +99,7 @@ class Attempts:
         record, data = await validate_on_loop(execution, record)
         execution.unsettled = record
 
-        self._observer.attempt_ended(job, model.name, record, hold.amount)
+        self._observer.attempt_ended(job, model.name, record, hold.amount - record.unreached)
         if breaker.opened and record.response.fault:
             self._observer.breaker_opened(model.name, record.response.fault)
         return Attempted(model, record, data, breaker)
@@ -199,6 +200,7 @@ def prepare(
         raise Unsupported(call.unsupported)
     body = model.provider.prepare(call)
     model.prices.check(call)
+    quote = Quote(call, partial(model.prices.hold, overrun=overrun, tier=tier))
     return body, Hold(
         job.id,
         job.lease,
@@ -208,7 +210,8 @@ def prepare(
         model.settings.model,
         body=to_json(body),
         is_released=job.is_released,
-        amount=model.prices.hold(call, overrun, tier),
+        amount=quote.price(call),
+        quote=quote,
     )
 
 

@@ -135,6 +135,7 @@ class Engine:
     def stop(self) -> None:
         """Close everything. Call this once no slot is in use."""
         self._maintenance.stop()
+        self._on_loop(self._executor.finish_following())
         for feature in self._features:
             feature.stop()
         self._presence.stop()

@@ -31,6 +31,9 @@ class Execution:
     unsettled: AttemptRecord | None = None  # The latest attempt. It is stored with the outcome.
     interruption: Fault | None = None
     reserved_bytes: int = 0
+    # A paid call is followed past the job's deadline, since only its end tells its true cost.
+    outlasted: asyncio.Future[None] | None = None  # Done once the deadline has passed in a call.
+    late_call: asyncio.Task[object] | None = None  # The work that then goes on without the job.
 
     def messages(self) -> list[Json]:
         """The request's messages, with the history before them and any repair messages after."""
@@ -71,10 +74,17 @@ class Execution:
 
         A paid call first gets `grace` seconds to end, since only then is its true cost known.
         """
-        self.interruption = fault
+        self.interruption = self.interruption or fault
         if self.timer and not self.timer.expired():
             cut_off_at = asyncio.get_running_loop().time() + (grace if self.is_paid else 0)
             self.timer.reschedule(min(cut_off_at, self.timer.when() or cut_off_at))
+
+    def pass_deadline(self, provider: str) -> None:
+        """Let the job end now, while its call to this provider runs on."""
+        if self.outlasted and not self.interruption:
+            self.interruption = DEADLINE_PASSED
+            self.record_fault(DEADLINE_PASSED, provider)
+            self.outlasted.set_result(None)
 
 
 class Executions:

@@ -3,7 +3,10 @@
 import asyncio
 import logging
 import traceback
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from redis import RedisError
 
@@ -24,8 +27,11 @@ from sluiceway.worker import fallback
 from sluiceway.worker.execution import Execution, Executions
 from sluiceway.worker.feature import Feature, Parts
 from sluiceway.worker.router import Router, Unanswered
+from sluiceway.worker.routes import Route
 
 log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 UNREADABLE = Fault("bad_request", "its stored request is not valid for this release")
 
@@ -38,20 +44,22 @@ class Executor:
         self._executions, self._writer, self._observer = executions, parts.writer, parts.observer
         self._features = features
         self._router = Router(parts, features)
+        self._following: set[asyncio.Task[None]] = set()
 
     async def run(self, job: ClaimedJob, notify: Notify = Notify.BY_THIS_TASK) -> Outcome | None:
         """Execute the job and store the outcome. None if it was cancelled or lost its lease."""
-        with self._executions.begin(job) as execution:
-            try:
-                outcome = await self._execute(execution)
-            except RedisError:  # With no Redis there is no rate limit, so no call may start.
-                outcome = Wait("turn", first_backlog(job.request, self._services.settings))
-            except Unavailable:  # Only at shutdown: until then, the writer waits for SQL.
-                raise
-            except Exception as error:  # noqa: BLE001 - A retry would only meet the bug again.
-                outcome = execution.failure(log_bug(job, error))
+        with ExitStack() as running:
+            execution = running.enter_context(self._executions.begin(job))
+            outcome = await self._guarded(execution, self._execute(execution))
             settlement = Settlement(job, execution.unsettled, outcome, notify)
+            if execution.late_call:
+                settlement = replace(settlement, record=None, call_runs_on=True)
             is_stored = await self._writer.settle(settlement)
+            if execution.late_call:
+                last = replace(settlement, call_runs_on=False, is_late=is_stored)
+                following = self._follow(execution, execution.late_call, last, running.pop_all())
+                self._following.add(task := asyncio.create_task(following))
+                task.add_done_callback(self._following.discard)
 
         for feature in self._features:
             feature.ended(execution, outcome if is_stored else None)
@@ -64,6 +72,32 @@ class Executor:
             elif job.request.stream:
                 self._services.redis.send(("DEL", *stream_keys(job.id)))
         return outcome if is_stored else None
+
+    async def finish_following(self) -> None:
+        """Wait until every call that outlasted its job's deadline has been recorded."""
+        await asyncio.gather(*self._following)
+
+    async def _follow(
+        self, execution: Execution, call: Awaitable[object], last: Settlement, running: ExitStack
+    ) -> None:
+        """Record a call that outlasted its job's deadline.
+
+        The job keeps its lease until then, so that the call is settled even if this worker dies.
+        """
+        with running, suppress(Unavailable):
+            await self._guarded(execution, call)
+            await self._writer.settle(replace(last, record=execution.unsettled))
+
+    async def _guarded(self, execution: Execution, work: Awaitable[Result]) -> Result | Outcome:
+        """Do this work for the job, and turn an exception into the job's outcome."""
+        try:
+            return await work
+        except RedisError:  # With no Redis there is no rate limit, so no call may start.
+            return Wait("turn", first_backlog(execution.job.request, self._services.settings))
+        except Unavailable:  # Only at shutdown: until then, the writer waits for SQL.
+            raise
+        except Exception as error:  # noqa: BLE001 - A retry would only meet the bug again.
+            return execution.failure(log_bug(execution.job, error))
 
     async def _execute(self, execution: Execution) -> Outcome:
         """Load the job, let each feature look at it, and try its models and then a fallback."""
@@ -88,10 +122,25 @@ class Executor:
         job.cache_key = None
         if route.pools and may_share(request, route.params):
             job.cache_key = cache_key(job.fingerprint, request, execution.history, route.identity)
-        result = await self._router.route(execution, route)
+        result = await self._route_until_deadline(execution, route)
         if isinstance(result, Unanswered):
             return await fallback.decide(services, execution, route, result)
         return result
+
+    async def _route_until_deadline(
+        self, execution: Execution, route: Route
+    ) -> Outcome | Unanswered:
+        """Route the job. If its deadline passes during a paid call, leave that call running."""
+        if not execution.job.deadline_at:
+            return await self._router.route(execution, route)
+        execution.outlasted = asyncio.get_running_loop().create_future()
+        routing = asyncio.create_task(self._router.route(execution, route))
+        either: list[asyncio.Future[Any]] = [routing, execution.outlasted]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not execution.outlasted.done():
+            return routing.result()
+        execution.late_call = routing
+        return Unanswered()
 
     def _must_stop(self, execution: Execution) -> bool:
         return execution.must_stop(self._services.db.now())
