@@ -5,6 +5,7 @@ from . import (
     batches,
     bounds,
     caller,
+    conversations,
     counting,
     dashboard,
     embeddings,
@@ -30,6 +31,7 @@ TIMED = (
     *(worker.cpu, worker.latency, caller.submit, caller.imports),
     *(quota.quota, quota.learning, quota.distance, counting.counting),
     *(order.order, order.depth),
+    conversations.conversation_cpu,
     *(tenants.slots, tenants.shares, tenants.neighbours, tenants.large_jobs),
     *(growth.steady_size, growth.migration, history.upkeep),
     *(
@@ -52,6 +54,7 @@ UNTIMED = (
     files.parquet_memory,
     files.embed_memory,
     growth.job_size,
+    conversations.conversation_size,
 )
 
 SCENARIOS = {scenario.__name__: scenario for scenario in (*TIMED, *UNTIMED)}

@@ -23,7 +23,7 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0012"  # The oldest migration that this code can run on.
+REVISION = "0013"  # The oldest migration that this code can run on.
 VERSION_TABLE = "sluiceway_version"
 UNSTARTED = "state IN ('queued', 'waiting')"
 IN_BACKLOG = "turn IS NOT NULL"
@@ -66,7 +66,7 @@ jobs = Table(
     Column("entity", Text),
     Column("prompt_version", Text),
     Column("route", Text, nullable=False),
-    Column("request", Text),  # NULL once erased.
+    Column("request", Text),  # NULL once erased. Read it with queue/prefixes.py.
     Column("canvas", Text),  # Celery's callbacks, until they have been sent.
     Column("fingerprint", Text, nullable=False),
     Column("live_key", Text),  # The key in its account and run, until a later job takes it over.
@@ -109,6 +109,7 @@ jobs = Table(
     Column("trace", Text),  # The submitter's trace context, as W3C headers in JSON.
     Column("has_fallback", Boolean),  # Whether the request has a `fallback`.
     Column("vectors", LargeBinary),  # An embedding job's, as float32. `reply` has their shape.
+    Column("request_size", Integer),  # In bytes, with its prefixes. NULL if it refers to none.
     _rule(
         "state_is_known",
         "CASE WHEN finished_at IS NULL THEN state IN ('queued', 'waiting', 'running') "
@@ -189,6 +190,25 @@ attempts = Table(
     _partial("run_ledgers", "run", where="run <> ''"),
     _partial("batched", "batch", where="batch IS NOT NULL"),
     Index("sluiceway_account_ledgers", "account", "started_at"),
+)
+
+# The parts of long requests that later ones repeat. queue/prefixes.py keeps these two tables.
+prefixes = Table(
+    "sluiceway_prefixes",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("parent", Text),
+    Column("text", Text, nullable=False),  # What it adds to its parent.
+    Index("sluiceway_prefix_children", "parent"),
+)
+prefix_uses = Table(
+    "sluiceway_prefix_uses",
+    metadata,
+    Column("job_id", Text, primary_key=True),
+    Column("is_call", Boolean, primary_key=True),  # An attempt refers to it, not the job's row.
+    Column("name", Text, primary_key=True),
+    Column("account", Text, nullable=False),
+    Index("sluiceway_prefix_users", "name"),
 )
 
 # The sums of deleted jobs and attempts, for each day and set of names.

@@ -27,7 +27,7 @@ from sluiceway.config.sections import BudgetSettings
 from sluiceway.models import attempts, jobs
 from sluiceway.money import counters, texts
 from sluiceway.money.budgets import Alert, BudgetKey, BudgetState, Payer, cap_of
-from sluiceway.queue import edits, overrides, transitions
+from sluiceway.queue import edits, overrides, prefixes, transitions
 from sluiceway.queue.job import Lease
 from sluiceway.schemas import Json, Request
 from sluiceway.sql.database import Database
@@ -140,13 +140,17 @@ def hold_in(
     """`hold`, inside a transaction that the caller has begun."""
     day = day_of(now, settings.timezone)
     keys = {each.job_id: Payer.of(each.request).budgets(day) for each in holds}
+    bodies = {each.job_id: texts.shorten_call(each.body, each.request) for each in holds}
     # Sorted, as in every statement that locks jobs, so that two never wait for each other.
-    opened = rows(_opened(each, now, day) for each in sorted(holds, key=lambda h: h.job_id))
+    in_order = sorted(holds, key=lambda each: each.job_id)
+    opened = rows(_opened(each, bodies[each.job_id].rest, now, day) for each in in_order)
     written = set(connection.scalars(_open(connection.dialect.name), opened))
     ours = {Lease(each.job_id, each.lease) for each in holds}
     if len(written) < len(holds):
         # Either the job is no longer ours, or a commit whose answer was lost has granted its hold.
         ours = transitions.lock_held(connection, ours)
+    uses = (prefixes.Use(h.job_id, h.request.account, bodies[h.job_id].chains, True) for h in holds)
+    prefixes.store(connection, (use for use in uses if use.job_id in written))
     stored = overrides.read(connection, {key.scope for own in keys.values() for key in own})
     paid = [h for h in holds if h.amount and h.job_id in written and (h.job_id, h.lease) in ours]
     if released := [each.job_id for each in holds if each.is_released and each.job_id in written]:
@@ -214,7 +218,7 @@ def _open(dialect: str) -> Executable:
     return insertion.on_conflict_do_nothing().returning(attempts.c.job_id)
 
 
-def _opened(hold: Hold, now: float, day: str) -> Json:
+def _opened(hold: Hold, body: bytes, now: float, day: str) -> Json:
     return {
         "job_id": hold.job_id,
         "lease": hold.lease,
@@ -228,7 +232,7 @@ def _opened(hold: Hold, now: float, day: str) -> Json:
         "model": hold.model,
         "billing": "held",
         "hold": hold.amount,
-        "request": texts.shorten(hold.body, hold.request.stored_bytes()),
+        "request": body,
         "batch": hold.batch,
     }
 

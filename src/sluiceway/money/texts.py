@@ -7,6 +7,11 @@ escape that our encoder never writes, so no text of a user's is taken for a refe
 from collections.abc import Mapping
 from hashlib import blake2b
 
+from pydantic_core import from_json, to_json
+
+from sluiceway.requests import prefixes
+from sluiceway.schemas import Request
+
 LONG = 100
 _REFERENCE = rb"\u005bthe job's text "
 
@@ -16,7 +21,20 @@ def shorten(body: bytes, kept: bytes) -> str:
 
     They are bytes because one emoji makes Python keep a whole text at four bytes a character.
     """
-    return _replace(body, {text: _reference(text) for text in _long_strings(kept)}).decode()
+    return _replace(body, _references(kept)).decode()
+
+
+def shorten_call(body: bytes, request: Request) -> prefixes.Split:
+    """Shorten a call's body by its job's texts. What is left of a long one is cut into prefixes.
+
+    That is the frame around the texts, which the conversation's later calls will repeat.
+    """
+    references = _references(request.stored_bytes())
+    if len(body) < prefixes.LONG_BYTES or request.kind != "chat":
+        return prefixes.Split(_replace(body, references), [])
+    return prefixes.split(
+        from_json(body), request.account, lambda value: _replace(to_json(value), references)
+    )
 
 
 def restore(body: str, kept: str | None) -> str:
@@ -25,6 +43,10 @@ def restore(body: str, kept: str | None) -> str:
         return body
     texts = {_reference(text): text for text in _long_strings(kept.encode())}
     return _replace(body.encode(), texts).decode()
+
+
+def _references(kept: bytes) -> dict[bytes, bytes]:
+    return {text: _reference(text) for text in _long_strings(kept)}
 
 
 def _reference(text: bytes) -> bytes:

@@ -25,6 +25,7 @@ from sqlalchemy import (
 from sluiceway.models import attempts, jobs
 from sluiceway.models.tables import TOTAL_SUMS, totals
 from sluiceway.money import texts
+from sluiceway.queue import prefixes
 from sluiceway.queue.queries import JobFilter
 from sluiceway.schemas import Attempt, Grouping, Usage
 from sluiceway.sql.database import LARGE, Database
@@ -140,9 +141,9 @@ def attempts_of(db: Database, job_id: str) -> list[Attempt]:
     kept = select(jobs.c.request, jobs.c.reply).where(jobs.c.id == job_id)
     query = select(attempts).where(attempts.c.job_id == job_id).order_by(attempts.c.number)
     with db.transaction(read_only=True, size=LARGE) as connection:
-        found = connection.execute(query).all()
+        found = prefixes.read(connection, query)
         # Read second, since a reply is stored together with the response that refers to it.
-        request, reply = connection.execute(kept).first() or (None, None)
+        request, reply = next(iter(prefixes.read(connection, kept)), (None, None))
 
     def body(stored: str | None, kept: str | None) -> Any:
         return json.loads(texts.restore(stored, kept)) if stored and request else None

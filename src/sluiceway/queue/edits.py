@@ -76,7 +76,7 @@ def expire_leases(db: Database, namespace: str) -> None:
 
 def erase_texts(connection: Connection, job_ids: list[str]) -> None:
     """Erase what these finished jobs asked and answered, and the names that lead to that."""
-    erased = dict.fromkeys((*_TEXTS, "live_key", "cache_key"))
+    erased = dict.fromkeys((*_TEXTS, "request_size", "live_key", "cache_key"))
     connection.execute(update(jobs).where(jobs.c.id.in_(job_ids)).values(erased))
 
 

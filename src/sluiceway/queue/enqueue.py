@@ -13,7 +13,7 @@ from sluiceway.config.sections import QueuesSettings
 from sluiceway.errors import InvalidRequest, QueueFull
 from sluiceway.models import jobs
 from sluiceway.models.tables import UNSTARTED
-from sluiceway.queue import edits, overrides, transitions
+from sluiceway.queue import edits, overrides, prefixes, transitions
 from sluiceway.queue.backlog import Message, Partition
 from sluiceway.queue.queries import identical
 from sluiceway.schemas import FALLBACK_SOURCES, PRIORITIES, Json
@@ -43,7 +43,7 @@ _NEW = (
         "input_estimate",
         "max_tokens",
     ),
-    *("published_at", "prompt_version", "trace", "has_fallback"),
+    *("published_at", "prompt_version", "trace", "has_fallback", "request_size"),
 )
 _LOW = PRIORITIES.index("low")
 _keys = given_rows(jobs.c.live_key)
@@ -111,8 +111,9 @@ def add_within(
 ) -> Added:
     """Store all of these rows or none, in the backlog, in the caller's transaction.
 
-    That transaction may be long, so this takes none of our locks, and sheds no job. It uses no
-    savepoint either: on SQLite, releasing one that came before any write would commit.
+    That transaction may be long, so this takes none of our locks, and sheds no job. The rows must
+    hold their whole requests, since sharing a prefix takes a lock. It uses no savepoint either: on
+    SQLite, releasing one that came before any write would commit.
     """
     while True:
         added = Added()
@@ -290,7 +291,9 @@ def _set_states(fresh: list[Json], slots: Counter[Partition], now: float) -> Non
 
 
 def _insert(connection: Connection, fresh: list[Json], added: Added) -> None:
-    stored = transitions.insert(connection, _NEW, fresh)
+    stored = transitions.insert(connection, _NEW, (row | {"chains": None} for row in fresh))
+    uses = (prefixes.Use(row["id"], row["account"], row.get("chains", ())) for row in fresh)
+    prefixes.store(connection, (use for use in uses if use.job_id in stored))
     for row in fresh:
         if row["id"] not in stored:
             _explain_clash(connection, row, added)

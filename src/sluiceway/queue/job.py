@@ -10,6 +10,7 @@ from sqlalchemy import case, select
 
 from sluiceway.calls.recovery import RetryState
 from sluiceway.models import jobs
+from sluiceway.queue import prefixes
 from sluiceway.queue.backlog import Backlog
 from sluiceway.queue.finished import JobResult
 from sluiceway.schemas import PRIORITIES, Reason, Request
@@ -71,7 +72,7 @@ class PendingCallbacks:
     trace: str | None
 
 
-_size = byte_length(jobs.c.request)
+_is_small = jobs.c.request_size.is_(None) & (byte_length(jobs.c.request) <= SMALL_BYTES)
 _CLAIMED = (
     *("id", "lease", "account", "run", "canvas", "fingerprint", "occurrence", "priority"),
     *(
@@ -87,13 +88,16 @@ _CLAIMED = (
 )
 CLAIMED_COLUMNS = (
     *jobs.c[_CLAIMED],
-    _size.label("size"),
-    case((_size <= SMALL_BYTES, jobs.c.request)).label("request"),
+    prefixes.REQUEST_SIZE.label("size"),
+    case((_is_small, jobs.c.request)).label("request"),
 )
 
 
 def job_of(row: AnyRow) -> ClaimedJob:
-    """Build a job from a row of `CLAIMED_COLUMNS`. A large request is left to `load_request`."""
+    """Build a job from a row of `CLAIMED_COLUMNS`.
+
+    A request that is large, or refers to prefixes, is left to `load_request`.
+    """
     priority = PRIORITIES[row.priority]
     job = ClaimedJob(
         id=row.id,
@@ -117,7 +121,7 @@ def job_of(row: AnyRow) -> ClaimedJob:
         trace=row.trace,
         is_released=row.released_at is not None,
     )
-    if (row.size or 0) > SMALL_BYTES:
+    if row.size and row.request is None:
         job.unloaded_bytes = row.size
     else:
         _parse_request(job, row.request)
@@ -127,7 +131,8 @@ def job_of(row: AnyRow) -> ClaimedJob:
 def load_request(db: Database, job: ClaimedJob) -> int:
     """Read the job's request, and return roughly how much memory it takes once parsed."""
     with db.transaction(read_only=True, size=job.unloaded_bytes) as connection:
-        stored = connection.scalar(select(jobs.c.request).where(jobs.c.id == job.id)) or ""
+        found = prefixes.read(connection, select(jobs.c.request).where(jobs.c.id == job.id))
+    stored = (found and found[0].request) or ""
     _parse_request(job, stored)
     return sys.getsizeof(stored) + MEMBER_BYTES * stored.count('":')
 

@@ -23,6 +23,7 @@ from sqlalchemy import (
 from sluiceway.errors import JobNotFound, Kind
 from sluiceway.models import jobs
 from sluiceway.models.tables import TROUBLED, UNSTARTED
+from sluiceway.queue import prefixes
 from sluiceway.requests.identity import name_within
 from sluiceway.schemas import PRIORITIES, JobInfo, Json, Name, Priority, Request, State
 from sluiceway.sql.database import LARGE, AnyRow, Database
@@ -81,10 +82,10 @@ def one(db: Database, job_id: str, *texts: str) -> JobRow:
     """A job's row, with only those of its large columns that are named."""
     query = select(*_SUMMARY, *(jobs.c[name] for name in texts)).where(jobs.c.id == job_id)
     with db.transaction(read_only=True, size=LARGE if texts else 0) as connection:
-        row = None if "\x00" in job_id else connection.execute(query).first()
-    if row is None:
+        found = [] if "\x00" in job_id else prefixes.read(connection, query)
+    if not found:
         raise JobNotFound(f"No job has the id {job_id!r}")
-    return row
+    return found[0]
 
 
 def newest(db: Database, among: JobFilter, limit: int, before: str | None = None) -> list[JobInfo]:
@@ -101,7 +102,9 @@ def pages(
     query = select(*_SUMMARY, *(jobs.c[name] for name in texts)).where(*conditions)
     query = page_query = query.where(jobs.c.created_at <= db.now() + 1).order_by(*_AGE).limit(size)
     while True:
-        if page := list(db.report(page_query)):
+        with db.transaction(read_only=True, bulk=True) as connection:
+            page = list(prefixes.read(connection, page_query))
+        if page:
             yield page
         if len(page) < size:
             return
@@ -118,7 +121,7 @@ def sample(
     db: Database, conditions: Sequence[ColumnElement[bool]], limit: int, max_bytes: int
 ) -> tuple[int, list[str]]:
     """Count the jobs that match, and read the requests of some: at least one, if there is any."""
-    sizes = select(jobs.c.id, byte_length(jobs.c.request)).where(*conditions).limit(limit)
+    sizes = select(jobs.c.id, prefixes.REQUEST_SIZE).where(*conditions).limit(limit)
     with db.transaction(read_only=True, bulk=True) as connection:
         count = connection.execute(
             select(func.count()).select_from(jobs).where(*conditions)
@@ -127,7 +130,7 @@ def sample(
         before = accumulate((size or 0 for _, size in found), initial=0)
         chosen = [row.id for row, total in zip(found, before, strict=False) if total < max_bytes]
         requests = select(jobs.c.request).where(jobs.c.id.in_(chosen), jobs.c.request.is_not(None))
-        return count, list(connection.scalars(requests))
+        return count, [row.request for row in prefixes.read(connection, requests)]
 
 
 def is_unfinished(among: JobFilter) -> list[ColumnElement[bool]]:
@@ -253,7 +256,7 @@ def counts_by_account(db: Database, only: str | None = None) -> tuple[Counter[st
 
 def history_bytes(db: Database, request: Request, before: float) -> int:
     """How much `history` would load."""
-    size = byte_length(jobs.c.request) + byte_length(jobs.c.reply)
+    size = prefixes.REQUEST_SIZE + byte_length(jobs.c.reply)
     with db.transaction(read_only=True) as connection:
         return sum(connection.scalars(_latest_exchanges(request, before, size)))
 
@@ -271,7 +274,7 @@ def history(db: Database, request: Request, before: float) -> list[Json]:
     """The entity's latest good exchanges, as messages, oldest first."""
     query = _latest_exchanges(request, before, jobs.c.request, jobs.c.reply)
     with db.transaction(read_only=True, size=LARGE) as connection:
-        exchanges = connection.execute(query).all()
+        exchanges = prefixes.read(connection, query)
 
     messages = []
     for asked, answered in reversed(exchanges):

@@ -18,6 +18,7 @@ from sluiceway.errors import InvalidRequest, SluicewayError
 from sluiceway.queue import broker, enqueue, queries
 from sluiceway.queue.backlog import Backlog, Partition, first_backlog
 from sluiceway.queue.services import Services
+from sluiceway.requests import prefixes
 from sluiceway.requests.bounds import MAX_REQUEST_BYTES
 from sluiceway.requests.identity import fingerprint, name_within
 from sluiceway.requests.kinds import kind_of
@@ -75,8 +76,11 @@ def store_delivered(services: Services, job: NewJob) -> str:
     return enqueue.add(services.db, [row], {enqueue.partition_of(row): 1}).job_ids[0]
 
 
-def job_rows(services: Services, new: Iterable[NewJob]) -> Iterator[Json]:
-    """Build each job's row. `enqueue.add` fills in its state."""
+def job_rows(services: Services, new: Iterable[NewJob], *, whole: bool = False) -> Iterator[Json]:
+    """Build each job's row. `enqueue.add` fills in its state.
+
+    Unless `whole`, a long conversation is taken out of the row, to be stored as its prefixes.
+    """
     settings, created_at = services.settings, 0.0
     deadlines = {priority: settings.queues.of(priority).deadline for priority in PRIORITIES}
     trace = current_trace()
@@ -97,7 +101,7 @@ def job_rows(services: Services, new: Iterable[NewJob]) -> Iterator[Json]:
             "entity": entity,
             "prompt_version": request.prompt_version,
             "route": request.route,
-            "request": request.stored_bytes(),
+            **_stored(request, whole),
             "canvas": job.canvas,
             "trace": job.trace or trace,
             "fingerprint": fingerprint(request),
@@ -115,6 +119,15 @@ def job_rows(services: Services, new: Iterable[NewJob]) -> Iterator[Json]:
             "max_tokens": request.max_tokens,
             "has_fallback": request.fallback is not None,
         }
+
+
+def _stored(request: Request, whole: bool) -> Json:
+    text = request.stored_bytes()
+    if whole or len(text) < prefixes.LONG_BYTES or request.kind != "chat":
+        return {"request": text}
+    size, text = len(text), b""  # Free a copy of what may be 20 MB.
+    rest, chains = prefixes.split(request.stored(), request.account)
+    return {"request": rest, "request_size": size if chains else None, "chains": chains}
 
 
 def current_trace() -> str | None:
@@ -166,7 +179,7 @@ def _chunks(rows: Iterable[Json]) -> Iterator[list[Json]]:
     size = 0
     for row in rows:
         chunk.append(row)
-        size += len(row["request"])
+        size += row.get("request_size") or len(row["request"])
         if len(chunk) == CHUNK or size > MAX_REQUEST_BYTES:
             yield chunk
             chunk, size = [], 0

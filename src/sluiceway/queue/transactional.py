@@ -39,7 +39,7 @@ class PendingJobs:
 
     def __init__(self, services: Services, engine: Engine, new: Iterable[NewJob]) -> None:
         self._services, self._redis = services, services.redis
-        self._rows = list(job_rows(services, new))
+        self._rows = list(job_rows(services, new, whole=True))
         self._checked = _checked_engines.setdefault(services, WeakSet())
         self._our_database = None
         if engine not in self._checked:

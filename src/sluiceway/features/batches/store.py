@@ -44,13 +44,13 @@ from sluiceway.money import counters, ledger, settling, texts
 from sluiceway.money.budgets import Alert, BudgetKey, Payer
 from sluiceway.money.ledger import Hold, Reservation
 from sluiceway.money.settling import Settled, Settlement
-from sluiceway.queue import edits, overrides, transitions
+from sluiceway.queue import edits, overrides, prefixes, transitions
 from sluiceway.queue.backlog import Backlog
 from sluiceway.queue.job import CLAIMED_COLUMNS, ClaimedJob, job_of, load_request
 from sluiceway.queue.queries import HAS_RUN
 from sluiceway.queue.unfinished import in_backlog
 from sluiceway.sql.database import LARGE, Database
-from sluiceway.sql.rows import byte_length, given_rows, ids, insert_rows, rows
+from sluiceway.sql.rows import given_rows, ids, insert_rows, rows
 from sluiceway.units import day_of
 
 DAY_S = 86_400
@@ -112,7 +112,7 @@ _is_idle = jobs.c.lease.is_(None) & jobs.c.finished_at.is_(None)
 _LINE = ("batch", "position", "job_id", "number", "size")
 _positions = given_rows(batch_lines.c.batch, batch_lines.c.position)
 _is_open = batches.c.ended_at.is_(None)
-_SIZE = byte_length(jobs.c.request).label("size")
+_SIZE = prefixes.REQUEST_SIZE.label("size")
 _HAS_BATCH = attempts.c.batch.is_not(None)
 
 
@@ -469,7 +469,7 @@ def read_lines(db: Database, batch_id: str, positions: Collection[int], lease: s
     )
     wanted = rows({"batch": batch_id, "position": each} for each in positions)
     with db.transaction(read_only=True, size=LARGE) as connection:
-        found = connection.execute(query, wanted).all()
+        found = prefixes.read(connection, query, wanted, ["body"])
     lines = []
     for row in sorted(found, key=lambda row: row.number is None):
         job = _job(db, row, lease)

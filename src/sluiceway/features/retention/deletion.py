@@ -6,9 +6,9 @@ from functools import cache
 from sqlalchemy import ColumnElement, Executable, delete, exists, select
 
 from sluiceway.models import attempts, batch_lines, batches, jobs
-from sluiceway.models.tables import TOTAL_NAMES, TOTAL_SUMS, run_providers, totals
+from sluiceway.models.tables import TOTAL_NAMES, TOTAL_SUMS, prefix_uses, run_providers, totals
 from sluiceway.money import usage
-from sluiceway.queue import edits, queries
+from sluiceway.queue import edits, prefixes, queries
 from sluiceway.queue.queries import HAS_RUN, JobRow
 from sluiceway.requests.identity import digest
 from sluiceway.sql.database import Database
@@ -40,6 +40,7 @@ def delete_jobs(db: Database, job_ids: list[str], ended_before: float, timezone:
         connection.execute(_add(connection.dialect.name), rows(added))
         connection.execute(delete(attempts).where(its_calls))
         edits.remove(connection, gone)
+        prefixes.release(connection, prefix_uses.c.job_id.in_(gone))
     return len(gone)
 
 

@@ -8,7 +8,8 @@ from sqlalchemy import ColumnElement, Connection, func, select, update
 
 from sluiceway.features.retention import deletion
 from sluiceway.models import attempts, batches, jobs
-from sluiceway.queue import edits, queries, roster
+from sluiceway.models.tables import prefix_uses
+from sluiceway.queue import edits, prefixes, queries, roster
 from sluiceway.queue.actions import cancel_by_id, forget
 from sluiceway.queue.queries import JobFilter, JobRow
 from sluiceway.queue.services import Services
@@ -75,6 +76,7 @@ def _erase_texts(db: Database, job_ids: list[str]) -> None:
             .where(attempts.c.job_id.in_(job_ids))
             .values(request=None, response=None, error_message=None)
         )
+        prefixes.release(connection, prefix_uses.c.job_id.in_(job_ids))
 
 
 def _erase_from_histories(db: Database, job_ids: list[str]) -> None:
@@ -95,6 +97,7 @@ def _erase_from_histories(db: Database, job_ids: list[str]) -> None:
     with db.transaction(bulk=True) as connection:
         _withdraw_batches(connection, attempts.c.job_id.in_(later), db.now())
         connection.execute(sent.values(request="null"))
+        prefixes.release(connection, prefix_uses.c.job_id.in_(later), prefix_uses.c.is_call)
 
 
 def _withdraw_batches(connection: Connection, among: ColumnElement[bool], now: float) -> None:
