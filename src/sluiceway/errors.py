@@ -19,6 +19,7 @@ Kind = Literal[
     "budget",
     "deadline",
     "worker_lost",
+    "stream_broken",
     "shed",
     "cancelled",
     "replay_miss",

@@ -40,6 +40,7 @@ Reason = Literal[  # Why a job waits.
     "budget",  # For the next period of a spent budget.
     "backoff",
     "countdown",
+    "caller",  # For an HTTP caller who has gone to send the request again.
     "batch",  # For its provider's next batch, or for the one that it is in.
 ]
 
@@ -97,6 +98,8 @@ class Request(FrozenModel):
     dialect: Dialect | None = None
     body_order: list[str] = Field(default_factory=list)  # The names of the body's members.
     headers: dict[str, str] = Field(default_factory=dict)  # Those for the provider, such as betas.
+    # Set only by the server: a hash of the HTTP request and its sender, which a repeat shares.
+    http_digest: str | None = None
 
     @property
     def kind(self) -> KindName:
