@@ -94,12 +94,11 @@ class Request(FrozenModel):
     replay: Name | None = None
     texts: list[Text] = Field(default_factory=list)  # To embed. Then `messages` is empty.
     dimensions: int | None = Field(None, gt=0, le=100_000)
-    # Only the HTTP API sets these three.
+    # Only the HTTP API sets these four.
     dialect: Dialect | None = None
     body_order: list[str] = Field(default_factory=list)  # The names of the body's members.
     headers: dict[str, str] = Field(default_factory=dict)  # Those for the provider, such as betas.
-    # Set only by the server: a hash of the HTTP request and its sender, which a repeat shares.
-    http_digest: str | None = None
+    http_digest: str | None = None  # A hash of the request and its sender, which a repeat shares.
 
     @property
     def kind(self) -> KindName:

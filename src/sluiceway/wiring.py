@@ -21,6 +21,7 @@ def features() -> list[type["Feature"]]:
     from sluiceway.features.accounts.check import AccountLimits
     from sluiceway.features.batches.manager import Batches
     from sluiceway.features.cache.check import AnswerCache
+    from sluiceway.features.callers.check import Callers
     from sluiceway.features.replay.check import Replay
 
-    return [AccountLimits, Replay, AnswerCache, Batches]
+    return [AccountLimits, Replay, Callers, AnswerCache, Batches]

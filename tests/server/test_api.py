@@ -529,41 +529,6 @@ def test_a_failed_background_response_says_why(api):
     assert failed.error.type == "insufficient_quota"
 
 
-def hang_up_on_another_job(api, stack, name):
-    connection = api.send(CHAT, says(name), headers={"X-Sluiceway-Entity": name})
-    (job,) = wait_until(lambda: stack.client.jobs(entity=name))
-    connection.close()
-    wait_until(lambda: job.status() == "cancelled")
-
-
-@pytest.mark.parametrize(
-    ("path", "body", "headers", "state"),
-    [
-        ("chat/completions", says("Bye 1"), {}, "cancelled"),
-        ("chat/completions", says("Bye 2", stream=True), {}, "cancelled"),
-        ("chat/completions", says("Bye 3"), {"Idempotency-Key": "bye"}, "succeeded"),
-        ("responses", {"input": "Bye 4", "stream": True, "background": True}, {}, "succeeded"),
-    ],
-)
-def test_hanging_up_cancels_a_job_that_could_not_be_found_again(
-    api, shared_stack, path, body, headers, state
-):
-    prompt = body.get("input") or body["messages"][0]["content"]
-    shared_stack.sim.configure(held=True)
-    try:
-        asked = (f"/v1/{path}", {"model": "main"} | body)
-        connection = api.send(*asked, headers=headers | {"X-Sluiceway-Entity": prompt})
-        wait_until(lambda: sent(shared_stack.sim, prompt))
-        connection.close()
-        # The server has noticed this hang-up once it has cancelled the job of a later one.
-        hang_up_on_another_job(api, shared_stack, f"After {prompt}")
-    finally:
-        shared_stack.sim.configure(held=False)
-    (job,) = shared_stack.client.jobs(entity=prompt)
-    wait_until(lambda: job.info().finished_at)
-    assert job.status() == state
-
-
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_spent_budget_is_a_429_that_the_sdk_does_not_send_again(api, shared_stack, stream):
     sdk, entity = api.client(new_key("broke"), max_retries=2), f"spent {stream}"

@@ -14,6 +14,7 @@ from sluiceway.monitoring.observer import open_traces
 from sluiceway.queue.services import Services
 
 CALLER_LEFT = 499  # Before any answer.
+REFUSAL = "sluiceway.refusal"  # Where the app leaves an error's key id and code in the ASGI scope.
 
 
 class MetricsAddress(NamedTuple):
@@ -31,6 +32,7 @@ class Observed:
         self._app, self._traces, registry = app, open_traces(services), Registry()
         self._is_on = bool(metrics or self._traces)
         self._requests = registry.counter("http_requests", "Requests", "route", "status")
+        self._refusals = registry.counter("http_refusals", "Error replies", "key", "reason")
         self._seconds = registry.seconds("http_request_seconds", "To the last byte", "route")
         self._open = Gauge("sluiceway_http_open_requests", "Being answered", registry=registry)
         if metrics:
@@ -63,5 +65,7 @@ class Observed:
                 route = scope["route"].path if "route" in scope else "other"
                 self._requests.labels(route, status).inc()
                 self._seconds.labels(route).observe(time.monotonic() - started)
+                if REFUSAL in scope:
+                    self._refusals.labels(*scope[REFUSAL]).inc()
                 if describe:
                     describe(route, status)

@@ -24,7 +24,12 @@ from sluiceway.schemas import Reason
 
 QUIET_S = 10  # With no call for this long, busy slots no longer explain a wait.
 ISOLATION = Backlog("isolation")
-ASLEEP = {"countdown": "a countdown", "backoff": "a retry", "budget": "the budget's next period"}
+ASLEEP = {
+    "countdown": "a countdown",
+    "backoff": "a retry",
+    "budget": "the budget's next period",
+    "caller": "a caller who has gone to send the request again",
+}
 
 
 @dataclass

@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from sluiceway.client.streaming import follow_on_loop
 from sluiceway.client.waiting import wait_on_loop
 from sluiceway.errors import JobFailed, StreamRestarted, Unavailable
+from sluiceway.features.callers.registry import REPEAT_S
 from sluiceway.openai_format import errors
 from sluiceway.openai_format.errors import ApiError
 from sluiceway.openai_format.streams import Stream
@@ -21,10 +22,15 @@ from sluiceway.queue.services import Services
 from sluiceway.schemas import Json, Reply
 from sluiceway.server import unusable
 from sluiceway.server.limits import SMALL, Share
+from sluiceway.server.repeats import Attendance
+from sluiceway.server.request_log import entry_of
 from sluiceway.server.signatures import Conversation
 from sluiceway.tasks.timeout import result_of
 
 KEEP_ALIVE_S = 5
+# A caller who hangs up in mid-answer has most likely pressed "stop", and the call should end soon.
+# A client that only lost its connection sends again within this long.
+REJOIN_STREAM_S = 5
 PIECE_BYTES = 64_000
 TEXT_COPIES = 8  # As read, parsed and written. The end of a Responses stream has a text four times.
 EVENT_COPIES = 4
@@ -76,8 +82,16 @@ async def _send_body(send: Send, body: bytes, more: bool) -> None:
         await send({"type": "http.response.body", "body": piece, "more_body": more or not is_last})
 
 
-def error_reply(error: ApiError, headers: dict[str, str] | None = None) -> JsonReply:
-    return JsonReply(error.body(), error.status, error.headers() | (headers or {}))
+class ErrorReply(JsonReply):
+    """An error, which also goes in the request log."""
+
+    def __init__(self, error: ApiError, headers: dict[str, str] | None = None) -> None:
+        super().__init__(error.body(), error.status, error.headers() | (headers or {}))
+        self._error = error
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        entry_of(scope).error = self._error
+        await super().__call__(scope, receive, send)
 
 
 def job_headers(reply: Reply) -> dict[str, str]:
@@ -91,13 +105,13 @@ def job_headers(reply: Reply) -> dict[str, str]:
 
 @dataclass(frozen=True, slots=True)
 class Accepted:
-    """A stored job. `abandon` is called if its caller will never get the answer."""
+    """A stored job, and its caller's wait for it."""
 
     services: Services
     share: Share
     conversation: Conversation
     job_id: str
-    abandon: Callable[[], None]
+    attendance: Attendance
 
     async def reply(self) -> Reply:
         """Wait for the job's reply, and count it against the account.
@@ -151,8 +165,10 @@ class WholeAnswer:
                 await self.accepted.conversation.note(reply)
                 response = JsonReply(self.translate(reply), headers=job_headers(reply))
         except ApiError as error:
-            response = error_reply(error, {JOB_HEADER: self.accepted.job_id})
+            await ErrorReply(error, {JOB_HEADER: self.accepted.job_id})(scope, receive, send)
+            return
         await response(scope, receive, send)
+        self.accepted.attendance.answered()
 
 
 class StreamedAnswer:
@@ -162,24 +178,28 @@ class StreamedAnswer:
         self._accepted, self._stream, self._at_once = accepted, stream, at_once
         self._writing = asyncio.Lock()  # So that no comment lands between an event's pieces.
         self._has_started = False
+        self._has_sent_answer = False  # Any part of it, as against comments.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         job_id, stream = self._accepted.job_id, self._stream
         keep_alive = asyncio.create_task(self._keep_alive(send))
         try:
-            async with _while_connected(self._accepted, receive):
+            async with _while_connected(self._accepted, receive, lambda: self._has_sent_answer):
                 reply = await self._relay(send) or await self._accepted.reply()
                 await self._accepted.conversation.note(reply)
                 last = stream.finish(reply)
         except ApiError as error:
+            keep_alive.cancel()
             if not self._has_started:
-                keep_alive.cancel()
-                await error_reply(error, {JOB_HEADER: job_id})(scope, receive, send)
+                await ErrorReply(error, {JOB_HEADER: job_id})(scope, receive, send)
                 return
-            last = stream.fail(error)
+            entry_of(scope).error = error
+            await self._write(send, stream.fail(error), more=False)
+            return
         finally:
             keep_alive.cancel()
         await self._write(send, last, more=False)
+        self._accepted.attendance.answered()
 
     async def _relay(self, send: Send) -> Reply | None:
         """Pass the events on, and return the reply unless it is so large that it must be counted.
@@ -187,7 +207,7 @@ class StreamedAnswer:
         If the call fails, a retry takes over only if no event went out.
         """
         accepted, share = self._accepted, self._accepted.share
-        has_sent = has_waited = False
+        has_waited = False
         while True:
             self._stream.begin_answer()
             following = follow_on_loop(
@@ -199,14 +219,14 @@ class StreamedAnswer:
                         if isinstance(item, Reply):
                             return item if _memory_of(item) <= SMALL else None
                         size = EVENT_COPIES * len(item.text)
-                        if not (has_sent or has_waited) and share.must_wait(size):
+                        if not (self._has_sent_answer or has_waited) and share.must_wait(size):
                             break  # The job has a whole answer already, as after a cache hit.
                         share.add(0 if has_waited else size)
                         if events := self._stream.add(item):
-                            has_sent = True
+                            self._has_sent_answer = True
                             await self._write(send, events)
             except StreamRestarted:
-                if has_sent:
+                if self._has_sent_answer:
                     raise
             else:
                 del item
@@ -230,8 +250,11 @@ class StreamedAnswer:
 
 
 @asynccontextmanager
-async def _while_connected(accepted: Accepted, receive: Receive) -> AsyncIterator[None]:
+async def _while_connected(
+    accepted: Accepted, receive: Receive, is_mid_answer: Callable[[], bool] = lambda: False
+) -> AsyncIterator[None]:
     """Stop the block if the caller hangs up. Each way to end with no answer is an `ApiError`."""
+    attendance = accepted.attendance
     try:
         async with asyncio.timeout(None) as block:
             watching = asyncio.create_task(_expire_on_hang_up(block, receive))
@@ -240,16 +263,26 @@ async def _while_connected(accepted: Accepted, receive: Receive) -> AsyncIterato
             finally:
                 watching.cancel()
     except JobFailed as failure:
-        raise errors.of_failure(failure) from None
+        await attendance.failed("stream_broken" if is_mid_answer() else failure.kind)
+        raise (
+            _restarted() if failure.kind == "stream_broken" else errors.of_failure(failure)
+        ) from None
     except StreamRestarted:
-        accepted.abandon()
-        raise ApiError(502, "stream_restarted", RESTARTED, retry_after=1) from None
+        attendance.broke()
+        raise _restarted() from None
     except TimeoutError:
-        accepted.abandon()
+        attendance.left(REJOIN_STREAM_S if is_mid_answer() else REPEAT_S)
         raise ApiError(499, "hung_up", "The caller closed the connection.") from None
     except asyncio.CancelledError:  # Uvicorn's, when the time to drain is over.
-        accepted.abandon()
+        attendance.left()
         raise ApiError(503, "shutting_down", "The server is stopping.", retry_after=1) from None
+    except Exception:  # The reply is an error, as when the provider refused some of the texts.
+        await attendance.failed("bad_request")
+        raise
+
+
+def _restarted() -> ApiError:
+    return ApiError(502, "stream_restarted", RESTARTED, retry_after=1)
 
 
 async def _expire_on_hang_up(block: asyncio.Timeout, receive: Receive) -> None:

@@ -27,11 +27,12 @@ from sluiceway.server.answers import (
 )
 from sluiceway.server.backend import Backend
 from sluiceway.server.intake import Caller, Intake
+from sluiceway.server.repeats import Repeats
 
 
 class Api:
-    def __init__(self, backend: Backend) -> None:
-        self._intake, self._services = Intake(backend), backend.services
+    def __init__(self, backend: Backend, repeats: Repeats) -> None:
+        self._intake, self._services = Intake(backend, repeats), backend.services
 
     async def chat(self, caller: Caller) -> ASGIApp:
         asked, accepted = await self._intake.accept(

@@ -19,26 +19,29 @@ from sluiceway.openai_format.errors import ApiError
 from sluiceway.queue.services import Services
 from sluiceway.requests.bounds import MAX_REQUEST_BYTES
 from sluiceway.server import guards
-from sluiceway.server.answers import JsonReply, error_reply
+from sluiceway.server.answers import ErrorReply, JsonReply
 from sluiceway.server.api import Api
 from sluiceway.server.backend import Backend
 from sluiceway.server.connections import MAX_HEAD_BYTES, headers_too_large
 from sluiceway.server.intake import Caller
 from sluiceway.server.limits import OpenRequests, Share
+from sluiceway.server.repeats import Repeats
+from sluiceway.server.request_log import RequestLog, entry_of
 
 log = logging.getLogger(__name__)
 
 Handler = Callable[[Caller], Awaitable[ASGIApp]]
 
 # Our fields that a caller knows by another name.
-PARAM_NAMES = guards.HEADERS | {"schema": "response_format", "route": "model", "texts": "input"}
+PARAM_NAMES = {"schema": "response_format", "route": "model", "texts": "input"}
 NAMED_PARAM = re.compile(r"(?:params\.?)?([\w-]*)([\w.-]*): (.*)", re.DOTALL)
 LAST_WORDS_S = 2
 
 
-def create_app(services: Services) -> Starlette:
+def create_app(services: Services) -> ASGIApp:
     backend, open_requests = Backend(services), OpenRequests(services.settings.server)
-    api, checker = Api(backend), RequestChecker(backend, open_requests)
+    repeats = Repeats(backend)
+    api, checker = Api(backend, repeats), RequestChecker(backend, open_requests)
 
     async def health(request: Request) -> Response:
         """With only Redis unavailable, requests are still stored, and wait."""
@@ -48,11 +51,17 @@ def create_app(services: Services) -> Starlette:
 
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
-        yield
-        # Requests that were cut off have yet to tell their callers, and to cancel their jobs.
-        with suppress(TimeoutError):
-            await asyncio.wait_for(open_requests.none_left.wait(), LAST_WORDS_S)
+        async with repeats.running():
+            yield
+            # Requests that were cut off have yet to tell their callers, and to leave their jobs.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(open_requests.none_left.wait(), LAST_WORDS_S)
         backend.close()
+
+    async def unknown_url(request: Request, error: Exception) -> Response:
+        with suppress(ApiError, Unavailable):  # Only so that the log can name the key.
+            await checker.authenticate(request)
+        return await _reply_to_error(request, error)
 
     def route(method: str, path: str, handler: Handler) -> Route:
         return Route(path, _Endpoint(checker, handler), methods=[method])
@@ -68,9 +77,9 @@ def create_app(services: Services) -> Starlette:
         route("GET", "/v1/budget", api.budget),
         Route("/healthz", health),
     ]
-    handled = (ApiError, SluicewayError, HTTPException, ClientDisconnect, Exception)
-    handlers = dict.fromkeys(handled, _reply_to_error)
-    return Starlette(routes=routes, exception_handlers=handlers, lifespan=lifespan)
+    handled = (ApiError, SluicewayError, ClientDisconnect, Exception)
+    handlers = {HTTPException: unknown_url, **dict.fromkeys(handled, _reply_to_error)}
+    return RequestLog(Starlette(routes=routes, exception_handlers=handlers, lifespan=lifespan))
 
 
 class RequestChecker:
@@ -83,7 +92,7 @@ class RequestChecker:
         # The connection stops only headers that are still arriving.
         if sum(len(name) + len(value) for name, value in request.headers.raw) > MAX_HEAD_BYTES:
             raise headers_too_large()
-        key = await self._authenticate(request)
+        key = await self.authenticate(request)
         share = held.enter_context(self._open.request(key.account))
         # Counted before it comes, or several large bodies could each be refused halfway.
         _count_body(share, int(request.headers.get("content-length", 0)))
@@ -93,11 +102,13 @@ class RequestChecker:
             body += piece
         return Caller(key, request, body, share)
 
-    async def _authenticate(self, request: Request) -> ApiKey:
+    async def authenticate(self, request: Request) -> ApiKey:
         scheme, _, secret = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not secret.strip():
             raise ApiError(401, "invalid_api_key", "Send a key, as `Authorization: Bearer KEY`.")
         key = await self._backend.key(secret.strip())
+        if key:
+            entry_of(request.scope).key_id = key.id
         state = key.state(self._backend.services.db.now()) if key else "not known"
         if key is None or state != "active":
             raise ApiError(401, "invalid_api_key", f"This key is {state}.")
@@ -124,7 +135,7 @@ def _count_body(share: Share, size: int) -> None:
 
 
 async def _reply_to_error(request: Request, error: Exception) -> Response:
-    return error_reply(_translated(request, error))
+    return ErrorReply(_translated(request, error))
 
 
 def _translated(request: Request, error: Exception) -> ApiError:
@@ -132,7 +143,7 @@ def _translated(request: Request, error: Exception) -> ApiError:
         case ApiError():
             return error
         case InvalidRequest():
-            return _bad_request(str(error))
+            return _bad_request(request, str(error))
         case JobNotFound():
             return ApiError(404, "not_found", "This account has no response with that id.")
         case QueueFull():
@@ -151,8 +162,9 @@ def _translated(request: Request, error: Exception) -> ApiError:
     return ApiError(500, "internal_error", "The server failed. Its log says why.")
 
 
-def _bad_request(message: str) -> ApiError:
+def _bad_request(request: Request, message: str) -> ApiError:
     if not (named := NAMED_PARAM.fullmatch(message)):
         return ApiError(400, "invalid_request", message)
-    param = PARAM_NAMES.get(named[1], named[1]) + named[2] or None
+    sent = {field: name for field, name in guards.HEADERS.items() if name in request.headers}
+    param = (PARAM_NAMES | sent).get(named[1], named[1]) + named[2] or None
     return ApiError(400, "invalid_request", f"{param or 'body'}: {named[3]}", param)

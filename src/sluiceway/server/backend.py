@@ -12,7 +12,8 @@ from sluiceway.coalescing import Coalescer
 from sluiceway.errors import Unavailable
 from sluiceway.features.accounts import keys
 from sluiceway.features.accounts.keys import ApiKey
-from sluiceway.queue import actions
+from sluiceway.features.callers.registry import Registry
+from sluiceway.queue import actions, queries
 from sluiceway.queue.services import Services
 from sluiceway.queue.submit import NewJob, submit
 
@@ -30,6 +31,8 @@ class Backend:
         self._find = _failing_together(self._find_keys)
         self._store = _failing_together(self._store_jobs)
         self._cancel = _failing_together(self._cancel_jobs)
+        self._read = _failing_together(self._read_rows)
+        self._wake = _failing_together(self._wake_jobs)
         self._keys: dict[str, tuple[ApiKey, float]] = {}
 
     async def key(self, secret: str) -> ApiKey | None:
@@ -48,9 +51,16 @@ class Backend:
         """Return the job's id, which is an earlier job's if the two have the same `key`."""
         return await self._writes.call(self._store, job)
 
-    def abandon(self, job_id: str) -> None:
-        """Cancel a job that nobody waits for any more. If that fails, the job runs to its end."""
-        self._writes.send(self._cancel, job_id)
+    async def row(self, job_id: str) -> queries.JobRow | None:
+        """The job's row without its texts, unless there is no such job."""
+        return await self._reads.call(self._read, job_id)
+
+    def wake(self, job_id: str) -> None:
+        """Wake the job if it sleeps for a caller. If that fails, it wakes within a minute."""
+        self._writes.send(self._wake, job_id)
+
+    async def cancel(self, job_id: str) -> None:
+        await self._writes.call(self._cancel, job_id)
 
     async def health(self) -> dict[str, bool]:
         """Whether each server answers."""
@@ -65,6 +75,14 @@ class Backend:
 
     def _find_keys(self, digests: list[str]) -> list[ApiKey | None]:
         return list(map(keys.by_digest(self.services.db, digests).get, digests))
+
+    def _read_rows(self, job_ids: list[str]) -> list[queries.JobRow | None]:
+        found = {row.id: row for row in queries.by_ids(self.services.db, job_ids)}
+        return list(map(found.get, job_ids))
+
+    def _wake_jobs(self, job_ids: list[str]) -> list[None]:
+        Registry(self.services).wake(job_ids)
+        return [None] * len(job_ids)
 
     def _store_jobs(self, new: list[NewJob]) -> list[str]:
         return submit(self.services, new)

@@ -8,6 +8,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from sluiceway.config.sections import ServerSettings
 from sluiceway.openai_format.errors import ApiError
+from sluiceway.server.request_log import ID_HEADER, Entry
 
 MAX_HEAD_BYTES = 64_000
 SLOWEST_UPLOAD = 100_000  # Bytes a second.
@@ -21,7 +22,7 @@ class BoundedProtocol(HttpToolsProtocol):
     """Closes a connection that sends too slowly, has endless headers, or leaves a reply unread.
 
     Uvicorn bounds none of these, and the app sees nothing until the headers are whole. Only the
-    callbacks of asyncio and of httptools are overridden.
+    callbacks of asyncio and of httptools are overridden, and the reply to what is not HTTP.
     """
 
     def __init__(self, limits: ServerSettings, **options: Any) -> None:
@@ -67,6 +68,9 @@ class BoundedProtocol(HttpToolsProtocol):
         self._stop_unread_timer()
         super().connection_lost(exc)
 
+    def send_400_response(self, msg: str) -> None:
+        self._refuse(ApiError(400, "invalid_http", "The request is not valid HTTP."))
+
     def _start_timer(self) -> None:
         if self._timer is None:
             self._timer = self._clock.call_later(self._grace, self._check_pace, 0)
@@ -92,11 +96,12 @@ class BoundedProtocol(HttpToolsProtocol):
             self._socket.close()
 
     def _refuse(self, error: ApiError) -> None:
-        body = to_json(error.body())
+        body, entry = to_json(error.body()), Entry.new()
         head = (
             f"HTTP/1.1 {error.status} \r\ncontent-type: application/json\r\n"
-            f"content-length: {len(body)}\r\nconnection: close\r\n\r\n"
+            f"{ID_HEADER}: {entry.id}\r\ncontent-length: {len(body)}\r\nconnection: close\r\n\r\n"
         )
         if not self._socket.is_closing():
+            entry.write(error, "a connection")
             self._socket.write(head.encode() + body)
             self._socket.close()

@@ -56,6 +56,7 @@ PARTS = {
 }
 PUBLIC_NAME = re.compile(r"([a-z0-9_-]+\.)+(?!(local|localhost|internal|lan|svc)$)[a-z][a-z0-9-]+")
 MAX_CAP = 1_000_000
+OPENAI_EMBEDDER = re.compile(r"text-embedding-(3|ada)-")
 
 
 def usable_routes(key: ApiKey, settings: Settings) -> list[str]:
@@ -153,6 +154,24 @@ def check_images(request: Request, settings: Settings) -> None:
         for part in message["content"] if isinstance(message["content"], list) else ():
             if not part.get("image_url", {}).get("url", "data:").startswith("data:"):
                 raise InvalidRequest(f"{name}: this model takes an image only as a data: URL")
+
+
+def check_token_arrays(request: Request, settings: Settings) -> None:
+    """Let only OpenAI's models have token ids. LangChain sends OpenAI's ids to every model.
+
+    Another model would read them as other words, and return wrong vectors with no error.
+    """
+    has_ids = any(isinstance(text, list) for text in request.texts)
+    if has_ids and not all(map(_has_openai_tokenizer, _providers(request, settings))):
+        raise InvalidRequest(
+            "texts: this model does not have OpenAI's tokenizer, so send text and not token "
+            "arrays. In LangChain, give OpenAIEmbeddings `check_embedding_ctx_length=False`."
+        )
+
+
+def _has_openai_tokenizer(provider: ProviderSettings) -> bool:
+    vendor = provider.kind if provider.vendor == "generic" else provider.vendor
+    return vendor in ("openai", "azure") or bool(OPENAI_EMBEDDER.search(provider.model))
 
 
 def _providers(request: Request, settings: Settings) -> list[ProviderSettings]:

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from pydantic_core import from_json, to_json
+from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 
-from sluiceway.errors import InvalidRequest
+from sluiceway.errors import InvalidRequest, QueueFull
 from sluiceway.features.accounts.keys import ApiKey
+from sluiceway.features.callers.registry import HttpJob
 from sluiceway.openai_format.common import an_object
 from sluiceway.openai_format.errors import ApiError
 from sluiceway.queue import queries
@@ -21,6 +23,8 @@ from sluiceway.server import guards
 from sluiceway.server.answers import Accepted
 from sluiceway.server.backend import Backend
 from sluiceway.server.limits import HUGE, SMALL, Share
+from sluiceway.server.repeats import Attendance, Repeats, digest_of
+from sluiceway.server.request_log import entry_of
 from sluiceway.server.signatures import Conversation
 
 VALUE_BYTES = 100  # What a value of JSON takes once it is parsed, besides its text.
@@ -43,6 +47,7 @@ class Asked:
     """A request as a job's `fields`, and what it says about the form of its reply."""
 
     fields: Json
+    digest: str
     conversation: Conversation
     background: bool
     include_usage: bool
@@ -50,8 +55,8 @@ class Asked:
 
 
 class Intake:
-    def __init__(self, backend: Backend) -> None:
-        self._backend, self._services = backend, backend.services
+    def __init__(self, backend: Backend, repeats: Repeats) -> None:
+        self._backend, self._services, self._repeats = backend, backend.services, repeats
         self.dimensions: dict[str, int] = {}  # What each route's vectors have by default.
 
     async def accept(
@@ -72,24 +77,50 @@ class Intake:
             asked = await share.run(partial(self._translate, caller, to_fields), size > SMALL)
             is_large = size + await asked.conversation.restore() > SMALL
             request, kept = await share.run(
-                partial(self._build, asked.fields, echoed), is_large or "schema" in asked.fields
+                partial(self._build, asked, echoed), is_large or "schema" in asked.fields
             )
-            share.keep(0)
-            share.take(kept)
-            # With an id of its own, a job that is tried again after its batch fails is stored once.
-            job = NewJob(request, new_id(), trace=current_trace())
-            if is_large:  # In a batch, it would hold up the small ones behind it.
-                (job_id,) = await share.run(partial(submit, self._services, [job]))
-            else:
-                job_id = await self._backend.submit(job)
-        if job_id != job.id:
-            await self._count_earlier_reply(share, job_id)
-        is_durable = asked.background or request.key is not None
-        abandon = (lambda: None) if is_durable else partial(self._backend.abandon, job_id)
-        return asked, Accepted(self._services, share, asked.conversation, job_id, abandon)
+            if not request.texts:
+                share.keep(0)
+                share.take(kept)
+                return asked, await self._job_for(caller, asked, request, is_large)
+        # Clients send all of a large set of texts at once, so these requests wait for room.
+        await share.exchange_when_free(size, kept)
+        if await caller.http.is_disconnected():
+            raise ClientDisconnect
+        async with share.turn(size):
+            return asked, await self._job_for(caller, asked, request, is_large)
+
+    async def _job_for(
+        self, caller: Caller, asked: Asked, request: Request, is_large: bool
+    ) -> Accepted:
+        """Store the request's job, or find the earlier job that answers it."""
+        share, job_id, job, row = caller.share, new_id(), None, None
+        if not asked.background and request.key is None:
+            job, row = await self._repeats.find(HttpJob(asked.digest, job_id))
+            job_id = job.id
+        attendance = Attendance(self._repeats, job)
+        try:
+            found_id = job_id if row else await self._store(share, request, job_id, is_large)
+            if found_id != job_id or (row and row.finished_at):
+                await self._count_earlier_reply(share, found_id)
+        except (InvalidRequest, QueueFull):  # Nothing was stored.
+            attendance.answered()
+            raise
+        except BaseException:  # A commit whose answer was lost may have stored the job.
+            attendance.left()
+            raise
+        entry_of(caller.http.scope).job_id = found_id
+        return Accepted(self._services, share, asked.conversation, found_id, attendance)
+
+    async def _store(self, share: Share, request: Request, job_id: str, is_large: bool) -> str:
+        # With an id of its own, a job that is tried again after its batch fails is stored once.
+        job = NewJob(request, job_id, trace=current_trace())
+        if is_large:  # In a batch, it would hold up the small ones behind it.
+            return (await share.run(partial(submit, self._services, [job])))[0]
+        return await self._backend.submit(job)
 
     async def _count_earlier_reply(self, share: Share, job_id: str) -> None:
-        """Count the reply that a repeated `Idempotency-Key` may have at once, however large.
+        """Count the reply that a repeated request may have at once, however large.
 
         If the account has no room, the request is refused. Sending it again costs nothing.
         """
@@ -108,24 +139,29 @@ class Intake:
         fields["cache"] = fields.get("temperature") == 0
         fields |= guards.header_fields(caller.http.headers, caller.key)
         options = an_object("stream_options", body.get("stream_options", {}))
+        digest = digest_of(caller.http, caller.key, caller.body, fields.get("entity"))
+        caller.body.clear()
         return Asked(
             fields,
+            digest,
             Conversation(self._services, fields),
             background=_flag(body, "background"),
             include_usage=_flag(options, "include_usage"),
             encoding_format=body.get("encoding_format"),
         )
 
-    def _build(self, fields: Json, echoed: Callable[[Json], Json]) -> tuple[Request, int]:
+    def _build(self, asked: Asked, echoed: Callable[[Json], Json]) -> tuple[Request, int]:
         """Return the checked request, and the bytes to count for it while its job waits."""
-        request = build_request(fields, self._services.templates)
+        request = build_request(asked.fields, self._services.templates)
+        request = request.model_copy(update={"http_digest": asked.digest})
         check_route(request, self._services.settings)
         guards.check_cap(request, self._services.settings)
         guards.check_images(request, self._services.settings)
+        guards.check_token_arrays(request, self._services.settings)
         # Vectors are far larger than their texts, and once they are paid for they must be sent.
         numbers = request.dimensions or self.dimensions.get(request.route, ASSUMED_DIMENSIONS)
         vectors = len(request.texts) * numbers * NUMBER_BYTES
-        return request, vectors or _parsed_size(to_json(echoed(fields)))
+        return request, vectors or _parsed_size(to_json(echoed(asked.fields)))
 
 
 def _count_values(json: bytes | bytearray) -> int:
@@ -149,7 +185,6 @@ def _parse(body: bytearray) -> Json:
         parsed = from_json(body, allow_inf_nan=False)
     except ValueError as error:
         raise InvalidRequest(f"The body is not valid JSON in UTF-8: {error}") from None
-    body.clear()
     return an_object("body", parsed)
 
 

@@ -74,6 +74,15 @@ class Share:
         """Give back all but this many bytes."""
         self.add(size - self.size)
 
+    async def exchange_when_free(self, meanwhile: int, size: int) -> None:
+        """Wait for room for `size` bytes, and count them in place of all that was counted.
+
+        Until then the request counts as `meanwhile` bytes.
+        """
+        self.keep(meanwhile)
+        await self._memory.wait_for_room(self._account, size, meanwhile)
+        self.keep(size)
+
     def must_wait(self, size: int) -> bool:
         """Whether a reply of this size should wait until the account's others have been read."""
         return size > SMALL and self._memory.is_exceeded(self._account)
@@ -126,6 +135,9 @@ class _Capacity:
         self._total, self._half, self._what = total, (total + 1) // 2, what
         self._by_account: Counter[str] = Counter()
         self._freed: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
+        self._lines: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._in_line: Counter[str] = Counter()  # What the requests that wait for room hold.
+        self._shrunk = asyncio.Event()
         self.taken = 0  # What an account has beyond its half is left out, and so harms no other.
 
     def take(self, account: str, amount: int) -> None:
@@ -137,7 +149,39 @@ class _Capacity:
             raise ApiError(503, "server_overloaded", message, retry_after=1)
         self.add(account, amount)
 
+    async def wait_for_room(self, account: str, amount: int, held: int) -> None:
+        """Wait, behind the account's earlier requests, until it has room for `amount`.
+
+        What waiting requests hold is left out of the sums, or they could wait for each other.
+        """
+        if amount > self._half:
+            message = (
+                f"The reply would take {amount:,} bytes, and an account's limit is {self._half:,}. "
+                "Send fewer texts in each request."
+            )
+            raise ApiError(413, "request_too_large", message)
+        self._in_line[account] += held
+        try:
+            async with self._lines[account]:
+                while not self._has_room(account, amount):
+                    self._shrunk.clear()
+                    await self._shrunk.wait()
+        finally:
+            self._in_line[account] -= held
+
+    def _has_room(self, account: str, amount: int) -> bool:
+        """A quarter of the account's half is left for the bodies of requests still to come.
+
+        A request that needs more than half of the half counts as that much, so it too gets a turn.
+        """
+        own = self._by_account[account] - self._in_line[account]
+        if own + min(amount, self._half / 2) > self._half * 3 / 4:
+            return False
+        return self.taken - self._in_line.total() + amount <= self._total
+
     def add(self, account: str, amount: int) -> None:
+        if amount < 0:
+            self._shrunk.set()
         before = self._by_account[account]
         self._by_account[account] += amount
         self.taken += min(before + amount, self._half) - min(before, self._half)

@@ -1,0 +1,73 @@
+"""An id on every reply, and a line in the log for every request that gets an error."""
+
+import logging
+import re
+import secrets
+from dataclasses import dataclass
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from sluiceway.monitoring.http import REFUSAL
+from sluiceway.openai_format.errors import ApiError
+
+log = logging.getLogger(__name__)
+
+ID_HEADER = "x-request-id"
+_ENTRY = "sluiceway.log_entry"
+_NAME = re.compile(r"[\w./-]{0,100}", re.ASCII)
+
+
+@dataclass(slots=True)
+class Entry:
+    """What is known of a request so far. The code that learns each thing fills it in."""
+
+    id: str
+    key_id: str = "unknown"
+    job_id: str | None = None
+    error: ApiError | None = None
+
+    @classmethod
+    def new(cls) -> "Entry":
+        return cls(f"req_{secrets.token_hex(12)}")
+
+    def write(self, error: ApiError, what: str) -> None:
+        """Log the error's code and parameter. Its message is left out: it may quote a prompt."""
+        param = f" param={_as_name(error.param)}" if error.param else ""
+        log.warning(
+            "Refused %s: status=%d reason=%s%s key=%s request=%s",
+            *(what, error.status, error.code, param, self.key_id, self.id),
+            extra={"job_id": self.job_id},
+        )
+
+
+def entry_of(scope: Scope) -> Entry:
+    entry: Entry = scope[_ENTRY]
+    return entry
+
+
+class RequestLog:
+    """ASGI middleware. It goes outside Starlette's, so that it also sees the reply to a bug."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        entry = scope[_ENTRY] = Entry.new()
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (ID_HEADER.encode(), entry.id.encode())]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_with_id)
+        finally:
+            if (error := entry.error) and error.code != "hung_up":
+                entry.write(error, f"{scope['method']} {_as_name(scope['path'])}")
+                scope[REFUSAL] = entry.key_id, error.code
+
+
+def _as_name(given: str) -> str:
+    """Cut a caller's path or member short where it stops looking like a name."""
+    found = _NAME.match(given)
+    return found[0] if found else ""
