@@ -47,6 +47,9 @@ Reason = Literal[  # Why a job waits.
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)  # SQL stores a priority as its index here.
 FALLBACK_SOURCES: tuple[Source, ...] = ("stale", "offline", "fallback")
 
+# Under this member of `params`, a translation into chat form lists the hints that it left out.
+LEFT_OUT = "left_out"
+
 MAX_TEXTS = 2048
 MAX_NAME = 255
 # Names are stored in text columns, where PostgreSQL does not allow NUL.

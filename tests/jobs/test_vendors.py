@@ -199,12 +199,12 @@ def test_reasoning_from_a_failed_call_restarts_events_but_not_text(client, sims)
 
 
 def test_what_a_provider_cannot_take_is_named_and_goes_to_the_next(client, sims):
-    refused = client.submit("Hi", route="anthropic", temperature=0.5, params={"seed": 1})
+    refused = client.submit("Hi", route="anthropic", params={"logprobs": True})
     error = failure(refused)
-    assert (error.kind, "`seed`, `temperature`" in error.message) == ("bad_request", True)
+    assert (error.kind, "`logprobs`" in error.message) == ("bad_request", True)
     assert (refused.attempts(), sims["anthropic"].requests) == ([], [])
 
-    reply = client.submit("Hi", route="claude_first", temperature=0.5).result(30)
+    reply = client.submit("Hi", route="claude_first", params={"logprobs": True}).result(30)
     assert (reply.provider, reply.cause) == ("gemini", "bad_request")
     with pytest.raises(InvalidRequest, match="models"):
         client.submit("Hi", route="openrouter", params={"models": ["dearer"]})

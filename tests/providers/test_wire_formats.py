@@ -402,12 +402,9 @@ AUDIO = [{"role": "user", "content": [{"type": "input_audio", "input_audio": {"d
 @pytest.mark.parametrize(
     ("fields", "asked", "named"),
     [
-        ({}, call(temperature=0), "temperature"),
-        ({}, call(seed=0), "seed"),
         ({}, call(logprobs=True), "logprobs"),
-        ({}, call(response_format={"type": "json_object"}), "response_format"),
-        ({}, call(tools=[{"type": "custom", "custom": {"name": "f"}}]), "tools"),
-        ({}, call(tool_choice={"type": "allowed_tools"}), "tool_choice"),
+        ({}, call(logit_bias={"7": 100}), "logit_bias"),
+        ({}, call(tools=[WEATHER], tool_choice="sometimes"), "tool_choice"),
         ({}, call(tools=WEATHER), "tools"),
         ({}, call(AUDIO), "input_audio"),
         ({"kind": "openai", "api": "responses"}, call(AUDIO), "input_audio"),
@@ -453,7 +450,7 @@ def test_thinking_goes_back_unchanged_and_in_its_place(blocks):
     reply = reply_of(read(claude, {"content": blocks, "stop_reason": "tool_use"}))
     reply = Reply.model_validate_json(reply.stored_json())
     assert (reply.reasoning, len(reply.text)) == ("Hm", 10)
-    assert claude.prepare(call([*HI, reply.message]))["messages"][1]["content"] == blocks
+    assert claude.prepare(call([*HI, reply.message, *HI]))["messages"][1]["content"] == blocks
 
 
 def test_anthropics_usage_and_endings():

@@ -103,9 +103,6 @@ def test_what_a_hold_cannot_bound_or_could_stall_a_worker_is_refused(body, named
     ("body", "named"),
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
-        ({"truncation": "auto"}, "truncation"),
-        ({"include": ["file_search_call.results"]}, "include"),
-        ({"reasoning": {"mode": "pro"}}, "reasoning.mode"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "item_reference"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_file", "file_url": "x"}]}]},

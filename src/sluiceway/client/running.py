@@ -70,6 +70,8 @@ def run_rows(
         with answer_table(layout, summary.count(results, spool.layout)) as table:
             answered = source.with_answers(table, [row.line for row in spool])
     screen.console.print(summary.as_table())
+    for warning in summary.warnings():
+        screen.warn(warning)
     if summary.missing:
         screen.warn(
             f"No model answered {counted(summary.missing, 'row')}: see the columns `state`, "

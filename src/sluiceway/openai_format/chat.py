@@ -8,7 +8,7 @@ from sluiceway.openai_format.common import (
     text_of,
     without_nulls,
 )
-from sluiceway.schemas import Json, Reply
+from sluiceway.schemas import LEFT_OUT, Json, Reply
 
 FINISH_REASONS = ("stop", "length", "tool_calls", "content_filter")
 
@@ -16,7 +16,7 @@ FINISH_REASONS = ("stop", "length", "tool_calls", "content_filter")
 def fields(body: Json) -> Json:
     """Our fields for a request's body, less `route` and `stream`, which are the caller's to set."""
     params = without_nulls(body)
-    for name in ("model", "stream", "stream_options"):
+    for name in ("model", "stream", "stream_options", LEFT_OUT):
         params.pop(name, None)
     if params.pop("n", 1) != 1:
         raise InvalidRequest("n: a request has one answer; repeat the request instead")

@@ -13,7 +13,7 @@ from sluiceway.schemas import Json, Reply
 # By a tool call's type: the member that holds its arguments.
 CALL_MEMBERS = {"function": "arguments", "custom": "input"}
 PLAIN_MEMBERS = frozenset({"role", "content", "tool_calls", "refusal", "annotations"})
-_ORIGIN = {"provider", "source", "degraded", "cause", "cost_usd"}
+_ORIGIN = {"provider", "source", "degraded", "cause", "cost_usd", "ignored"}
 
 
 def providers_named(model: str, providers: Mapping[str, ProviderSettings]) -> Iterator[str]:

@@ -5,6 +5,7 @@ So it travels as a reasoning item's `encrypted_content`, which clients return un
 """
 
 import base64
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,23 +21,25 @@ from sluiceway.openai_format.common import (
     a_list,
     an_object,
     cache_usage,
-    reasoning_params,
     refusal_of,
     schema_fields,
     text_of,
     vendor_members,
     without_nulls,
 )
-from sluiceway.schemas import Json, Reply
+from sluiceway.schemas import LEFT_OUT, Json, Reply
 
 ID_PREFIX = "resp_"
 STATE_PREFIX = "sluiceway:"
 STORED_STATE = "is not supported: send the whole conversation as `input`"
 UNSUPPORTED = dict.fromkeys(("previous_response_id", "conversation"), STORED_STATE) | {
-    "prompt": "stored prompts are not supported",
-    "context_management": "compaction is not supported",
-    "max_tool_calls": "it limits hosted tools, which are not supported",
+    "prompt": "stored prompts are not supported"
 }
+# Chat form has no place for these, and an answer does not need them.
+HINTS = ("client_metadata", "context_management", "max_tool_calls", "truncation")
+HOSTED_ITEM = re.compile(r"(web|file)_search_call|tool_search_(call|output)|mcp_list_tools")
+TOOL_MEMBERS = ("type", "name", "description", "parameters", "strict", "format")
+NAMESPACE_SEPARATOR = "__"
 LOGPROBS = "message.output_text.logprobs"
 INCLUDES = (LOGPROBS, "reasoning.encrypted_content")
 CALL_ITEMS = {"function": "function_call", "custom": "custom_tool_call"}
@@ -61,49 +64,111 @@ CallStates = defaultdict[int, Json]
 
 
 def fields(body: Json) -> Json:
-    """Our fields for a request's body, less `route` and `stream`, which are the caller's to set."""
+    """Our fields for a request's body, less `route` and `stream`, which are the caller's to set.
+
+    What has no place in chat form and is only a hint is named in `params["left_out"]`.
+    """
     params = without_nulls(body)
-    for name in ("model", "stream", "stream_options", "background", "store"):
+    for name in ("model", "stream", "stream_options", "background", "store", LEFT_OUT):
         params.pop(name, None)
     for name in params.keys() & UNSUPPORTED:
         raise InvalidRequest(f"{name}: {UNSUPPORTED[name]}")
-    if params.pop("truncation", "disabled") != "disabled":
-        raise InvalidRequest('truncation: only "disabled" is supported')
+    left_out = {name for name in HINTS if params.pop(name, "disabled") != "disabled"}
+    items = _input(params.pop("input", None))
     found: Json = {
-        "messages": _messages(params.pop("instructions", None), params.pop("input", None)),
+        "messages": _messages(params.pop("instructions", None), items),
         "max_tokens": params.pop("max_output_tokens", None),
         "temperature": params.pop("temperature", None),
         "metadata": an_object("metadata", params.pop("metadata", {})),
     }
-    _move_tools(params)
-    _move_options(params)
+    left_out |= _move_tools(params, items) | _move_options(params)
     if (form := params.get("response_format", {})).get("type") == "json_schema":
         found |= schema_fields("text.format", _nested(form)["json_schema"])
         del params["response_format"]
-    return found | {"params": params}
+    return found | {"params": params | ({LEFT_OUT: sorted(left_out)} if left_out else {})}
 
 
-def _move_tools(params: Json) -> None:
-    if tools := a_list("tools", params.pop("tools", [])):
-        params["tools"] = [_tool(f"tools.{index}", tool) for index, tool in enumerate(tools)]
+def _input(items: Any) -> list[Json]:
+    if not items or not isinstance(items, str | list):
+        raise InvalidRequest("input: must be text or a list of at least one item")
+    if isinstance(items, str):
+        return [{"role": "user", "content": items}]
+    return [an_object(f"input.{index}", item) for index, item in enumerate(items)]
+
+
+def _move_tools(params: Json, items: list[Json]) -> set[str]:
+    """Gather the tools, also those that the input adds, and return the types that are left out."""
+    offered = list(_each("tools", params.pop("tools", [])))
+    for index, item in enumerate(items):
+        if item.get("type") in ("additional_tools", "tool_search_output"):
+            offered += _each(f"input.{index}.tools", item.get("tools", []))
+    # Every tool is offered at once, so the model has no need to search for one.
+    kept = [(name, tool) for name, tool in offered if tool.get("type") != "tool_search"]
+    tools = [tool for name, given in kept for tool in _tools(name, given)]
+    if tools:
+        params["tools"] = list(
+            {str(tool[tool["type"]].get("name")): tool for tool in tools}.values()
+        )
     match params.get("tool_choice"):
-        case {"type": "allowed_tools", "tools": list(allowed)}:
-            allowed = [_tool("tool_choice.tools", tool) for tool in allowed]
+        case {"type": "allowed_tools", "tools": allowed}:
+            chosen = _each("tool_choice.tools", allowed)
+            allowed = [_chosen(name, tool, tools) for name, tool in chosen]
             params["tool_choice"] = _nested(params["tool_choice"] | {"tools": allowed})
         case dict(choice):
-            params["tool_choice"] = _tool("tool_choice", choice)
+            params["tool_choice"] = _chosen("tool_choice", choice, tools)
+    return {"tool_search"} if len(kept) < len(offered) else set()
 
 
-def _tool(name: str, tool: Any) -> Json:
-    members = an_object(name, tool)
-    if members.get("type") not in ("function", "custom"):
-        raise InvalidRequest(f"{name}: {_type_of(members)} is not supported, only your own tools")
+def _tools(name: str, tool: Json) -> Iterator[Json]:
+    """Chat has no namespaces, so a namespace becomes a part of each of its tools' names."""
+    if tool.get("type") != "namespace":
+        yield _tool(name, tool)
+        return
+    namespace = str(tool.get("name"))
+    for inner, each in _each(f"{name}.tools", tool.get("tools")):
+        described = "\n\n".join(
+            str(one["description"]) for one in (tool, each) if one.get("description")
+        )
+        members = {"name": _full_name(namespace, each.get("name")), "description": described}
+        yield _tool(inner, each | members) | {"namespace": namespace}
+
+
+def _tool(name: str, tool: Json) -> Json:
+    if tool.get("type") not in ("function", "custom"):
+        raise InvalidRequest(f"{name}: {_type_of(tool)} is not supported, only your own tools")
+    members = {member: tool[member] for member in tool if member in TOOL_MEMBERS}
+    if an_object(f"{name}.format", members.get("format", {})).get("type") == "grammar":
+        members["format"] = _nested(members["format"])
     return _nested(members)
 
 
-def _move_options(params: Json) -> None:
-    """Give `text`, `reasoning` and `include` the names that they have in chat."""
-    params |= reasoning_params(params.pop("reasoning", {}))
+def _chosen(name: str, choice: Json, tools: list[Json]) -> Json:
+    """A choice may name a tool without its namespace."""
+    wanted = _full_name(choice.get("namespace"), choice.get("name", ""))
+    names = [(tool.get("namespace"), tool[tool["type"]].get("name")) for tool in tools]
+    matching = [full for namespace, full in names if full == _full_name(namespace, wanted)]
+    return _tool(
+        name, choice | {"name": wanted if (None, wanted) in names or not matching else matching[0]}
+    )
+
+
+def _full_name(namespace: Any, name: Any) -> Any:
+    return f"{namespace}{NAMESPACE_SEPARATOR}{name}" if namespace else name
+
+
+def _each(name: str, given: Any) -> Iterator[tuple[str, Json]]:
+    for index, each in enumerate(a_list(name, given)):
+        yield f"{name}.{index}", an_object(f"{name}.{index}", each)
+
+
+def _move_options(params: Json) -> set[str]:
+    """Give `text`, `reasoning` and `include` their names in chat, and return what has none."""
+    left_out = set()
+    for name, value in an_object("reasoning", params.pop("reasoning", {})).items():
+        if name in ("effort", "summary"):
+            params[f"reasoning_{name}"] = value
+        else:
+            left_out.add(f"reasoning.{name[:60]}")
     for name, value in an_object("text", params.pop("text", {})).items():
         if name not in ("format", "verbosity"):
             raise InvalidRequest(f"text.{name[:60]}: is not supported")
@@ -111,28 +176,24 @@ def _move_options(params: Json) -> None:
     if an_object("text.format", params.get("response_format", {})).get("type") == "text":
         del params["response_format"]
     for wanted in a_list("include", params.pop("include", [])):
-        if wanted not in INCLUDES:
-            raise InvalidRequest(f"include: only {' and '.join(INCLUDES)} are supported")
         if wanted == LOGPROBS:
             params["logprobs"] = True
+        elif wanted not in INCLUDES:  # The rest ask for details of the vendor's own tools.
+            left_out.add("include")
     if params.get("top_logprobs"):
         params["logprobs"] = True
     else:
         params.pop("top_logprobs", None)
+    return left_out
 
 
-def _messages(instructions: Any, items: Any) -> list[Json]:
+def _messages(instructions: Any, items: list[Json]) -> list[Json]:
     if not isinstance(instructions, str | None):
         raise InvalidRequest("instructions: must be text")
-    if not items or not isinstance(items, str | list):
-        raise InvalidRequest("input: must be text or a list of at least one item")
-    if isinstance(items, str):
-        items = [{"role": "user", "content": items}]
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     call_states: CallStates = defaultdict(dict)
     for index, item in enumerate(items):
-        name = f"input.{index}"
-        _add_item(messages, call_states, name, an_object(name, item))
+        _add_item(messages, call_states, f"input.{index}", item)
     for position, by_id in call_states.items():
         for call in messages[position].get("tool_calls", ()):
             call |= an_object("input", by_id.get(call["id"], {})) | call
@@ -150,7 +211,8 @@ def _add_item(messages: list[Json], call_states: CallStates, name: str, item: Js
             messages.append({"role": role, "content": _content(f"{name}.content", content)})
         case "function_call" | "custom_tool_call" as item_type, {"call_id": str(call_id)}:
             kind, turn = CALL_TYPES[item_type], _turn(messages)
-            called = {member: item.get(member, "") for member in ("name", CALL_MEMBERS[kind])}
+            called = {"name": _full_name(item.get("namespace"), item.get("name", ""))}
+            called[CALL_MEMBERS[kind]] = item.get(CALL_MEMBERS[kind], "")
             turn.setdefault("tool_calls", []).append({"id": call_id, "type": kind, kind: called})
             turn["content"] = turn["content"] or None
         case "function_call_output" | "custom_tool_call_output", {"call_id": call_id}:
@@ -161,6 +223,10 @@ def _add_item(messages: list[Json], call_states: CallStates, name: str, item: Js
             if state := _read_state(name, item.get("encrypted_content")):
                 _turn(messages).update(state[0])
                 call_states[len(messages) - 1] |= state[1]
+        case str(item_type), _ if item_type == "additional_tools" or HOSTED_ITEM.fullmatch(
+            item_type
+        ):
+            pass  # Tools go in `tools`, and what a search found is in the answer that followed.
         case "message", _:
             raise InvalidRequest(f"{name}: a message needs `role` and `content`")
         case str(item_type), _ if item_type.removesuffix("_output") in CALL_TYPES:
@@ -238,7 +304,10 @@ def _nested(flat: Json) -> Json:
 def _flat(nested: Any) -> Any:
     match nested:
         case {"type": str(kind)} if isinstance(members := nested.get(kind), dict):
-            inner = {"tools": list(map(_flat, members["tools"]))} if "tools" in members else {}
+            inner: Json = (
+                {"tools": list(map(_flat, members["tools"]))} if "tools" in members else {}
+            )
+            inner |= {"format": _flat(members["format"])} if "format" in members else {}
             return members | inner | {"type": kind}
     return nested
 
@@ -311,7 +380,15 @@ class Response:
     def tool_call(self, index: int, call: Json, status: str) -> Json:
         item_type = CALL_ITEMS[call["type"]]
         item = {"type": item_type, "id": f"{self._item_id('fc')}{index}", "call_id": call["id"]}
-        return {**item, **call[call["type"]], "status": status}
+        return {**item, **self._in_namespace(call[call["type"]]), "status": status}
+
+    def _in_namespace(self, called: Json) -> Json:
+        """Split a tool's name in chat form into the namespace and the name that the caller gave."""
+        for tool in self.fields.get("params", {}).get("tools", ()):
+            if (namespace := tool.get("namespace")) and _flat(tool).get("name") == called["name"]:
+                name = called["name"].removeprefix(_full_name(namespace, ""))
+                return called | {"name": name, "namespace": namespace}
+        return called
 
     def _item_id(self, prefix: str) -> str:
         return f"{prefix}_{self.job_id.replace('-', '')}"

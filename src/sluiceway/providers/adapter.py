@@ -11,18 +11,21 @@ from urllib.parse import urlsplit
 from sluiceway.calls.call import Call, Fault, Origin, Response, Tokens
 from sluiceway.config.sections import ProviderSettings
 from sluiceway.config.vendors import VENDORS
-from sluiceway.providers import usage
+from sluiceway.providers import hints, usage
 from sluiceway.providers.anthropic.messages import VERSION, Messages
 from sluiceway.providers.http import limits
 from sluiceway.providers.http.errors import translate
-from sluiceway.providers.lenient import as_object, as_text, parse
+from sluiceway.providers.lenient import as_object, as_objects, as_text, parse
 from sluiceway.providers.openai.chat import Chat
 from sluiceway.providers.openai.embeddings import Embeddings
 from sluiceway.providers.openai.responses import Responses
-from sluiceway.providers.passing import PassedBody, passed_body
+from sluiceway.providers.passing import PassedBody, operators_part, passed_body
 from sluiceway.providers.redaction import Redactor, api_key, configured_headers, storable
+from sluiceway.providers.refusals import Refusals
+from sluiceway.providers.tools import Rewritten
 from sluiceway.providers.wire import ParsedReply, WireFormat
 from sluiceway.requests import structured
+from sluiceway.requests.extraction import candidates
 from sluiceway.schemas import Billing, Json
 
 MAX_MESSAGE = 500
@@ -41,28 +44,24 @@ class Adapter:
         self.url = urlsplit(settings.url)
         self.headers = _headers(settings)
         self._wire = _wire_format(settings, self.headers)
-        self._responses = Responses(settings.model, settings.vendor)
+        self._responses = Responses(settings.model, settings.vendor, _is_openai(settings))
+        self._refusals = Refusals()
         # Some of OpenAI's models take tools only on Responses. Their first refusal tells which.
         self._may_switch = settings.kind == "openai" and settings.api is None
         self._tools_need_responses = False
 
     def prepare(self, call: Call) -> Json:
         """Build the request's body. Raises `Unsupported` for what the provider cannot take."""
-        if passing := self._passing(call):
-            return passed_body(call, *passing)
-        wire = self._responses if self._needs_responses(call) else self._wire
-        if call.schema is None:
-            return wire.request(call)
-        mode, is_object = self._settings.schema_mode, structured.is_object(call.schema)
-        is_as_written = call.schema_options is not None and not isinstance(wire, Messages)
-        schema = call.schema if is_object or is_as_written else structured.wrapped(call.schema)
-        if mode == "native" and wire.takes_schema(schema):
-            return wire.request(replace(call, schema=schema))
-        params = call.params
-        if mode == "json" and is_object:  # JSON mode writes nothing but objects.
-            params = params | {"response_format": {"type": "json_object"}}
-        messages = structured.with_schema_in_prompt(call.messages, call.schema)
-        return wire.request(replace(call, messages=messages, params=params, schema=None))
+        # Every body is amended, or a call that `read` asks to resend would be refused for ever.
+        return self._refusals.amended(self._body(call))
+
+    def ignored(self, call: Call) -> list[str]:
+        """The names of the hints that `prepare` leaves out."""
+        names = hints.named(self._left_out(call), call.params)
+        names.update(hints.left_out_earlier(call.params))
+        if self._refusals:
+            names |= self._refusals.ignored(self._body(call))
+        return sorted(names)
 
     def wire_for(self, request: Json) -> WireFormat:
         """The wire format of a prepared request. Its `path` says where to send it."""
@@ -71,6 +70,10 @@ class Adapter:
     def is_wrapped(self, request: Json) -> bool:
         """Whether the model writes its answer inside an object, which `read` takes off."""
         return structured.is_wrapper(self.wire_for(request).schema_of(request))
+
+    def holds_text(self, request: Json) -> bool:
+        """Whether `read` may cut the text down to its JSON, so that it cannot be streamed."""
+        return self.is_wrapped(request) or hints.asks_for_json(request)
 
     def decode(self, data: bytes) -> Any:
         """A reply's JSON, or the start of its text if it is something else."""
@@ -83,6 +86,8 @@ class Adapter:
             fault = translate(status, body, headers, time.time(), self._vendor)
             if status == 400 and self._refused_tools(request, fault):
                 self._tools_need_responses, fault = True, replace(fault, resend=True)
+            elif status == 400 and self._refusals.learn(request, body):
+                fault = replace(fault, resend=True)
             billing: Billing = "uncertain" if status in GATEWAY_STATUSES else "rejected"
             return self.failed(billing, fault, body, headers)
         if not isinstance(body, dict):
@@ -99,7 +104,11 @@ class Adapter:
             parsed.finish_reason = "tool_calls"
         if structured.is_wrapper(schema := wire.schema_of(request)):
             parsed.text = structured.unwrapped(parsed.text)
-        unusable = _unusable(parsed, has_schema=schema is not None)
+        elif hints.asks_for_json(request):
+            parsed.text = next(reversed(candidates(parsed.text)), parsed.text)
+        if parsed.tool_calls:
+            parsed.tool_calls = list(map(Rewritten(request).call, parsed.tool_calls))
+        unusable = _unusable(parsed, request, has_schema=schema is not None)
         response = self._response("uncertain", unusable, parsed, request, body, headers)
         if not isinstance(request, PassedBody):
             return response
@@ -127,6 +136,37 @@ class Adapter:
             return origin, self._responses if origin.dialect == "responses" else self._wire
         is_as_written = not call.schema or call.schema_options is not None
         return (origin, self._wire) if is_as_written and not self._needs_responses(call) else None
+
+    def _body(self, call: Call) -> Json:
+        if passing := self._passing(call):
+            return passed_body(hints.without(call, self._left_out(call)), *passing)
+        wire = self._wire_of(call)
+        call = self._with_schema_placed(replace(call, origin=None), wire)
+        return wire.request(hints.without(call, wire.left_out(call.params)))
+
+    def _left_out(self, call: Call) -> set[str]:
+        """The call's hints that its wire format leaves out. It reads only those in chat form."""
+        if (passing := self._passing(call)) and passing[0].dialect != "chat":
+            return passing[1].left_out(operators_part(call, passing[0]).params)
+        return self._wire_of(call).left_out(call.params)
+
+    def _with_schema_placed(self, call: Call, wire: WireFormat) -> Call:
+        """Leave the call its schema if the API can enforce it, or else put it in the prompt."""
+        if call.schema is None:
+            return call
+        mode, is_object = self._settings.schema_mode, structured.is_object(call.schema)
+        is_as_written = call.schema_options is not None and not isinstance(wire, Messages)
+        schema = call.schema if is_object or is_as_written else structured.wrapped(call.schema)
+        if mode == "native" and wire.takes_schema(schema):
+            return replace(call, schema=schema)
+        params = call.params
+        if mode == "json" and is_object:  # JSON mode writes nothing but objects.
+            params = params | {"response_format": {"type": "json_object"}}
+        messages = structured.with_schema_in_prompt(call.messages, call.schema)
+        return replace(call, messages=messages, params=params, schema=None)
+
+    def _wire_of(self, call: Call) -> WireFormat:
+        return self._responses if self._needs_responses(call) else self._wire
 
     def _needs_responses(self, call: Call) -> bool:
         if not self._may_switch or not call.params.get("tools"):
@@ -200,14 +240,19 @@ def _wire_format(settings: ProviderSettings, headers: dict[str, str]) -> WireFor
     if settings.api == "embeddings":
         return Embeddings(settings.model)
     if settings.api == "responses":
-        return Responses(settings.model, settings.vendor)
+        return Responses(settings.model, settings.vendor, _is_openai(settings))
     # OpenAI's reasoning models refuse `max_tokens`, and Ollama ignores the newer name.
-    if settings.kind == "openai" and settings.vendor == "generic":
-        return Chat(settings.model, vendor, VENDORS["openai"].cap_name)
-    return Chat(settings.model, vendor, vendor.cap_name)
+    cap_name = VENDORS["openai"].cap_name if _is_openai(settings) else vendor.cap_name
+    return Chat(settings.model, vendor, cap_name, _is_openai(settings))
 
 
-def _unusable(parsed: ParsedReply, has_schema: bool) -> Fault | None:
+def _is_openai(settings: ProviderSettings) -> bool:
+    """Whether OpenAI itself answers, perhaps behind a gateway. Others take less of its API."""
+    is_gateway = settings.kind == "openai" and settings.vendor == "generic"
+    return is_gateway or settings.vendor in ("openai", "azure")
+
+
+def _unusable(parsed: ParsedReply, request: Json, has_schema: bool) -> Fault | None:
     """Why a reply that reports no error is still no answer."""
     if parsed.vectors:
         return None
@@ -218,6 +263,15 @@ def _unusable(parsed: ParsedReply, has_schema: bool) -> Fault | None:
         return Fault("refusal", "The provider's content filter stopped the answer")
     if parsed.finish_reason == "length" and (has_schema or parsed.tool_calls or not has_text):
         return structured.CUT_OFF
-    if not (has_text or parsed.tool_calls or parsed.fault):
+    # A model that has said everything before its last tool call ends the turn with nothing.
+    is_done = parsed.finish_reason == "stop" and not has_schema and _ends_with_result(request)
+    if not (has_text or parsed.tool_calls or parsed.fault or is_done):
         return EMPTY
     return parsed.fault
+
+
+def _ends_with_result(request: Json) -> bool:
+    """Whether the conversation in a body of any wire format ends with a tool's result."""
+    last = (as_objects(request.get("messages") or request.get("input")) or [{}])[-1]
+    kinds = [as_text(each.get("type")) for each in (last, *as_objects(last.get("content")))]
+    return last.get("role") == "tool" or any(k.endswith(("tool_result", "_output")) for k in kinds)

@@ -16,6 +16,9 @@ class Provider(Protocol):
         Raises `Unsupported` for a part of the call that this provider cannot take.
         """
 
+    def ignored(self, call: Call) -> list[str]:
+        """The names of the call's hints that `prepare` leaves out."""
+
     async def send(self, body: Json, on_event: OnEvent) -> Response:
         """Send one request, once, and pass each streamed piece to `on_event` as it comes.
 

@@ -15,6 +15,9 @@ class Offline:
         asked = [message for message in call.messages if message.get("role") == "user"]
         return {"prompt": text_of(asked[-1].get("content")) if asked else "", "stream": call.stream}
 
+    def ignored(self, call: Call) -> list[str]:
+        return []
+
     async def send(self, body: Json, on_event: OnEvent) -> Response:
         text = self._answer(body["prompt"].casefold())
         if text is None:

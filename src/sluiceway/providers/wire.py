@@ -48,6 +48,9 @@ class WireFormat(Protocol):
     def request(self, call: Call) -> Json:
         """Build the body. If the call has a schema, it goes in the API's own field for one."""
 
+    def left_out(self, params: Json) -> set[str]:
+        """The hints that this provider does not take. `request` is called without them."""
+
     def takes_schema(self, schema: Json) -> bool: ...
 
     def schema_of(self, request: Json) -> Json | None: ...

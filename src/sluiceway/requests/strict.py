@@ -9,7 +9,7 @@ import json
 import re
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
-from typing import Any
+from typing import Any, NamedTuple
 
 from sluiceway.schemas import Json
 
@@ -67,12 +67,32 @@ def strict_form(schema: Json, dialect: Dialect = OPENAI) -> Json | None:
         return None
 
 
+class Size(NamedTuple):
+    """How much of a vendor's limits a schema uses. They apply to a request's schemas together."""
+
+    optional: int = 0
+    unions: int = 0
+
+
+def strict_size(schema: Json, dialect: Dialect) -> Size:
+    """Measure a schema's strict form. A schema that has none uses nothing."""
+    rewriter = _Rewriter({"additionalProperties": False} | schema, dialect)
+    try:
+        rewriter.rewrite()
+    except (_Unsupported, CycleError):
+        return Size()
+    return rewriter.size()
+
+
 class _Rewriter:
     def __init__(self, schema: Json, dialect: Dialect) -> None:
         self._schema, self._dialect = schema, dialect
         self._properties = self._enum_values = self._optional = self._unions = 0
         self._references: TopologicalSorter[str] = TopologicalSorter()
         self._within = "#"  # The definition that is being rewritten.
+
+    def size(self) -> Size:
+        return Size(self._optional, self._unions)
 
     def rewrite(self) -> Json:
         root = {key: value for key, value in self._schema.items() if key not in DEFINITIONS}

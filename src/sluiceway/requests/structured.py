@@ -46,8 +46,12 @@ def read_data(text: str, schema: Json) -> Any:
 
 
 def with_schema_in_prompt(messages: list[Json], schema: Json) -> list[Json]:
-    """Add the schema to the system message. Many chat templates take only one."""
-    text = f"{INSTRUCTION}\n{json.dumps(schema, ensure_ascii=False, separators=(',', ':'))}"
+    shown = json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
+    return with_instruction(messages, f"{INSTRUCTION}\n{shown}")
+
+
+def with_instruction(messages: list[Json], text: str) -> list[Json]:
+    """Add a text to the system message. Many chat templates take only one."""
     first, *rest = messages
     if first["role"] not in ("system", "developer"):
         return [{"role": "system", "content": text}, *messages]

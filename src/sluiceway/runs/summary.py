@@ -45,6 +45,7 @@ class Summary:
     sources: Counter[Source] = field(default_factory=Counter)
     failures: Counter[Kind] = field(default_factory=Counter)
     examples: dict[Kind, str] = field(default_factory=dict)
+    ignored: set[str] = field(default_factory=set)
     degraded: int = 0
     cut_off: int = 0
     hit_budget: bool = False
@@ -62,6 +63,7 @@ class Summary:
             else:
                 self.sources[outcome.source] += 1
                 self.degraded += outcome.degraded
+                self.ignored.update(outcome.ignored)
                 self.cut_off += outcome.finish_reason == "length"
                 self.hit_budget |= outcome.cause == "budget" and outcome.source in FALLBACK_SOURCES
             yield row, outcome
@@ -71,6 +73,10 @@ class Summary:
         """How many rows resuming the run would ask for again."""
         return self.failures.total() + sum(self.sources[source] for source in FALLBACK_SOURCES)
 
+    def warnings(self) -> list[str]:
+        names = ", ".join(f"`{name}`" for name in sorted(self.ignored))
+        return [f"The model that answered does not take {names}: left out."] if names else []
+
     def as_json(self) -> Json:
         return {
             "run": self.run,
@@ -79,6 +85,7 @@ class Summary:
             "failed": self.failures.total(),
             "degraded": self.degraded,
             "cut_off": self.cut_off,
+            "ignored": sorted(self.ignored),
             "sources": self.sources,
             "failures": self.failures,
             **self.whole_run.model_dump(mode="json"),

@@ -35,6 +35,7 @@ PARAMS = frozenset(
     | {"logit_bias", "logprobs", "top_logprobs", "verbosity", "service_tier"}
     | {"reasoning_effort", "reasoning_summary", "thinking"}
     | {"user", "safety_identifier", "prompt_cache_key", "prompt_cache_retention", "cache_control"}
+    | {"prompt_cache_options", "left_out"}
 )
 CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint")
 MESSAGE_MEMBERS = ("role", "content", "name", "tool_calls", "tool_call_id", "refusal", *CACHE_MARKS)
@@ -226,7 +227,7 @@ def _tagged(kinds: Mapping[str, Collection[str]], name: str, given: Any) -> Json
     if not isinstance(kind := tagged.get("type"), str) or kind not in kinds:
         listed = ", ".join(kinds)
         raise InvalidRequest(f"{name}.type: {str(kind)[:40]!r} is not supported, only {listed}")
-    beside = ("id", "extra_content") if kinds is CALLS else CACHE_MARKS
+    beside = ("id", "extra_content") if kinds is CALLS else (*CACHE_MARKS, "namespace")
     _only(("type", kind, *beside), name, tagged)
     inner = f"{name}.{kind}"
     if kinds[kind]:

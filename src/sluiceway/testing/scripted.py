@@ -54,6 +54,9 @@ class Scripted:
     def prepare(self, call: Call) -> Json:
         return {each.name: getattr(call, each.name) for each in fields(Asked)}
 
+    def ignored(self, call: Call) -> list[str]:
+        return []
+
     async def send(self, body: Json, on_event: OnEvent) -> Response:
         self._requests.append(asked := Asked(**body))
         if asked.texts:

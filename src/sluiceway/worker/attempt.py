@@ -275,6 +275,7 @@ def reply_of(job: ClaimedJob, attempted: Attempted, degraded: bool) -> Reply:
         "source": "provider",
         "degraded": degraded,
         "cause": job.retry_state.detour if degraded else None,
+        "ignored": model.provider.ignored(model.call(job.request, job.request.messages)),
         "input_tokens": response.tokens.input,
         "cached_tokens": response.tokens.cached,
         "cache_write_tokens": response.tokens.cache_write,

@@ -6,6 +6,7 @@ import time
 from typing import NamedTuple
 
 from sluiceway.calls.call import Fault, Response
+from sluiceway.calls.stops import Stops
 from sluiceway.config.sections import ProviderSettings
 from sluiceway.limits.limiter import Permit
 from sluiceway.queue.services import Services
@@ -70,16 +71,21 @@ async def send(
             deadline = loop.call_later(left, execution.pass_deadline, model.name)
 
     stream, meter = StreamWriter(services.redis, job.id, job.attempts), OutputMeter()
+    stops = Stops(model.settings.params | job.request.params, body)
 
     def on_event(event: Event) -> None:
         meter.add(event)
         if job.request.stream and not execution.interruption:  # Nobody reads a job that has ended.
-            stream(event)
+            for piece in stops.passed(event):
+                stream(piece)
 
     execution.permit = permit
     try:
         async with asyncio.timeout(seconds) as execution.timer:
-            return Sent(await model.provider.send(body, on_event))
+            response = await model.provider.send(body, on_event)
+        for piece in stops.held_back():
+            stream(piece)
+        return Sent(stops.applied(response))
     except TimeoutError:
         # Before its first piece, a call may be in some queue that does not notice the close.
         has_stopped = meter.has_begun and _stops_when_closed(model.settings)

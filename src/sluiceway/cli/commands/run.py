@@ -166,7 +166,7 @@ class RunCommand:
             try:
                 summary = runner.run()
                 answers = summary.count(outcomes(backend.services, spool), spool.layout)
-                for warning in self.output.write(spool.layout, answers):
+                for warning in (*self.output.write(spool.layout, answers), *summary.warnings()):
                     self.screen.warn(warning)
             except KeyboardInterrupt:
                 self._say_how_to_resume("Interrupted.")

@@ -12,6 +12,7 @@ from redis import RedisError
 from sluiceway.calls.call import Fault, Response
 from sluiceway.calls.caps import GROWTH, is_cut_short
 from sluiceway.calls.recovery import TRANSIENT, RetryAction, recover
+from sluiceway.calls.stops import Stops
 from sluiceway.config.sections import UNINFORMED_CAP
 from sluiceway.errors import Kind
 from sluiceway.features.batches import store
@@ -143,6 +144,7 @@ def _judge(
         headers = {"x-request-id": result.request_id} if result.request_id else {}
         # Reading takes the vectors out of a body, and this one may have to be read again.
         response = adapter.read(request, result.status, copy.copy(result.body), headers)
+        response = Stops(model.settings.params | line.job.request.params, request).applied(response)
     else:
         response = adapter.failed(
             "uncertain" if result.status < 300 else "rejected", ERASED, result.body

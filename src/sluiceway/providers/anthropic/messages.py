@@ -13,7 +13,6 @@ from sluiceway.requests.strict import ANTHROPIC, strict_form
 from sluiceway.schemas import Event, Json
 
 VERSION = "2026-10-21"
-SAMPLING = frozenset({"temperature", "top_p", "top_k"})  # That version refuses these.
 FINISH_REASONS = {
     "end_turn": "stop",
     "stop_sequence": "stop",
@@ -33,8 +32,10 @@ class Messages:
     path: str = "messages"
 
     def request(self, call: Call) -> Json:
-        refused = requests.REFUSED if self.takes_sampling else requests.REFUSED | SAMPLING
-        return requests.build(self.model, call, self.vendor_name, refused)
+        return requests.build(self.model, call, self.vendor_name)
+
+    def left_out(self, params: Json) -> set[str]:
+        return requests.left_out(params, self.takes_sampling)
 
     def takes_schema(self, schema: Json) -> bool:
         return strict_form(schema, ANTHROPIC) is not None

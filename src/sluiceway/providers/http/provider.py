@@ -18,6 +18,7 @@ from sluiceway.providers.lenient import as_objects, as_text
 from sluiceway.providers.openai.batches import OpenAIBatches
 from sluiceway.providers.openai.embeddings import MAX_VECTOR_BYTES, Embeddings
 from sluiceway.providers.passing import PassedBody
+from sluiceway.providers.tools import Rewritten
 from sluiceway.schemas import Json
 
 PROBE_TIMEOUT = 15
@@ -37,13 +38,16 @@ class HttpProvider:
     def prepare(self, call: Call) -> Json:
         return self._adapter.prepare(call)
 
+    def ignored(self, call: Call) -> list[str]:
+        return self._adapter.ignored(call)
+
     async def send(self, body: Json, on_event: OnEvent) -> Response:
         """Send one request, once. A failure is returned as the response's `fault`."""
         on_event = on_event if body.get("stream") else lambda _: None
         relay = (
             streams.RawRelay(on_event)
             if isinstance(body, PassedBody)
-            else streams.Relay(on_event, holds_text=self._adapter.is_wrapped(body))
+            else streams.Relay(on_event, self._adapter.holds_text(body), Rewritten(body))
         )
         try:
             response = await self._exchange(body, relay)

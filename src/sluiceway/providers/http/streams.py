@@ -13,6 +13,7 @@ from sluiceway.providers.base import OnEvent
 from sluiceway.providers.http import transport
 from sluiceway.providers.lenient import as_object, parse
 from sluiceway.providers.redaction import well_formed
+from sluiceway.providers.tools import Rewritten
 from sluiceway.providers.wire import StreamParser
 from sluiceway.redis.streams import LAST_RAW
 from sluiceway.schemas import Event
@@ -28,8 +29,8 @@ CONTENT_EVENTS = ("delta", "_stop", ".done")  # How the names of events with con
 class Relay:
     """Passes a stream's pieces on, in whole characters."""
 
-    def __init__(self, on_event: OnEvent, holds_text: bool = False) -> None:
-        self._on_event, self._holds_text = on_event, holds_text
+    def __init__(self, on_event: OnEvent, holds_text: bool, tools: Rewritten) -> None:
+        self._on_event, self._holds_text, self._tools = on_event, holds_text, tools
         self._text: list[str] = []
         self._half = ""  # A server may cut between the two escapes of one emoji.
         self.has_output = False
@@ -43,7 +44,8 @@ class Relay:
             text, self._half = text[:-1], text[-1]
         if event.type == "tool_call":
             labels = (well_formed(event.id or ""), well_formed(event.name or ""))
-            self._on_event(Event(event.type, well_formed(text), event.index, *labels))
+            piece = Event(event.type, well_formed(text), event.index, *labels)
+            self._on_event(self._tools.event(piece))
         elif text and not (event.type == "text" and self._holds_text):
             self._on_event(event := Event(event.type, well_formed(text)))
             self._text += [event.text] if event.type == "text" else []
@@ -52,10 +54,12 @@ class Relay:
         """Take the provider's event that the latest pieces came from."""
 
     def complete(self, response: Response) -> None:
-        """Pass on whatever the final text has beyond the pieces."""
+        """Pass on whatever the whole answer has beyond the pieces."""
         whole, sent = response.text, "".join(self._text)
         if not response.fault and whole.startswith(sent) and whole != sent:
             self._on_event(Event("text", whole[len(sent) :]))
+        for event in self._tools.last_events(response.tool_calls):
+            self._on_event(event)
 
 
 class RawRelay(Relay):
@@ -66,7 +70,7 @@ class RawRelay(Relay):
     """
 
     def __init__(self, on_event: OnEvent) -> None:
-        super().__init__(lambda piece: None)
+        super().__init__(lambda piece: None, holds_text=False, tools=Rewritten({}))
         self._on_raw = on_event
         self._held: list[str] = []
         self._raw_size = 0

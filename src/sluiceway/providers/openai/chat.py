@@ -1,13 +1,17 @@
 """The wire format of Chat Completions."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from sluiceway.calls.call import Call, Fault
+from sluiceway.calls.stops import listed
 from sluiceway.config.vendors import MEMBERS, VENDORS, Vendor
+from sluiceway.providers import hints, history
 from sluiceway.providers.lenient import as_object, as_objects, as_text, parse, text_of
+from sluiceway.providers.tools import fitted
 from sluiceway.providers.usage import read_usage
 from sluiceway.providers.wire import ParsedReply, error_in, new_call_id, tool_call
 from sluiceway.requests.strict import strict_form
@@ -23,6 +27,8 @@ FINISH_REASONS = {
 }
 REPLY_FIELDS = ("id", "created", "model", "service_tier", "system_fingerprint", "usage")
 CALL_FIELDS = ("index", "id", "type", "function", "custom")
+CALL_ID = re.compile(r".{1,40}", re.DOTALL)
+MAX_STOPS = 4
 BROKEN_CALL = Fault("invalid_response", "A tool call has no name, or its arguments are not JSON")
 
 
@@ -31,13 +37,19 @@ class Chat:
     model: str
     vendor: Vendor
     cap_name: str
+    is_openai: bool  # Other servers know no `developer` role, and no tools but functions.
     path: str = "chat/completions"
 
     def request(self, call: Call) -> Json:
-        messages = [self._message(each) for each in call.messages]
-        body = {"model": self.model, "messages": messages, **call.params}
+        is_translated = call.origin is None  # Otherwise we could not put the reply right again.
+        call = fitted(call, takes_all=self.is_openai) if is_translated else call
+        in_place = history.with_results_in_place(call.messages, CALL_ID if self.is_openai else None)
+        messages = [self._message(each) for each in history.with_media_after_results(in_place)]
+        body = {"model": self.model, "messages": messages, **hints.for_openai(call.params)}
         body[self.cap_name] = call.max_tokens
         body.pop("reasoning_summary", None)  # Only Responses has to be asked to show reasoning.
+        if self.is_openai and is_translated and len(stops := listed(body.get("stop"))) > MAX_STOPS:
+            body["stop"] = stops[:MAX_STOPS]  # The worker cuts the answer at the others.
         if isinstance(body.get("tools"), list):
             body["tools"] = [self._understood(tool) for tool in body["tools"]]
         if call.schema is not None:
@@ -45,6 +57,12 @@ class Chat:
         if call.stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         return body
+
+    def left_out(self, params: Json) -> set[str]:
+        names = {"cache_control"}.difference(self.vendor.members)
+        if self.vendor in (VENDORS["openai"], VENDORS["azure"]):
+            names |= hints.NOT_OPENAIS
+        return params.keys() & names | hints.only_anthropics(params)
 
     def takes_schema(self, schema: Json) -> bool:
         return True
@@ -84,11 +102,17 @@ class Chat:
 
     def _message(self, message: Json) -> Json:
         sent: Json = self._understood(message)
+        sent.pop("is_error", None)  # Only Anthropic marks a result so. Its text says as much.
+        if sent.get("role") == "developer" and not self.is_openai:
+            sent["role"] = "system"
         if isinstance(sent.get("content"), list):
-            sent["content"] = [self._understood(part) for part in sent["content"]]
+            sent["content"] = [self._understood(part) for part in sent["content"]] or ""
         if calls := [self._call(call) for call in as_objects(sent.get("tool_calls"))]:
             calls[0] |= _missing(self.vendor.call_defaults, calls[0])
             sent |= _missing(self.vendor.turn_defaults, sent) | {"tool_calls": calls}
+        else:
+            sent.pop("tool_calls", None)  # An empty list is refused.
+            sent["content"] = sent.get("content") or ""
         return sent
 
     def _call(self, call: Json) -> Json:

@@ -34,6 +34,9 @@ class Embeddings:
             "input": call.texts,
         }
 
+    def left_out(self, params: Json) -> set[str]:
+        return set()
+
     def takes_schema(self, schema: Json) -> bool:
         return False
 

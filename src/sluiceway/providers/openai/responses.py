@@ -1,13 +1,16 @@
 """The wire format of the Responses API. Callers write and read chat form all the same."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from sluiceway.calls.call import Call, Unsupported
 from sluiceway.calls.tools import is_hosted, most_uses, offered
+from sluiceway.providers import hints, history
 from sluiceway.providers.lenient import as_object, as_objects, as_text, text_of
 from sluiceway.providers.openai.chat import response_format
+from sluiceway.providers.tools import fitted
 from sluiceway.providers.usage import read_usage
 from sluiceway.providers.wire import ParsedReply, error_in, in_original_order, tool_call, tools_in
 from sluiceway.schemas import Event, Json
@@ -16,6 +19,7 @@ LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 REASONING_DELTAS = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
 CALL_DELTAS = ("response.function_call_arguments.delta", "response.custom_tool_call_input.delta")
 CALLS = {"function_call": ("function", "arguments"), "custom_tool_call": ("custom", "input")}
+CALL_ID = re.compile(r".{1,64}", re.DOTALL)
 LOGPROBS = "message.output_text.logprobs"
 
 
@@ -23,15 +27,25 @@ LOGPROBS = "message.output_text.logprobs"
 class Responses:
     model: str
     vendor_name: str  # Only that vendor can decrypt the reasoning in its replies.
+    is_openai: bool  # Other servers know no `developer` role, and no tools but functions.
     path: str = "responses"
 
     def request(self, call: Call) -> Json:
-        params = dict(call.params)
+        call = fitted(call, takes_all=self.is_openai)
+        params = hints.for_openai(call.params)
+        params.pop("stop", None)  # This API has none, so the worker cuts the answer.
+        messages = history.with_results_in_place(call.messages, CALL_ID if self.is_openai else None)
         if call.schema is not None:
             params["response_format"] = response_format(call.schema, call.schema_options)
-        body = {"model": self.model, "input": list(self._items(call.messages)), "store": False}
+        body = {"model": self.model, "input": list(self._items(messages)), "store": False}
         body |= _params(params) | {"max_output_tokens": call.max_tokens}
         return body | {"stream": True} if call.stream else body
+
+    def left_out(self, params: Json) -> set[str]:
+        names = {"seed", "prediction", "cache_control"}
+        if self.vendor_name in ("openai", "azure"):
+            names |= hints.NOT_OPENAIS | hints.PENALTIES
+        return params.keys() & names | hints.only_anthropics(params)
 
     def takes_schema(self, schema: Json) -> bool:
         return True
@@ -92,6 +106,7 @@ class Responses:
                 kind = "custom_tool_call" if call_id in custom_calls else "function_call"
                 yield {"type": f"{kind}_output", "call_id": call_id, "output": _content(content)}
             else:
+                role = "system" if role == "developer" and not self.is_openai else role
                 yield {"type": "message", "role": role, "content": _content(content)}
 
     def _assistant_items(self, message: Json) -> Iterator[Json]:
@@ -226,7 +241,8 @@ def _flat(tagged: Json) -> Json:
 
 def _tool(tool: Json) -> Json:
     if "function" not in tool:
-        return _flat(tool)
+        flat = _flat(tool)
+        return flat | {"format": _flat(as_object(flat["format"]))} if "format" in flat else flat
     # Left unsaid, `strict` is off in chat but on here.
     return {"strict": False, "parameters": {"type": "object", "properties": {}}} | _flat(tool)
 
@@ -239,7 +255,7 @@ def _call_item(call: Json) -> Json:
 
 
 def _content(content: Any) -> Any:
-    return [_part(part) for part in content] if isinstance(content, list) else content or ""
+    return ([_part(part) for part in content] if isinstance(content, list) else content) or ""
 
 
 def _part(part: Any) -> Any:
