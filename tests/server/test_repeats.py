@@ -1,5 +1,6 @@
 """A request is paid for once, however often its caller has to send it."""
 
+import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -237,3 +238,15 @@ def test_a_repeat_is_tried_again_after_a_spent_budget_or_a_deadline(stack):
     wait_until(lambda: server.call(CHAT, says("Hello"))[0] == 200, 20)
     soon = {"X-Sluiceway-Deadline": "0.2"}
     assert len({job_of(server.send(CHAT, says("Hurry"), headers=soon), 504) for _ in "12"}) == 2
+
+
+def test_an_http_callers_entity_adds_nothing_to_a_history(stack):
+    stack.start()
+    ann = {"account": "acme", "entity": "42", "history": 5}
+    stack.client.submit("Ann's question", **ann).result(30)
+    headers = {"X-Sluiceway-Entity": "42"}
+    job_of(ServerThread(stack).send(CHAT, says("Bo's secret"), headers=headers))
+    job = stack.client.submit("And then?", **ann)
+    job.result(30)
+    sent = json.dumps(job.attempts()[0].request)
+    assert "Ann's question" in sent and "Bo's secret" not in sent

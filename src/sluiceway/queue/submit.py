@@ -106,7 +106,10 @@ def job_rows(services: Services, new: Iterable[NewJob], *, whole: bool = False) 
             "trace": job.trace or trace,
             "fingerprint": fingerprint(request),
             "live_key": key and name_within(account, run, key),
-            "conversation": entity and name_within(account, run, entity),
+            # An HTTP caller may name any entity, and must not write into that entity's history.
+            "conversation": None
+            if request.http_digest
+            else entity and name_within(account, run, entity),
             "replay": request.replay,
             "history": request.history,
             "retry_of": job.retry_of,
