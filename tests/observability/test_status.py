@@ -190,7 +190,8 @@ def test_a_failure_is_logged_with_its_names_and_an_open_breaker_raises_an_alert(
     wait_until(lambda: "Failed: server (provider main, account 'acme')" in worker.log)
     assert worker.log.count('"provider": "main", "account": "acme", "kind": "server"') == 6
     assert "A secret" not in worker.log
-    assert "Warning: The provider main is down (server)" in sluiceway("status", "--check").stdout
+    out = sluiceway("status", "--check", exit_code=1).stdout
+    assert "STUCK: The provider main has failed all of its last 5 calls (server)" in out
 
 
 def test_it_names_an_embedded_run(stack):

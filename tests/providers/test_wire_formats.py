@@ -143,7 +143,7 @@ def error(message="No", **fields):
 )
 def test_only_a_status_or_a_code_proves_a_dead_key(status, body, kind, suspected, billing):
     response = read(adapter(), body, status)
-    assert (response.fault.kind, response.fault.suspected, response.billing) == (
+    assert (response.fault.kind, response.fault.blame == "account", response.billing) == (
         *(kind, suspected, billing),
     )
 

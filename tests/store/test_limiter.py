@@ -1,6 +1,7 @@
 """The Lua buckets, pauses and breaker, on a real Redis and a clock that is passed in."""
 
 import asyncio
+import random
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -95,12 +96,27 @@ def test_a_request_larger_than_the_bucket_leaves_a_debt(provider):
     assert p.admit(70_000) == Throttled("tpm", 5)
 
 
-@pytest.mark.parametrize("kind", ["too_large", "bad_request"])
-def test_a_request_that_is_refused_takes_one_bucket_at_most(provider, kind):
-    for input_tokens, left in ((400, 600), (5_000_000, 0)):
-        p = provider(tpm=60_000, tpm_counts="input")
-        p.report(p.admit(input_tokens=input_tokens), failure(kind))
-        assert p.levels() == {"tpm": left}
+@pytest.mark.parametrize(
+    "response",
+    [
+        *map(failure, ("too_large", "bad_request", "server", "auth")),
+        failure("rate_limit", blame="request"),
+        Response("unsent", Fault("network", "no")),
+        Response("unsent", Fault("deadline", "no")),
+    ],
+)
+def test_a_call_that_never_ran_takes_no_tokens(provider, response):
+    p = provider(tpm=60_000, output_tpm=60_000)
+    p.report(p.admit(128_000), response)
+    assert p.levels() == {"tpm": 1000, "output_tpm": 1000}
+
+
+def test_a_call_that_broke_off_takes_no_more_output_than_it_had_time_for(provider):
+    p = provider(output_tpm=60_000)
+    permit = p.admit(128_000)
+    p.wait(0.25)
+    p.report(permit, Response("uncertain", Fault("deadline", "no")))
+    assert p.levels() == {"output_tpm": 1000 + 250 - 500}
 
 
 def test_the_estimate_is_corrected_from_reported_usage(provider):
@@ -252,14 +268,78 @@ def test_a_worker_remembers_that_a_provider_answered_when_redis_does_not(provide
 
 
 @pytest.mark.parametrize(
-    ("kind", "count", "stays_open"), [("server", 5, False), ("quota", 1, True)]
+    ("kind", "began_first", "stays_open"),
+    [("server", True, True), ("server", False, False), ("quota", False, True)],
 )
-def test_a_late_answer_closes_the_breaker_unless_the_key_is_dead(provider, kind, count, stays_open):
+def test_a_late_answer_closes_the_breaker_if_its_call_began_after_the_failures(
+    provider, kind, began_first, stays_open
+):
     p = provider()
-    slow = p.admit()
-    assert [p.call(failure(kind)).opened for _ in range(count)][-1]
+    permits = [p.admit() for _ in range(6)]
+    slow = permits.pop(0 if began_first else -1)
+    assert sum(p.report(each, failure(kind)).opened for each in permits) == 1
     p.report(slow, GOOD)
     assert isinstance(p.admit(), CircuitOpen) == stays_open
+
+
+def test_a_few_failures_that_come_back_before_the_answers_open_nothing(provider):
+    p, chance = provider(), random.Random(1)
+    for _ in range(10):
+        permits = [p.admit() for _ in range(100)]
+        failing = chance.sample(permits, 10)
+        assert not any(p.report(each, failure("server")).opened for each in failing)
+        for each in permits:
+            if each not in failing:
+                p.report(each, GOOD)
+
+
+@pytest.mark.parametrize("accounts", [1, 2, 100])
+def test_an_outage_is_seen_while_long_calls_are_still_in_flight(provider, accounts):
+    p = provider()
+    for _ in range(200):
+        p.admit()
+    for number in range(20):
+        if isinstance(permit := p.admit(account=str(number % accounts)), Permit):
+            p.report(permit, failure("server"))
+    assert isinstance(p.admit(account="0"), CircuitOpen)
+    assert isinstance(p.admit(account="another"), CircuitOpen) == (accounts > 1)
+
+
+def test_timeouts_open_the_breaker_although_new_calls_take_their_slots(provider):
+    p = provider()
+    for permit in [p.admit() for _ in range(100)][:15]:
+        p.admit()
+        update = p.report(permit, Response("uncertain", Fault("timeout", "no")))
+    assert update.opened
+
+
+def test_permits_that_were_given_back_do_not_hide_an_outage(provider):
+    p = provider()
+    for _ in range(15):
+        if p.call(failure("server")).opened:
+            break
+        for _ in range(3):
+            p.quota.give_back(p.admit())
+    assert isinstance(p.admit(), CircuitOpen)
+
+
+def test_an_account_that_always_fails_is_stopped_among_others_that_never_do(provider):
+    p, stopped = provider(), 0
+    for _ in range(20):
+        p.wait(10)
+        for _ in range(5):
+            p.report(p.admit(account="quiet"), GOOD)
+        if isinstance(permit := p.admit(account="noisy"), Permit):
+            p.report(permit, failure("server"))
+        stopped += isinstance(permit, CircuitOpen)
+    assert stopped >= 8
+
+
+def test_a_provider_that_cannot_be_reached_is_closed_to_all(provider):
+    p = provider()
+    for _ in range(5):
+        p.report(p.admit(account="one"), Response("unsent", Fault("network", "no")))
+    assert p.admit(account="another").cause == "network"
 
 
 def test_an_open_breaker_says_how_long_this_outage_has_lasted(provider):
@@ -297,14 +377,15 @@ def test_the_worst_overrun_is_shared_for_a_day_after_its_like_was_last_seen(prov
     assert p.admit().overrun == NO_OVERRUN
 
 
-@pytest.mark.parametrize(("accounts", "count"), [("a", 25), ("ab", 5)])
-def test_denials_open_the_breaker_sooner_if_several_accounts_get_them(provider, accounts, count):
-    p, denied = provider(), failure("auth", suspected=True)
+@pytest.mark.parametrize(("accounts", "count"), [("a", 25), ("ab", 6), ("abcde", 5)])
+def test_denials_close_a_key_to_all_only_if_several_accounts_get_them(provider, accounts, count):
+    p, denied = provider(), failure("auth", blame="account")
     p.call(GOOD)
     for opens in (False, True):
         turns = (accounts * count)[: count - 1 + opens]
         opened = [p.report(p.admit(account=each), denied).opened for each in turns]
         assert opened == [False] * (count - 1) + [True] * opens
-        if not opens:
-            p.call(GOOD)
-    assert p.admit().cause == "auth"
+        for each in accounts * (not opens):
+            p.report(p.admit(account=each), GOOD)
+    assert p.admit(account="a").cause == "auth"
+    assert isinstance(p.admit(account="another"), CircuitOpen) == (len(accounts) > 1)

@@ -8,6 +8,7 @@ from sluiceway.errors import Kind
 from sluiceway.schemas import Billing, Dialect, Json, Text
 
 BucketName = Literal["rpm", "tpm", "input_tpm", "output_tpm"]  # As the settings name the limits.
+Blame = Literal["request", "account", "key", "provider"]  # Whom a fault belongs to.
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +70,7 @@ class Fault:
     kind: Kind
     message: str  # Free of keys, NUL and lone surrogates, and short enough to log.
     retry_after: float | None = None
-    suspected: bool = False  # It looks like a dead key, but may be about this request alone.
+    blame: Blame | None = None  # Set if the reply shows that its kind would blame too many.
     resend: bool = False  # The adapter has learned from it how to send the same call properly.
     is_final: bool = False  # No other try or model would fare better.
 

@@ -1,11 +1,11 @@
-"""What to do about each kind of failure."""
+"""Whom each kind of failure belongs to, and what the job that met it does next."""
 
 import math
 import random
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
-from sluiceway.calls.call import Fault
+from sluiceway.calls.call import Blame, Fault, Response
 from sluiceway.config.sections import RetrySettings
 from sluiceway.errors import Kind
 from sluiceway.schemas import Json, Priority
@@ -18,6 +18,7 @@ _BATCH_API = "batch:"  # Before a name in `dropped`.
 COMPLAINT = "That answer cannot be used:"
 TRANSIENT: frozenset[Kind] = frozenset({"network", "timeout", "server", "unknown"})
 DEAD_KEY: frozenset[Kind] = frozenset({"auth", "quota"})
+STOPPED_BY_US: frozenset[Kind] = frozenset({"deadline", "cancelled", "worker_lost"})
 NO_FALLBACK: frozenset[Kind] = frozenset({"shed", "cancelled", "replay_miss", "replay_mismatch"})
 
 
@@ -40,6 +41,9 @@ class RetryState:
     message: str = ""
     provider: str | None = None
     outage_since: float | None = None
+    probed_at: float | None = None  # When it last probed an open breaker in vain.
+    own_429s: int = 0  # Those that concerned this request alone.
+    own_429s_since: float | None = None
     parts: Json | None = None  # Of an embedding job that is being done in parts.
     next_cap: int | None = None  # Set once a cap that we chose has cut its answer off.
     cap_limits: dict[str, dict[str, int]] = field(default_factory=dict)  # From providers' refusals.
@@ -54,7 +58,8 @@ class RetryState:
 
     def without(self, *providers: str) -> "RetryState":
         """Stop trying these providers, because of the latest failure."""
-        return replace(self, dropped=[*self.dropped, *providers], detour=self.cause, correction=[])
+        afresh = replace(self, correction=[], own_429s=0, own_429s_since=None)
+        return replace(afresh, dropped=[*self.dropped, *providers], detour=self.cause)
 
     def going_live(self, provider: str) -> "RetryState":
         """Stop trying this provider's batch API, though not the provider."""
@@ -70,6 +75,26 @@ class RetryState:
 NEW = RetryState()
 
 
+def blame(response: Response) -> Blame | None:
+    """Say whom a failed call's fault belongs to. Only that one waits.
+
+    request   The job backs off or moves on, and no other job notices.
+    key       The calls with this key stop: for a 429's pause, or until a probe finds it alive.
+    account   The account's requests may have caused it, as a prompt can cause a 500 or a 403. Its
+              own breaker counts the failure. The provider's does only if other accounts fail too.
+    provider  The request never got there, so it cannot be the cause.
+    """
+    if not (fault := response.fault):
+        return None
+    if fault.blame:
+        return fault.blame
+    if fault.kind in DEAD_KEY or fault.kind == "rate_limit":
+        return "key"
+    if fault.kind in TRANSIENT:
+        return "provider" if response.billing == "unsent" else "account"
+    return "request"
+
+
 def recover(
     state: RetryState,
     fault: Fault,
@@ -83,6 +108,8 @@ def recover(
 ) -> tuple[RetryAction, RetryState]:
     """Decide what to do after `provider`, a member of `pool`, failed and answered `text`."""
     if fault.kind == "rate_limit" and not throttled_too_long:
+        if fault.blame == "request":  # The limiter has not paused, so the job must.
+            return RetryAction.BACK_OFF, replace(state, own_429s=state.own_429s + 1)
         return RetryAction.WAIT, state
     if fault.resend:
         return RetryAction.GO_ON, state

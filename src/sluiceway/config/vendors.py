@@ -45,6 +45,8 @@ class Vendor:
     per_1000_calls: Mapping[str, int | Decimal] = field(default_factory=dict)  # Fees, in USD.
 
     errors: Mapping[str, Kind] = field(default_factory=dict)  # By error code or HTTP status.
+    # The codes of errors that concern only the request, though their status would stop other calls.
+    request_errors: tuple[str, ...] = ()
 
 
 REGIONAL_SURCHARGE = Decimal("1.1")
@@ -62,12 +64,14 @@ VENDORS = {
             "mcp": 0,
             "tool_search": 0,
         },
+        request_errors=("resource_unavailable",),  # The flex tier has no room.
     ),
     "azure": Vendor(
         hosts=("*.azure.com", "*.azure.us", "*.azure.cn", "*.azure-api.net"),
         catalogue="azure",
         lists_models=False,  # `model` names a deployment.
         cap_name="max_completion_tokens",
+        request_errors=("resource_unavailable",),
     ),
     "anthropic": Vendor(
         hosts=("api.anthropic.com",),
@@ -80,6 +84,13 @@ VENDORS = {
         cache_read_factor=Decimal("0.1"),
         per_1000_calls={"web_search": 10, "web_fetch": 0, "mcp_toolset": 0, "tool_search_tool": 0},
         errors={"enforced_spend_limit_reached": "quota", "billing_error": "quota"},
+        request_errors=(
+            "schema_compilation_rate_limit_exceeded",
+            "compaction_unavailable",
+            "organization_mcp_servers_disabled",
+            "user_profile_billing_not_authorized",
+            "user_profile_not_billable",
+        ),
     ),
     "gemini": Vendor(
         hosts=("generativelanguage.googleapis.com", "*aiplatform.googleapis.com"),
@@ -108,6 +119,7 @@ VENDORS = {
             "json_validate_failed": "invalid_response",
             "tool_use_failed": "invalid_response",
         },
+        request_errors=("498",),  # The flex tier has no room.
     ),
     "openrouter": Vendor(
         hosts=("openrouter.ai", "*.openrouter.ai"),
@@ -138,6 +150,7 @@ VENDORS = {
 VENDORS["generic"] = Vendor(
     members=MEMBERS,
     errors={code: kind for vendor in VENDORS.values() for code, kind in vendor.errors.items()},
+    request_errors=tuple(code for vendor in VENDORS.values() for code in vendor.request_errors),
 )
 
 

@@ -9,6 +9,7 @@ from enum import Enum, auto
 from functools import cache, cached_property
 
 from redis import RedisError
+from sqlalchemy import ColumnElement
 
 from sluiceway.calls.call import BucketName
 from sluiceway.calls.quota import Bucket, amounts
@@ -18,7 +19,7 @@ from sluiceway.limits.limiter import Limiter, LimiterState
 from sluiceway.models import jobs
 from sluiceway.queue.backlog import Backlog
 from sluiceway.queue.fleet import Fleet, ProviderProfile, WorkerInfo
-from sluiceway.queue.gate import Explanation, Gate, Move
+from sluiceway.queue.gate import Explanation, Gate, Move, Snapshot
 from sluiceway.queue.scheduler import MIN_LOOK_AHEAD_S, Capacity, Resources, WaitingJob
 from sluiceway.queue.services import Services
 from sluiceway.queue.unfinished import JobGroup, first_in
@@ -83,9 +84,22 @@ class ProviderStates:
             self.by_key[name][key.key_id] = state
         # A provider is as well as it is for the workers that have its best key.
         self.best = {name: min(each.values(), key=_illness) for name, each in self.by_key.items()}
+        # The accounts that have an open breaker of their own, at any of these providers.
+        self.stopped_accounts = {
+            account
+            for by_key in self.by_key.values()
+            for state in by_key.values()
+            for account in state.accounts
+        }
 
-    def is_down(self, pool: Pool) -> bool:
-        return bool(pool) and all(self.best[name].open_cause for name in pool)
+    def seen_by(self, name: str, account: str | None) -> LimiterState:
+        """The provider's state for this account, or with None, for one that has no breaker."""
+        if account not in self.stopped_accounts:
+            return self.best[name]
+        return min((state.seen_by(account) for state in self.by_key[name].values()), key=_illness)
+
+    def is_down(self, pool: Pool, account: str | None = None) -> bool:
+        return bool(pool) and all(self.seen_by(name, account).open_cause for name in pool)
 
 
 def _illness(state: LimiterState) -> tuple[bool, bool]:
@@ -95,6 +109,10 @@ def _illness(state: LimiterState) -> tuple[bool, bool]:
 class QuotaGate(Gate):
     kinds = ("quota", "route", "outage")
 
+    def __init__(self, snapshot: Snapshot) -> None:
+        super().__init__(snapshot)
+        self._emptying: set[Backlog] = set()  # Those that this round moves in bulk, for everyone.
+
     @cached_property
     def _providers(self) -> ProviderStates:
         names = {name for backlog in self.backlogs for name in self.snapshot.pool_of(backlog)}
@@ -103,6 +121,8 @@ class QuotaGate(Gate):
     # For the dispatcher
 
     def capacity(self, backlog: Backlog) -> Sequence[Capacity]:
+        if backlog in self._emptying:  # The next round moves more, so none need visit a worker.
+            return [Capacity(0)]
         pool = self.snapshot.pool_of(backlog)
         if usable := [self._capacities[name] for name in pool if name in self._capacities]:
             return usable
@@ -132,24 +152,47 @@ class QuotaGate(Gate):
         return found
 
     def restrict(self, resources: Resources) -> None:
-        workers_for = cache(self._workers_for)
-        resources.workers_for = lambda job: workers_for(job.backlog, job.route)
+        providers, will_fail = self._providers, resources.will_fail
+        workers_for, probes = cache(self._workers_for), set[tuple[Backlog, str]]()
 
-    def _workers_for(self, backlog: Backlog, route: str) -> list[str] | None:
+        def workers_for_job(job: WaitingJob) -> list[str] | None:
+            if job.account not in providers.stopped_accounts:
+                return workers_for(job.backlog, job.route, None)
+            if job.backlog.kind == "outage":
+                # The account's jobs stay until its breaker may be probed, and then one job goes.
+                pool = self.snapshot.pool_of(job.backlog)
+                states = [providers.seen_by(name, job.account) for name in pool]
+                if states and all(state.probe_in is not None for state in states):
+                    if providers.is_down(pool, job.account) or (job.backlog, job.account) in probes:
+                        return []
+                    probes.add((job.backlog, job.account))
+            return workers_for(job.backlog, job.route, job.account)
+
+        def is_stopped(job: WaitingJob) -> bool:
+            """Whether its account's breakers will turn it away, so that it needs no quota."""
+            if job.account not in providers.stopped_accounts:
+                return False
+            pool = self.snapshot.pool_of(job.backlog)
+            is_paused = not self.snapshot.controls.paused_providers.isdisjoint(pool)
+            return providers.is_down(pool, job.account) and not is_paused
+
+        resources.workers_for = workers_for_job
+        resources.will_fail = lambda job: will_fail(job) or is_stopped(job)
+
+    def _workers_for(self, backlog: Backlog, route: str, account: str | None) -> list[str] | None:
         """Return the ids of the workers that can run such a job, or None if all can, or none."""
-        pool, providers, workers = (
-            self.snapshot.pool_of(backlog),
-            self._providers,
-            self.snapshot.fleet.workers,
-        )
+        pool, providers = self.snapshot.pool_of(backlog), self._providers
+        workers = self.snapshot.fleet.workers
 
         def has_usable_key(worker: WorkerInfo) -> bool:
-            keys = (
-                (name, worker.providers[name].key_id) for name in pool if name in worker.providers
+            states = (
+                providers.by_key[name][worker.providers[name].key_id]
+                for name in pool
+                if name in worker.providers
             )
-            return any(not providers.by_key[name][key].open_cause for name, key in keys)
+            return any(not state.seen_by(account).open_cause for state in states)
 
-        needs_key = bool(pool) and not providers.is_down(pool)
+        needs_key = bool(pool) and not providers.is_down(pool, account)
         able = [w.id for w in workers if route in w.routes and (not needs_key or has_usable_key(w))]
         return able if 0 < len(able) < len(workers) else None
 
@@ -164,40 +207,58 @@ class QuotaGate(Gate):
 
     def redirect(self, backlog: Backlog) -> list[Move] | None:
         """Send jobs whose providers are out to where a worker would send them, but in bulk."""
+        if backlog.kind == "outage":
+            return None
         pool, controls = self.snapshot.pool_of(backlog), self.snapshot.controls
         fails_over = bool(pool) and controls.failover_providers.issuperset(pool)
-        is_down = self._providers.is_down(pool) and controls.paused_providers.isdisjoint(pool)
-        if backlog.kind == "outage" or not (fails_over or is_down):
+        providers, is_paused = self._providers, not controls.paused_providers.isdisjoint(pool)
+        if fails_over or (providers.is_down(pool) and not is_paused):
+            if moves := self._moves(backlog, None, fails_over):
+                self._emptying.add(backlog)
+            return moves
+        accounts = [each for each in providers.stopped_accounts if providers.is_down(pool, each)]
+        if is_paused or not accounts:
             return None
-        moves = []
-        for (target, movable, wait), routes in self._destinations(pool, is_down).items():
-            job_ids = self._find_movable(backlog, routes, movable)
+        return [move for account in accounts for move in self._moves(backlog, account)]
+
+    def _moves(self, backlog: Backlog, account: str | None, fails_over: bool = False) -> list[Move]:
+        """Find where a backlog's jobs should go: one account's, or with None, all."""
+        pool, moves = self.snapshot.pool_of(backlog), []
+        destinations = self._destinations(pool, account, is_down=not fails_over)
+        for (target, movable, wait), routes in destinations.items():
+            job_ids = self._find_movable(backlog, account, routes, movable)
             if len(job_ids) >= (1 if fails_over else MIN_JOBS_TO_REDIRECT):
                 moves.append(Move(job_ids, target, self.snapshot.now + wait if wait else None))
         return moves
 
+    @cached_property
+    def _all_providers(self) -> ProviderStates:
+        return ProviderStates(self.services, self.snapshot.fleet, self.snapshot.fleet.providers)
+
     def _destinations(
-        self, pool: Pool, is_down: bool
+        self, pool: Pool, account: str | None, is_down: bool
     ) -> dict[tuple[Backlog, Movable, float], list[str]]:
         """Group this pool's routes by (target backlog, movable jobs, seconds to wait)."""
-        fleet = self.snapshot.fleet
-        providers, found = ProviderStates(self.services, fleet, fleet.providers), defaultdict(list)
+        fleet, providers, found = self.snapshot.fleet, self._all_providers, defaultdict(list)
         for route, pools in fleet.routes.items():
             called = [each for each in pools if not fleet.is_offline(each)]
             if pool not in called:
                 continue
             rest = called[called.index(pool) :]
-            if up := next((each for each in rest[1:] if not providers.is_down(each)), None):
+            if up := next(
+                (each for each in rest[1:] if not providers.is_down(each, account)), None
+            ):
                 found[Backlog.of("quota", *up), Movable.ALL, 0.0].append(route)
-            elif is_down and (outage := self._outage(route, rest, providers)):
+            elif is_down and (outage := self._outage(route, rest, account)):
                 found[outage].append(route)
         return found
 
     def _outage(
-        self, route: str, pools: list[Pool], providers: ProviderStates
+        self, route: str, pools: list[Pool], account: str | None
     ) -> tuple[Backlog, Movable, float] | None:
         """Return where and how long a route's jobs wait for these pools to come back, if at all."""
-        states = {name: providers.best[name] for pool in pools for name in pool}
+        providers = self._all_providers
+        states = {name: providers.seen_by(name, account) for pool in pools for name in pool}
 
         def awaited(is_low: bool) -> list[str]:
             return [
@@ -214,27 +275,36 @@ class QuotaGate(Gate):
         movable = Movable.LOW if only_low else Movable.LOW_OR_NO_FALLBACK
         return Backlog.of("outage", *names), movable, wait
 
-    def _find_movable(self, backlog: Backlog, routes: list[str], movable: Movable) -> list[str]:
+    def _find_movable(
+        self, backlog: Backlog, account: str | None, routes: list[str], movable: Movable
+    ) -> list[str]:
         would_wait = jobs.c.priority == PRIORITIES.index("low")
         if movable is Movable.LOW_OR_NO_FALLBACK:
             would_wait |= ~jobs.c.has_fallback
-        some = () if movable is Movable.ALL else (would_wait, jobs.c.retry_state.is_(None))
-        return first_in(
-            self.services.db, self.services.namespace, backlog, jobs.c.route.in_(routes), *some
-        )
+        conditions: list[ColumnElement[bool]] = [jobs.c.route.in_(routes)]
+        if movable is not Movable.ALL:
+            conditions += [would_wait, jobs.c.retry_state.is_(None)]
+        if account is not None:
+            conditions.append(jobs.c.account == account)
+        return first_in(self.services.db, self.services.namespace, backlog, *conditions)
 
     # For observers
 
     def explain(self, group: JobGroup) -> Explanation | None:
-        return self._explanations.get(group.backlog)
+        return self._explanations.get((group.backlog, self._stopped_account(group)))
+
+    def _stopped_account(self, group: JobGroup) -> str | None:
+        """The group's account if it has a breaker of its own. All others wait for the same."""
+        has_breaker = self._is_readable and group.account in self._providers.stopped_accounts
+        return group.account if has_breaker else None
 
     @cached_property
-    def _explanations(self) -> dict[Backlog, Explanation | None]:
+    def _explanations(self) -> dict[tuple[Backlog, str | None], Explanation | None]:
         waiting = defaultdict(list)
         for group in self.snapshot.groups:
             if group.stage == "backlog" and group.backlog.kind in self.kinds:
-                waiting[group.backlog].append(group)
-        return {backlog: self._explain_pool(backlog, groups) for backlog, groups in waiting.items()}
+                waiting[group.backlog, self._stopped_account(group)].append(group)
+        return {key: self._explain_pool(key[0], groups) for key, groups in waiting.items()}
 
     def _explain_pool(self, backlog: Backlog, groups: list[JobGroup]) -> Explanation | None:
         """Jobs wait for a pool only if each of its providers is a cause. The paces add up."""
@@ -251,8 +321,9 @@ class QuotaGate(Gate):
     def _explain_provider(self, name: str, groups: list[JobGroup]) -> Explanation | None:
         if name in self.snapshot.controls.paused_providers:
             return Explanation("paused", f"{name} to be resumed")
-        if not (state := self._states_if_readable.get(name)):
+        if not self._is_readable or name not in self._providers.best:
             return None
+        state = self._providers.seen_by(name, groups[0].account)
         settings = self._providers.settings[name]
         if state.open_cause or state.probe_in is not None:
             is_shut = bool(state.open_cause) or self.snapshot.has_calls_under_way
@@ -266,10 +337,11 @@ class QuotaGate(Gate):
         return _explain_buckets(name, settings, state, groups)
 
     @cached_property
-    def _states_if_readable(self) -> dict[str, LimiterState]:
+    def _is_readable(self) -> bool:
+        """Whether Redis has given the providers' states."""
         with suppress(RedisError):
-            return self._providers.best if self.snapshot.has_redis else {}
-        return {}
+            return self.snapshot.has_redis and bool(self._providers.best)
+        return False
 
 
 def _explain_buckets(

@@ -1,4 +1,4 @@
-"""Each provider's buckets, concurrency and breaker, shared by all workers."""
+"""Each provider's buckets, concurrency and breakers, shared by all workers."""
 
 import json
 import time
@@ -9,9 +9,9 @@ from typing import Any, Literal, get_args
 from pydantic_core import to_json
 from redis import RedisError
 
-from sluiceway.calls.call import NO_OVERRUN, BucketName, Overrun, Response
+from sluiceway.calls.call import NO_OVERRUN, BucketName, Overrun, Response, Tokens
 from sluiceway.calls.quota import Amounts, Bucket, amounts, amounts_used
-from sluiceway.calls.recovery import DEAD_KEY, TRANSIENT
+from sluiceway.calls.recovery import DEAD_KEY, STOPPED_BY_US, TRANSIENT, blame
 from sluiceway.config import Settings
 from sluiceway.config.sections import ProviderSettings
 from sluiceway.errors import Kind
@@ -20,14 +20,13 @@ from sluiceway.queue.services import Services
 from sluiceway.redis.client import Command, RedisClient, Script
 from sluiceway.schemas import Json, Reason
 
-MAX_FAILURES = 5
-MAX_DENIALS = 25  # In a row, of one account's requests, by a provider that has answered before.
 OPEN_FOR_S = 30
+MAX_TOKENS_A_SECOND = 2000  # A call that broke off is taken to have produced no more.
 
 _LIMITS = (*get_args(BucketName), "burst", "max_concurrency", "max_outage")
-_ADMIT = Script(__package__, "provider", "learn", "admit")
-_REPORT = Script(__package__, "provider", "report")
-_PEEK = Script(__package__, "provider", "peek")
+_ADMIT = Script(__package__, "provider", "breakers", "learn", "admit")
+_REPORT = Script(__package__, "provider", "breakers", "report", "judge")
+_PEEK = Script(__package__, "provider", "breakers", "peek")
 _RENEW_PERMITS = Script(__package__, "renew_permits")
 
 
@@ -55,7 +54,8 @@ class Permit:
     taken: Amounts
     at: float
     wait: float
-    probe: bool  # The breaker is open, and this call finds out whether the provider is back.
+    probe: bool  # A breaker is open, and this call finds out whether the provider is back.
+    ticket: Json = field(default_factory=dict)  # What the breakers need to know the call by.
     # The worst of the last day, which the call's hold must allow for.
     overrun: Overrun = NO_OVERRUN
     _received_at: float = field(default_factory=time.monotonic, compare=False)
@@ -76,7 +76,7 @@ class Throttled:
 
 @dataclass(frozen=True, slots=True)
 class CircuitOpen:
-    """The breaker is open, or there have been nothing but 429s for `max_outage`."""
+    """A breaker stops this call, or there have been nothing but 429s for `max_outage`."""
 
     provider: str
     cause: Kind
@@ -87,9 +87,22 @@ class CircuitOpen:
 
 @dataclass(frozen=True, slots=True)
 class BreakerUpdate:
-    opened: bool = False  # This very report opened the breaker, or found its key to be dead.
+    """What a call's report did to the breakers."""
+
+    opened: bool = False  # This very report opened one.
+    account: str | None = None  # Set if the one that it opened stops only this account.
+    probe_failed: bool = False  # The call was a probe, and the breaker stays open.
     throttled_too_long: bool = False  # There have been nothing but 429s for `max_outage`.
     is_key_dead: bool = False  # This key's own breaker is open.
+
+
+@dataclass(frozen=True, slots=True)
+class AccountBreaker:
+    """An open breaker that stops one account's calls."""
+
+    cause: Kind
+    probe_in: float  # 0 once a probe may go.
+    are_others_answered: bool  # Since it opened. If none is, the provider may well be down.
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,10 +116,17 @@ class LimiterState:
     has_answered: bool = False
     in_flight: int | None = None  # Counted only under a `max_concurrency`.
     overrun: Overrun = NO_OVERRUN
+    accounts: dict[str, AccountBreaker] = field(default_factory=dict)
+
+    def seen_by(self, account: str | None) -> "LimiterState":
+        """The state that this account's calls meet, with its own breaker if it has one."""
+        if account is None or self.open_cause or not (own := self.accounts.get(account)):
+            return self
+        return replace(self, open_cause=own.cause if own.probe_in else None, probe_in=own.probe_in)
 
 
 class Limiter:
-    """The rate limiter and circuit breaker. Their state is in Redis, changed by Lua scripts."""
+    """The rate limiter and circuit breakers. Their state is in Redis, changed by Lua scripts."""
 
     def __init__(
         self,
@@ -141,6 +161,7 @@ class Limiter:
             _ADMIT,
             provider,
             job=demand.job_id,
+            account=demand.account,
             amounts=taken,
             generous=generous if demand.generous_cap else None,
             chosen_cap=demand.max_tokens if demand.generous_cap and not demand.may_owe else None,
@@ -167,17 +188,16 @@ class Limiter:
         self, permit: Permit, response: Response, overrun: Overrun = NO_OVERRUN
     ) -> BreakerUpdate:
         """Tell all workers how a call went. Only a failure's report is waited for."""
-        fault, used, output = response.fault, permit.taken, None
-        if response.billing == "billed":
-            settings, output = self._providers[permit.provider], response.tokens.output
-            used = amounts_used(settings, response.tokens, permit.demand.max_tokens)
+        fault, result = response.fault, _result(response)
         command = self._report(
             permit,
-            result=_result(response),
+            result=result,
             cause=fault and fault.kind,
+            blame=blame(response),
+            denied=fault and fault.kind in DEAD_KEY,
             retry_after=fault and fault.retry_after,
-            used=used,
-            output=output,
+            used=permit.taken if result == "throttled" else self._used(permit, response),
+            output=response.tokens.output if response.billing == "billed" else None,
             cap=permit.demand.max_tokens,
             stated=response.limits,
             overrun=None if overrun == NO_OVERRUN else overrun._asdict(),
@@ -225,6 +245,24 @@ class Limiter:
         if self._limits[provider]["max_concurrency"]:
             self._redis.send(_RENEW_PERMITS(_keys(provider)[1:2], self._lease, *job_ids))
 
+    def _used(self, permit: Permit, response: Response) -> Amounts:
+        """What a call really took from each bucket.
+
+        A call that never ran takes no tokens, or one huge cap would be every account's debt.
+        """
+        settings, demand = self._providers[permit.provider], permit.demand
+        match response.billing:
+            case "billed":
+                return amounts_used(settings, response.tokens, demand.max_tokens)
+            case "unsent":
+                return {}
+            case "rejected":
+                return {"rpm": 1}
+        now = self._clock() if self._clock else permit.now()
+        tokens = Tokens(demand.input_tokens, round(MAX_TOKENS_A_SECOND * max(0, now - permit.at)))
+        most = amounts_used(settings, tokens, demand.max_tokens)
+        return {name: min(taken, most[name]) for name, taken in permit.taken.items()}
+
     def _report(self, permit: Permit, **given: Any) -> Command:
         return self._command(
             _REPORT,
@@ -232,10 +270,8 @@ class Limiter:
             job=permit.demand.job_id,
             amounts=permit.taken,
             at=permit.at,
-            probe=permit.probe,
+            ticket=permit.ticket,
             account=permit.demand.account,
-            max_failures=MAX_FAILURES,
-            max_denials=MAX_DENIALS,
             **given,
         )
 
@@ -256,7 +292,9 @@ class Limiter:
 def _state(answer: bytes) -> LimiterState:
     state = json.loads(answer)
     buckets = {name: Bucket(**each) for name, each in (state.pop("buckets") or {}).items()}
-    return LimiterState(buckets=buckets, overrun=Overrun(**state.pop("overrun") or {}), **state)
+    accounts = {name: AccountBreaker(**its) for name, its in (state.pop("accounts") or {}).items()}
+    overrun = Overrun(**state.pop("overrun") or {})
+    return LimiterState(buckets=buckets, overrun=overrun, accounts=accounts, **state)
 
 
 def _keys(provider: str) -> list[str]:
@@ -264,19 +302,12 @@ def _keys(provider: str) -> list[str]:
     return [f"sluiceway:{part}:{provider}" for part in ("provider", "permits", "backlog")]
 
 
-def _result(
-    response: Response,
-) -> Literal["served", "rejected", "failed", "dead_key", "denied", "throttled", "unused"]:
-    """Classify a response for the breaker."""
-    if response.fault is None:
+def _result(response: Response) -> Literal["served", "rejected", "failed", "throttled", "unused"]:
+    """Classify a response by what it shows about the provider."""
+    if not (fault := response.fault):
         return "served"
-    kind = response.fault.kind
-    if kind == "rate_limit":
-        return "throttled"
-    if kind in TRANSIENT:
-        return "failed"
-    if kind in DEAD_KEY:
-        return "denied" if response.fault.suspected else "dead_key"
-    if kind in ("deadline", "cancelled", "worker_lost"):  # We ended the call ourselves.
+    if blame(response) != "request":
+        return "throttled" if fault.kind == "rate_limit" else "failed"
+    if fault.kind in STOPPED_BY_US | TRANSIENT | DEAD_KEY | {"rate_limit"}:
         return "unused"
     return "served" if response.billing == "billed" else "rejected"

@@ -9,6 +9,7 @@ from http.client import HTTPException
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
+from sluiceway.calls.recovery import DEAD_KEY
 from sluiceway.coalescing import Coalescer
 from sluiceway.errors import Kind
 from sluiceway.money.budgets import Alert
@@ -43,14 +44,19 @@ class Alerts:
                 limit_usd=f"{to_usd(budget.cap or 0):f}",
             )
 
-    def dead_key(self, provider: str, kind: Kind) -> None:
+    def breaker_opened(self, provider: str, kind: Kind, account: str | None) -> None:
+        """Say that a breaker opened, and for which account if it stops only one."""
+        details = {"provider": provider, "kind": kind}
+        whose = ""
+        if account is not None:
+            details["account"], whose = account, f" for the account {account!r}"
         # The provider's message may quote the prompt, so it stays in the ledger.
-        text = f"The provider {provider} refuses all calls ({kind}): see `sluiceway doctor`"
-        self._raise("dead_key", text, provider=provider, kind=kind)
-
-    def breaker_open(self, provider: str, kind: Kind) -> None:
-        text = f"The breaker of {provider} opened, after failures of kind {kind}"
-        self._raise("breaker_open", text, provider=provider, kind=kind)
+        if kind in DEAD_KEY:
+            text = f"The provider {provider} refuses all calls{whose} ({kind})"
+            self._raise("dead_key", f"{text}: see `sluiceway doctor`", **details)
+        else:
+            text = f"The breaker of {provider} opened{whose}, after failures of kind {kind}"
+            self._raise("breaker_open", text, **details)
 
     def unpriced(self, provider: str, keys: list[str]) -> None:
         """Say which keys a provider's `price` lacks. Each worker does so at most once an hour."""

@@ -15,7 +15,9 @@ from redis import ResponseError
 
 from sluiceway.calls.recovery import DEAD_KEY
 from sluiceway.formatting import counted, duration
+from sluiceway.limits.limiter import AccountBreaker
 from sluiceway.monitoring import stats
+from sluiceway.monitoring.health import Failing, Hanging
 from sluiceway.monitoring.reading import Reading
 from sluiceway.queue import roster
 from sluiceway.queue.backlog import Backlog
@@ -74,8 +76,10 @@ def problems(reading: Reading, stalled: list[JobGroup]) -> list[str]:
     services, found = reading.services, []
     start = "start `sluiceway worker`" if services.settings.redis_url else "start `sluiceway dev`"
     for name in reading.providers:
-        if reading.down_cause(name) in DEAD_KEY and (count := waiting_for(reading, name)):
+        if reading.down_cause(name) in DEAD_KEY and (count := reading.waiting_for(name)):
             found.append(_dead_key(reading, name, f", and {counted(count, 'job')} must wait"))
+        elif reading.is_unwell(name):
+            found.append(_unwell(name, reading.unwell[name]))
 
     waiting = {group.priority for group in reading.ours if group in reading.waits}
     unserved = sorted(waiting - reading.served)
@@ -105,21 +109,36 @@ def warnings(reading: Reading) -> Iterator[Notice]:
     for name in reading.providers:
         if message := _provider_warning(reading, name):
             yield Notice(f"provider {name}", message)
+        for account, breaker in _stopped_accounts(reading, name):
+            yield Notice(
+                f"provider {name}",
+                f"The provider {name} fails the calls of the account {account!r} "
+                f"({breaker.cause}) and answers others: only that account's breaker is open",
+            )
     warn_at = reading.services.settings.budget.warn_at
     for budget in reading.budgets:
         if budget.cap is not None and budget.used >= warn_at * budget.cap:
             yield Notice("budget", f"T{str(budget)[1:]}: raise it, or wait for its next period")
 
 
+def _stopped_accounts(reading: Reading, name: str) -> list[tuple[str, AccountBreaker]]:
+    accounts = reading.limiters[name].accounts if name in reading.limiters else {}
+    return [(account, its) for account, its in sorted(accounts.items()) if its.are_others_answered]
+
+
 def _provider_warning(reading: Reading, name: str) -> str | None:
-    cause, count = reading.down_cause(name), waiting_for(reading, name)
+    cause, count = reading.down_cause(name), reading.waiting_for(name)
     waiting = f", with {counted(count, 'job')} waiting" if count else ""
     if name in reading.controls.paused_providers:
         return f"The provider {name} is paused{waiting}: `sluiceway resume {name}` ends that"
+    if reading.is_unwell(name):
+        return None  # It is a problem.
     if cause in DEAD_KEY:
         return None if count else _dead_key(reading, name, "")  # With jobs, it is a problem.
     if cause:
         return f"The provider {name} is down ({cause}){waiting}"
+    if name in reading.unwell:
+        return _unwell(name, reading.unwell[name])
     if name in reading.partly_down:
         return f"The provider {name} refuses some workers' key: replace those workers"
     # The provider's own words are left out, since they may quote a prompt.
@@ -128,10 +147,21 @@ def _provider_warning(reading: Reading, name: str) -> str | None:
     return None
 
 
-def waiting_for(reading: Reading, provider: str) -> int:
-    """Count the jobs in the backlogs of this provider."""
-    waiting = (group for group in reading.ours if group.stage in ("backlog", "queued"))
-    return sum(each.jobs for each in waiting if provider in reading.snapshot.pool_of(each.backlog))
+def _unwell(name: str, verdict: Hanging | Failing) -> str:
+    fix = f"`sluiceway pause {name} --failover` sends its jobs to the next model"
+    if isinstance(verdict, Failing):
+        # The provider's own words are left out, since they may quote a prompt.
+        return (
+            f"The provider {name} has failed all of its last {verdict.calls:,} calls "
+            f"({verdict.kind}): `sluiceway show {verdict.job_id}` says why, and {fix}"
+        )
+    usual = "none in the last hour"
+    if verdict.usual is not None:
+        usual = f"its recent answers took up to {duration(verdict.usual)}"
+    return (
+        f"The provider {name} has given no answer for {duration(verdict.seconds)} ({usual}), "
+        f"with {counted(verdict.calls, 'call')} overdue: {fix}"
+    )
 
 
 def memory_share(info: Json) -> float:

@@ -8,7 +8,6 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from sluiceway.calls.call import Fault
-from sluiceway.calls.recovery import DEAD_KEY
 from sluiceway.errors import ConfigError
 from sluiceway.formatting import dollars
 from sluiceway.money.budgets import Alert
@@ -85,11 +84,8 @@ class Reporter:
         if self._traces:
             self._traces.inject(headers)
 
-    def breaker_opened(self, provider: str, fault: Fault) -> None:
-        if fault.kind in DEAD_KEY:
-            self._alerts.dead_key(provider, fault.kind)
-        else:
-            self._alerts.breaker_open(provider, fault.kind)
+    def breaker_opened(self, provider: str, fault: Fault, account: str | None) -> None:
+        self._alerts.breaker_opened(provider, fault.kind, account)
 
     def budget_alerts(self, alerts: Iterable[Alert]) -> None:
         self._alerts.budgets(alerts)

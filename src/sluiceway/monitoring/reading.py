@@ -17,7 +17,8 @@ from sluiceway.features.batches.store import Batch
 from sluiceway.limits.gate import ProviderStates
 from sluiceway.limits.limiter import LimiterState
 from sluiceway.money.budgets import OVERALL, BudgetKey, BudgetState, periods_of
-from sluiceway.monitoring import stats
+from sluiceway.monitoring import health, stats
+from sluiceway.monitoring.health import Failing, Hanging
 from sluiceway.monitoring.stats import Traffic
 from sluiceway.queue import overrides, roster, unfinished
 from sluiceway.queue.broker import QUEUES
@@ -54,6 +55,7 @@ class Reading:
     fleet: Fleet = field(default_factory=lambda: Fleet([]))
     limiters: dict[str, LimiterState] = field(default_factory=dict)
     partly_down: list[str] = field(default_factory=list)  # For only some of the workers' keys.
+    unwell: dict[str, Hanging | Failing] = field(default_factory=dict)  # By provider.
     cache: Statistics | None = None
     waits: dict[JobGroup, Explanation] = field(default_factory=dict)  # Of those not running.
 
@@ -100,6 +102,22 @@ class Reading:
             return limiter.open_cause
         return limiter.open_cause or cast(Kind, self.last_errors.get(provider) or "unknown")
 
+    def is_unwell(self, provider: str) -> bool:
+        """Whether the provider fails every call, or hangs beyond doubt."""
+        verdict = self.unwell.get(provider)
+        return verdict.is_certain if isinstance(verdict, Hanging) else verdict is not None
+
+    def waiting_for(self, provider: str) -> int:
+        """Count the jobs in the backlogs of this provider."""
+        waiting = (group for group in self.ours if group.stage in ("backlog", "queued"))
+        return sum(each.jobs for each in waiting if provider in self.snapshot.pool_of(each.backlog))
+
+    @property
+    def calls_since(self) -> float:
+        """A call that began before this time is not under way, whatever the ledger says."""
+        timeouts = [settings.timeout for settings in self.providers.values() if settings]
+        return self.now - max(timeouts, default=self.now) - LATE_CALL_S
+
     @cached_property
     def running(self) -> Counter[str]:
         """Each account's running jobs, in embedded runs too."""
@@ -113,7 +131,7 @@ def read(services: Services) -> Reading:
         reading.now = services.db.now()
     except Unavailable as error:
         reading.sql_error = str(error)
-    for step in (_read_roster, _read_sql, _read_limiters, _explain):
+    for step in (_read_roster, _read_sql, _read_limiters, _read_health, _explain):
         try:
             step(reading)
         except Unavailable as error:
@@ -142,9 +160,8 @@ def _read_sql(reading: Reading) -> None:
     if reading.sql_error:
         return
     services, db, now = reading.services, reading.services.db, reading.now
-    timeouts = [settings.timeout for settings in reading.providers.values() if settings]
     # The quick read is first, so that a locked table gives `Unavailable` and not a long wait.
-    running = unfinished.running_groups(db, now - max(timeouts, default=now) - LATE_CALL_S)
+    running = unfinished.running_groups(db, reading.calls_since)
     reading.groups = running + unfinished.waiting_groups(db)
     reading.controls = overrides.controls(db)
     reading.traffic = stats.traffic(db, now - 60)
@@ -164,10 +181,28 @@ def _read_limiters(reading: Reading) -> None:
         return
     # Breakers and learned limits are in Redis, so they show without a provider's settings too.
     states = ProviderStates(services, reading.fleet, reading.providers)
-    reading.limiters = states.best
+    for name, state in states.best.items():
+        # Until some other account is answered, one account's outage is all that is known.
+        alone = (each for each, its in state.accounts.items() if not its.are_others_answered)
+        reading.limiters[name] = states.seen_by(name, next(alone, None))
     for name, by_key in states.by_key.items():
         if len({state.probe_in is None for state in by_key.values()}) > 1:
             reading.partly_down.append(name)
+
+
+def _read_health(reading: Reading) -> None:
+    if reading.sql_error:
+        return
+    # A provider that is down or throttled is called so seldom that `last_errors` may lack it.
+    throttled = {name for name, limiter in reading.limiters.items() if limiter.pause}
+    suspects = [
+        name
+        for name in reading.providers
+        if name not in reading.controls.paused_providers
+        and (reading.last_errors.get(name) or reading.down_cause(name) or name in throttled)
+    ]
+    awaited = [name for name in suspects if reading.waiting_for(name)]
+    reading.unwell = health.find(reading.services.db, suspects, awaited, reading.calls_since)
 
 
 def _explain(reading: Reading) -> None:

@@ -89,7 +89,7 @@ def traffic(db: Database, since: float) -> dict[str, Traffic]:
 def last_errors(db: Database, among_latest: int = 1000) -> dict[str, str | None]:
     """The error of each recently called provider's last finished call, or None if it succeeded."""
     query = select(attempts.c.provider, attempts.c.error).where(
-        attempts.c.billing.not_in(("held", "unsent")), _IS_LIVE
+        attempts.c.billing != "held", _WAS_SENT | (attempts.c.error == "network"), _IS_LIVE
     )
     with db.transaction(read_only=True) as connection:
         found = connection.execute(query.order_by(attempts.c.started_at.desc()).limit(among_latest))

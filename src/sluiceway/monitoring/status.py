@@ -272,7 +272,8 @@ def _provider(reading: Reading, name: str) -> ProviderStatus:
     settings, is_known = reading.providers[name], name in reading.limiters
     limiter = reading.limiters.get(name, LimiterState(pause=0))
     is_paused = name in reading.controls.paused_providers
-    state = "down" if reading.down_cause(name) else "throttled" if limiter.pause else "up"
+    is_down = reading.down_cause(name) or reading.is_unwell(name)
+    state = "down" if is_down else "throttled" if limiter.pause else "up"
     limits = {
         limit: round(60 * limiter.buckets[limit].rate, 1)
         if limit in limiter.buckets
@@ -290,7 +291,7 @@ def _provider(reading: Reading, name: str) -> ProviderStatus:
         in_flight=limiter.in_flight,
         last_minute=None if reading.sql_error else reading.traffic.get(name, Traffic()),
         quota_used=_quota_used(reading, name),
-        waiting=diagnosis.waiting_for(reading, name),
+        waiting=reading.waiting_for(name),
     )
 
 

@@ -19,7 +19,6 @@ from sluiceway.queue.controls import Controls
 from sluiceway.queue.fleet import WorkerInfo
 from sluiceway.queue.gate import Gate, Gates, Snapshot
 from sluiceway.queue.scheduler import (
-    Capacity,
     Plan,
     Resources,
     Scheduler,
@@ -81,12 +80,10 @@ class Dispatcher:
             resources.held_by_pool[snapshot.pool_of(partition.backlog)] += slots
 
         gates = Gates(self._gate_classes, snapshot)
-        for backlog in {each.backlog for each in found if each.backlog.kind in self._not_ours}:
+        not_ours = {each.backlog for each in found if each.backlog.kind in self._not_ours}
+        for backlog in (*not_ours, *backlogs):
             self._redirect(gates, backlog)
-        resources.capacities = {
-            each: [Capacity(0)] if self._redirect(gates, each) else gates.of(each).capacity(each)
-            for each in backlogs
-        }
+        resources.capacities = {each: gates.of(each).capacity(each) for each in backlogs}
         for gate in gates.all:
             gate.restrict(resources)
         plan = self._scheduler.plan(resources, partial(waiting.heads, self._db, self._namespace))
@@ -118,16 +115,15 @@ class Dispatcher:
             found += scanned
         return found
 
-    def _redirect(self, gates: Gates, backlog: Backlog) -> bool:
-        """Move the jobs that the gate sends elsewhere, and return whether there were any."""
+    def _redirect(self, gates: Gates, backlog: Backlog) -> None:
+        """Move the jobs that the gate sends elsewhere."""
         if time.monotonic() < self._redirect_at.get(backlog, 0):
-            return False
+            return
         moves = gates.of(backlog).redirect(backlog)
         if moves == []:
             self._redirect_at[backlog] = time.monotonic() + SCAN_EVERY_S
         for move in moves or ():
             self._scheduler.add(transitions.move(self._db, *move))
-        return bool(moves)
 
     def _publish(self, plan: Plan) -> None:
         self._recent_releases.append(len(plan.releases))

@@ -318,7 +318,10 @@ def wait(job: ClaimedJob, outcome: Wait) -> Json:
     """The job gives up its slot, and waits in a backlog at its place of arrival, or sleeps."""
     row = _open(job, "waiting", waiting_for=outcome.reason, due_at=outcome.until)
     if outcome.backlog:
-        row.update(backlog=str(outcome.backlog), position=arrival_position(job.created_at))
+        # A failed probe goes to the back, since that very request may be what the provider fails.
+        probed_at = job.retry_state.probed_at if outcome.reason == "outage" else None
+        position = arrival_position(probed_at or job.created_at)
+        row.update(backlog=str(outcome.backlog), position=position)
     return row | {"hold_needed": outcome.hold_needed, "max_tokens": job.chosen_cap}
 
 

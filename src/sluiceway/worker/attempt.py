@@ -101,7 +101,7 @@ class Attempts:
 
         self._observer.attempt_ended(job, model.name, record, hold.amount - record.unreached)
         if breaker.opened and record.response.fault:
-            self._observer.breaker_opened(model.name, record.response.fault)
+            self._observer.breaker_opened(model.name, record.response.fault, breaker.account)
         return Attempted(model, record, data, breaker)
 
     async def _reserve(

@@ -123,10 +123,21 @@ class Router:
         models: Sequence[Model],
     ) -> Wait | Retry | Unanswered | None:
         """Apply the retry policy to a failed call. None means to try again at once."""
-        model = attempted.model
-        if attempted.breaker.is_key_dead:  # The next try finds the breaker open, and moves on.
+        model, breaker, now = attempted.model, attempted.breaker, self._db.now()
+        if breaker.probe_failed:
+            job.retry_state = replace(job.retry_state, probed_at=now)
+        # A probe is made for all the jobs that wait, so it uses up an attempt only if it may have
+        # cost money. The next try finds the breaker open, and moves on.
+        is_free = attempted.record.response.billing in ("rejected", "unsent")
+        if breaker.is_key_dead or (breaker.probe_failed and is_free):
             job.retry_state = job.retry_state.after(fault, model.name)
             return None
+        is_own_429 = fault.kind == "rate_limit" and fault.blame == "request"
+        throttled_too_long = breaker.throttled_too_long
+        if is_own_429:
+            since = job.retry_state.own_429s_since or now
+            job.retry_state = replace(job.retry_state, own_429s_since=since)
+            throttled_too_long = now + (fault.retry_after or 0) - since >= model.settings.max_outage
         action, job.retry_state = recover(
             job.retry_state,
             fault,
@@ -135,14 +146,16 @@ class Router:
             max_attempts=model.settings.max_attempts,
             max_outage=model.settings.max_outage,
             text=attempted.record.response.text,
-            throttled_too_long=attempted.breaker.throttled_too_long,
+            throttled_too_long=throttled_too_long,
         )
         if action is RetryAction.WAIT:
             job.waited_for, job.backlog = "rate_limit", self._backlog(job, models)
             return Wait("rate_limit", job.backlog)
         if action is RetryAction.BACK_OFF:
             job.backlog = self._backlog(job, models)
-            delay = backoff(job.id, job.retry_state.failures[model.name], self._settings.retry)
+            state = job.retry_state
+            failures = state.own_429s if is_own_429 else state.failures[model.name]
+            delay = backoff(job.id, failures, self._settings.retry)
             return Retry(max(delay, fault.retry_after or 0))
         return Unanswered() if action is RetryAction.GIVE_UP else None
 
@@ -164,10 +177,10 @@ class Router:
         spent = self._presence.spent_budgets
         return bool(spent) and not spent.isdisjoint(Payer.of(job.request).scopes)
 
-    def _has_another_key(self, provider: str) -> bool:
+    def _has_another_key(self, provider: str, account: str) -> bool:
         """Whether some live worker has a key for this provider that is not known to be dead."""
         keys = [(provider, each) for each in self._presence.fleet().keys_of(provider)]
-        return any(state.probe_in is None for state in self._limiter.peek_as(keys))
+        return any(each.seen_by(account).probe_in is None for each in self._limiter.peek_as(keys))
 
     def _backlog(self, job: ClaimedJob, models: Sequence[Model]) -> Backlog:
         return quota_backlog(tuple(model.name for model in models), job.backlog, self._settings)
@@ -227,7 +240,7 @@ class Router:
                 case Throttled() as answer:
                     throttled.append(answer)
                 case CircuitOpen(cause=cause) if cause in DEAD_KEY and (
-                    await asyncio.to_thread(self._has_another_key, model.name)
+                    await asyncio.to_thread(self._has_another_key, model.name, demand.account)
                 ):
                     throttled.append(Throttled("turn"))  # The dispatcher sends it to that worker.
                 case CircuitOpen() as answer:

@@ -1,6 +1,6 @@
--- May this job call the provider now? If so, take its quota. Follows provider.lua.
+-- May this job call the provider now? If so, take its quota. Follows breakers.lua.
 --
--- given.job, given.priority
+-- given.job, given.account, given.priority
 -- given.amounts   what the call takes from each bucket
 -- given.generous  what it would take with a larger cap, which it gets if the quota can spare that
 -- given.may_owe   it gets the larger cap whenever no job waits, though that leaves a debt
@@ -12,7 +12,7 @@
 
 state.chosen_cap = given.chosen_cap or state.chosen_cap
 
-local cause = open_cause()
+local cause, breaker = open_cause()
 if cause then
   return answer({
     open = cause,
@@ -63,13 +63,28 @@ if given.max_concurrency then
   redis.call('ZADD', KEYS[2], now + given.lease, given.job)
   redis.call('EXPIRE', KEYS[2], math.ceil(2 * given.lease))
 end
-local probe = breaker.open_until ~= nil
-if probe then breaker.open_until, breaker.probing = now + given.open_for, true end
+
+-- Count the call in a tally, and return its number there.
+local function begin(tally)
+  tally.begun = tally.begun + 1
+  return tally.begun
+end
+
+-- Whether the call probes this breaker. If so, no other may until it has had its time.
+local function take_probe(each)
+  if not (each and each.open_until) then return false end
+  each.open_until, each.probing = now + given.open_for, true
+  return true
+end
+
+local ticket = { number = begin(calls), probe = take_probe(shared), own_probe = take_probe(own) }
+ticket.own_number = own and begin(own) or ticket.number
 if now >= (state.overrun_until or 0) then state.overrun = nil end
 return answer({
   at = now,
   wait = wait,
-  probe = probe,
+  probe = ticket.probe or ticket.own_probe,
+  ticket = ticket,
   is_generous = is_generous,
   typical_output = typical_output,
   overrun = state.overrun or {},

@@ -1,4 +1,4 @@
--- Read the provider's state without changing it. Follows provider.lua.
+-- Read the provider's state without changing it. Follows breakers.lua.
 
 local buckets = {}
 for name, rate in pairs(rates) do
@@ -10,12 +10,24 @@ for name, rate in pairs(rates) do
   }
 end
 
+local accounts = {}
+for name, own in pairs(calls.accounts) do
+  if own.open_until then
+    accounts[name] = {
+      cause = own.cause,
+      probe_in = probe_in(own),
+      are_others_answered = (state.answered_at or 0) > own.down_since,
+    }
+  end
+end
+
 return cjson.encode({
+  accounts = accounts,
   buckets = buckets,
   typical_output = state.typical_output,
   chosen_cap = state.chosen_cap,
-  open_cause = open_cause(),
-  probe_in = breaker.open_until and math.max(0, breaker.open_until - now),
+  open_cause = (open_cause()),
+  probe_in = probe_in(shared),
   pause = pause,
   overrun = now < (state.overrun_until or 0) and state.overrun or {},
   has_answered = state.has_answered,

@@ -11,10 +11,6 @@ local given = cjson.decode(ARGV[1])
 local stored, waiting_priority = unpack(redis.call('MGET', KEYS[1], KEYS[3]))
 local state = cjson.decode(stored or '{}')
 
--- A key that is dead has a breaker of its own, so that workers with another key go on.
-state.dead_keys, state.denied_keys = state.dead_keys or {}, state.denied_keys or {}
-local breaker = state.dead_keys[given.key] or state
-
 -- Whole milliseconds, because cjson writes only 14 digits.
 local function clock()
   local seconds, microseconds = unpack(redis.call('TIME'))
@@ -51,17 +47,6 @@ for limit, rate in pairs(rates) do
 end
 
 local pause = math.max(0, (state.paused_until or 0) - now)
-
-local function throttled_too_long()
-  return state.throttled_since ~= nil and now - state.throttled_since >= given.max_outage
-end
-
--- Why the circuit is open, or nil if it is not.
-local function open_cause()
-  if breaker.open_until and now < breaker.open_until then return breaker.cause end
-  if pause > 0 and throttled_too_long() then return 'rate_limit' end
-  return nil
-end
 
 -- Calls take uneven times from here to the provider, and so arrive closer together than they were
 -- admitted. Small ones therefore leave a little in the bucket, which costs none of the rate.

@@ -7,7 +7,7 @@ and no request should be able to open the breaker for every account.
 import re
 from typing import Any
 
-from sluiceway.calls.call import Fault
+from sluiceway.calls.call import Blame, Fault
 from sluiceway.calls.recovery import DEAD_KEY
 from sluiceway.config.vendors import Vendor
 from sluiceway.errors import Kind
@@ -65,6 +65,8 @@ FILTERED = _any_of(
     "prompt injection|blocked by (a |the )?(guardrail|moderation)",
 )
 THROTTLED = _any_of(r"\b429\b", "rate limit (exceeded|error)", "too many requests")
+# A 429 that is about the flex tier, also where its code is that of any rate limit.
+NO_FLEX = _any_of(r"\bflex\b", "resource unavailable")
 # The codes of an error inside a 200 that is the request's own fault.
 INVALID = _any_of(r"\b(400|404|422|invalid|unsupported|image)\b", "not found error")
 
@@ -85,18 +87,25 @@ def translate(
     if wait is None and status == 429:
         wait = limits.reset(headers, now)
 
-    listed = (vendor.errors.get(code.lower()) for code in (*codes, str(status)))
+    names = [code.lower() for code in (*codes, str(status))]
     words = " ".join(codes).replace("_", " ")
-    certain = next(filter(None, listed), None) or _dead_key(status, words, wait)
+    certain = next(filter(None, map(vendor.errors.get, names)), None) or _dead_key(
+        status, words, wait
+    )
     own_words = QUOTED.sub("", message[:2_000]) if status in (400, 422) else message[:2_000]
     kind = certain or _likely_kind(status, words, own_words, wait)
+    blame: Blame | None = "account" if kind in DEAD_KEY and not certain else None
+    if set(names) & set(vendor.request_errors) or (
+        kind == "rate_limit" and NO_FLEX.search(own_words)
+    ):
+        blame = "request"
     if 300 <= status < 400:
         message = "a redirect, which is never followed: set `base_url` to the final address"
     return Fault(
         kind,
         f"HTTP {status}: {message or ' '.join(codes) or 'no reason given'}",
         retry_after=wait,
-        suspected=kind in DEAD_KEY and not certain,
+        blame=blame,
     )
 
 
