@@ -14,6 +14,7 @@ from typing import NamedTuple
 from redis import ResponseError
 
 from sluiceway.calls.recovery import DEAD_KEY
+from sluiceway.features.batches.gate import STOPPED_MANAGER
 from sluiceway.formatting import counted, duration
 from sluiceway.limits.limiter import AccountBreaker
 from sluiceway.monitoring import stats
@@ -93,8 +94,13 @@ def problems(reading: Reading, stalled: list[JobGroup]) -> list[str]:
 
     found += [
         f"No worker can collect the batch {batch.id}: {start} with the provider {batch.provider} "
-        "in its settings"
+        f"in its settings, or give it up with `sluiceway batches --abandon {batch.id}`"
         for batch in reading.stranded
+    ]
+    found += [
+        f"A batch of {batch.provider} cannot be read ({batch.error_kind}): `sluiceway batches` "
+        f"shows the error, and `sluiceway batches --abandon {batch.id}` gives it up"
+        for batch in reading.unreadable
     ]
 
     if stalled:
@@ -206,6 +212,11 @@ def _likely_cause(reading: Reading, stalled: list[JobGroup]) -> str:
     if sick := next(_sick_workers(reading), None):
         return sick
     for group in stalled:
+        if reading.waits.get(group) == STOPPED_MANAGER:
+            return (
+                f"The batch manager of {group.backlog.subjects[0]} has stopped: read the workers' "
+                "logs, then restart the workers"
+            )
         if not reading.snapshot.workers_for(group.priority, group.route):
             return f"No worker on their queue has the route {group.route}: add it to the settings"
     if "running" in stages:

@@ -46,6 +46,7 @@ class Reading:
     budgets: list[BudgetState] = field(default_factory=list)
     batches: list[BatchInfo] = field(default_factory=list)  # The open ones.
     stranded: list[Batch] = field(default_factory=list)  # No live worker has their provider.
+    unreadable: list[Batch] = field(default_factory=list)  # Their provider keeps failing for them.
     traffic: dict[str, Traffic] = field(default_factory=dict)
     last_errors: dict[str, str | None] = field(default_factory=dict)
     last_call_at: float = 0
@@ -170,7 +171,11 @@ def _read_sql(reading: Reading) -> None:
     reading.budgets = fullest_budgets(services)
     reading.batches = list_batches(db)
     ours = batches.open_in(db, services.namespace) if reading.batches else []
-    reading.stranded = [each for each in ours if not reading.fleet.can_collect(each.provider)]
+    for batch in (each for each in ours if each.ending != "lost"):
+        if not reading.fleet.can_collect(batch.provider):
+            reading.stranded.append(batch)
+        elif batch.is_unreadable(now, services.settings.batches.poll):
+            reading.unreadable.append(batch)
     reading.cut_off_workers = overrides.cut_off_workers(db)
     if len(reading.ours) < len(reading.groups):
         reading.embedded_runs = stats.embedded_runs(db, services.namespace)

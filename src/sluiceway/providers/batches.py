@@ -18,6 +18,10 @@ from sluiceway.providers.lenient import as_object, as_objects, as_text
 from sluiceway.schemas import Json
 
 MAX_RESULT = 220 * 2**20  # One line of results. A live reply of 2,048 vectors may be as large.
+# It is final, since another call would be paid for in full and most likely be as large.
+TOO_LARGE = Fault("invalid_response", "The reply is over 220 MB", is_final=True)
+KEPT_TAIL = 4096  # Bytes at the end of a line that is too large, where its id may be.
+CUSTOM_ID = re.compile(rb'"custom_id"\s*:\s*"([\w-]{1,64})"')
 CLOCK_SKEW_S = 600  # Between our database and the provider.
 OVERLOADED = 529
 
@@ -44,6 +48,11 @@ class LineResult:
     body: Any = None
     request_id: str = ""
     size: int = 0
+
+    @property
+    def is_too_large(self) -> bool:
+        """Whether the line passed `MAX_RESULT`, so that only its id was read."""
+        return self.size > MAX_RESULT
 
 
 class BatchApi(ABC):
@@ -97,6 +106,18 @@ class BatchApi(ABC):
     async def delete(self, name: str, since: float, batch_id: str | None) -> None:
         """Delete whatever the provider still keeps of the batch's texts."""
 
+    async def is_provider_up(self) -> bool:
+        """Whether the provider answers outside its batch API, judged by its free list of models."""
+        try:
+            await self._json("GET", "models")
+        except BatchError as error:
+            return error.fault.kind not in ("network", "timeout", "server")
+        return True
+
+    @abstractmethod
+    def _result(self, line: Json, size: int) -> LineResult | None:
+        """Read one line of results. None if it does not say what became of its request."""
+
     async def _json(self, method: str, path: str, **options: Any) -> Json:
         async with (
             self._errors(),
@@ -129,20 +150,17 @@ class BatchApi(ABC):
                 return
             query[cursor] = str(items[-1].get("id"))
 
-    async def _lines(self, path: str) -> AsyncIterator[tuple[Json, int]]:
-        """The objects of a JSON Lines download, with their sizes. Only silence times it out."""
+    async def _download(self, path: str) -> AsyncIterator[LineResult]:
+        """The results in a JSON Lines file, as they arrive. Only silence times it out."""
         timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=self._timeout)
         async with self._errors(), self._transport.send("GET", path, timeout=timeout) as reply:
             await self._check(reply)
-            pending = bytearray()
-            async for chunk in reply.content.iter_any():
-                *ends, rest = chunk.split(b"\n")
-                for end in ends:
-                    line, pending = pending + end, bytearray()
-                    yield as_object(self.adapter.decode(bytes(line))), len(line)
-                if len(pending) < MAX_RESULT:  # What is left of a longer line is not JSON.
-                    pending += rest
-            yield as_object(self.adapter.decode(bytes(pending))), len(pending)
+            async for line in _lines(reply.content.iter_any()):
+                if len(line) <= MAX_RESULT:
+                    if result := self._result(as_object(self.adapter.decode(line)), len(line)):
+                        yield result
+                elif named := CUSTOM_ID.search(line):
+                    yield LineResult(named[1].decode(), 200, size=len(line))
 
     async def _check(self, reply: aiohttp.ClientResponse) -> None:
         if reply.status >= 300:
@@ -164,6 +182,19 @@ class BatchApi(ABC):
                 self.adapter.failed("unsent", fault).fault or fault,
                 in_doubt=not isinstance(error, transport.CONNECT_ERRORS),
             ) from None
+
+
+async def _lines(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """Split a download into lines. One that is over `MAX_RESULT` loses its middle."""
+    pending = bytearray()
+    async for chunk in chunks:
+        *ends, rest = chunk.split(b"\n")
+        for end in ends:
+            line, pending = b"".join((pending, end)), bytearray()
+            yield line
+        pending += rest
+        del pending[MAX_RESULT:-KEPT_TAIL]
+    yield bytes(pending)
 
 
 def id_of(item: Json) -> str:

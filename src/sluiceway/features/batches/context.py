@@ -1,6 +1,7 @@
 """What the steps of one provider's batches share."""
 
 import asyncio
+import math
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -33,6 +34,7 @@ PAGE_JOBS, PAGE_BYTES = 200, 4_000_000
 # Batches whose results download at once. Each takes about 3 MB of memory, and one thread settles
 # them all.
 MOST_DOWNLOADS = 4
+MOST_MOVED = 50_000  # Jobs, in one tick.
 # A job with another try goes through the pipeline again, which chooses the provider and the way.
 AGAIN = Wait("turn", ANY_SLOT)
 WIRE_SETTINGS = {"kind", "vendor", "api"}
@@ -115,6 +117,19 @@ class Context:
         """Have the workers choose a provider for these waiting jobs again."""
         if jobs:
             self.settle([Settlement(job, None, AGAIN) for job in jobs])
+
+    async def move(
+        self,
+        backlog: Backlog,
+        send: Callable[[Sequence[ClaimedJob]], None],
+        due_by: float = math.inf,
+    ) -> None:
+        """Give `send` the backlog's jobs whose deadline is no later than `due_by`, in pages."""
+        db, namespace = self.services.db, self.services.namespace
+        found = await self.run(store.due_in, db, namespace, backlog, due_by, MOST_MOVED)
+        for page in in_pages(found):
+            job_ids = [job.id for job in page]
+            await self.run(send, await self.run(self.read_jobs, job_ids, backlog))
 
     def settle(
         self,

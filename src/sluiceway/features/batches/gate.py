@@ -1,8 +1,13 @@
 """The gate of jobs that wait for a provider's next batch, or for the results of their own."""
 
+from functools import cached_property
+
+from sluiceway.features.batches import heartbeat
 from sluiceway.queue.backlog import ANY_SLOT, Backlog
 from sluiceway.queue.gate import Explanation, Gate, Move
 from sluiceway.queue.unfinished import JobGroup, first_in
+
+STOPPED_MANAGER = Explanation("batch", "the batch manager", holds_back=False)
 
 
 class BatchGate(Gate):
@@ -30,4 +35,13 @@ class BatchGate(Gate):
             return Explanation("paused", f"{provider} to be resumed")
         else:
             in_full = f"the next batch of {provider}"
+        if provider in self._stopped:
+            return STOPPED_MANAGER
         return Explanation("batch", "a provider batch", in_full=in_full)
+
+    @cached_property
+    def _stopped(self) -> set[str]:
+        """The providers that some worker has, and whose manager does not work."""
+        fleet, names = self.snapshot.fleet, {backlog.subjects[0] for backlog in self.backlogs}
+        managed = filter(fleet.can_collect, names) if self.snapshot.has_redis else ()
+        return {name for name in managed if heartbeat.has_stopped(self.services.redis, name)}

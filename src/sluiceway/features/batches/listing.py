@@ -14,13 +14,12 @@ from sluiceway.units import to_usd
 
 State = Literal[
     "packing", "sending", "running", "withdrawing", "closing",
-    "ended", "withdrawn", "abandoned", "refused", "lost",
+    "ended", "withdrawn", "unsent", "refused", "lost",
 ]  # fmt: skip
 ENDED: dict[Ending | None, State] = {
-    "unsent": "abandoned",
+    "unsent": "unsent",
     "too_large": "refused",
     "refused": "refused",
-    "lost": "lost",
 }
 
 
@@ -70,6 +69,8 @@ def _deadline(batch: Batch) -> datetime | None:
 
 
 def _state(batch: Batch) -> State:
+    if batch.ending == "lost":  # It may stay open for weeks, until its texts can be deleted.
+        return "lost"
     if batch.ended_at:
         return "withdrawn" if batch.withdrawn_at else ENDED.get(batch.ending, "ended")
     return "withdrawing" if batch.withdrawn_at and batch.state == "running" else batch.state
@@ -78,5 +79,5 @@ def _state(batch: Batch) -> State:
 def _problem(batch: Batch, uncertain: int) -> str | None:
     if batch.ending == "lost":
         recorded = f"{dollars(to_usd(uncertain))} is recorded as uncertain"
-        return f"it cannot be accounted for ({batch.error}), so {recorded}"
+        return f"it was given up ({batch.error}), so {recorded}"
     return batch.error

@@ -14,8 +14,9 @@ from redis import RedisError
 
 from sluiceway.calls.quota import amounts
 from sluiceway.errors import Unavailable
-from sluiceway.features.batches import store
-from sluiceway.features.batches.context import Context, in_pages
+from sluiceway.features.batches import heartbeat, store
+from sluiceway.features.batches.abandoning import StrandedBatches
+from sluiceway.features.batches.context import Context
 from sluiceway.features.batches.packing import Draft, Packer
 from sluiceway.features.batches.rules import (
     Cohort,
@@ -28,12 +29,10 @@ from sluiceway.features.batches.rules import (
 from sluiceway.features.batches.store import Batch
 from sluiceway.features.batches.tracking import Tracker
 from sluiceway.queue import overrides, roster
-from sluiceway.queue.backlog import Backlog
-from sluiceway.queue.job import ClaimedJob
 from sluiceway.queue.outcomes import Wait
 from sluiceway.worker.execution import Execution
 from sluiceway.worker.feature import Feature
-from sluiceway.worker.periodic import STAND_BY_S, LeaderTask
+from sluiceway.worker.periodic import STAND_BY_S, LeaderTask, PeriodicTask
 from sluiceway.worker.presence import Presence
 from sluiceway.worker.routes import Model
 
@@ -42,7 +41,7 @@ log = logging.getLogger(__name__)
 STOP_GRACE_S = 3
 ASSUMED_CALL_S = 5  # For a provider that has had no live call in the last day.
 CALL_TIME_KEPT_S = 60
-MOST_MOVED = 50_000  # In one tick.
+STOPPED_AFTER_S = 60  # A manager that has not finished a tick for this long counts as stopped.
 
 
 class Batches(Feature):
@@ -80,13 +79,16 @@ class Batches(Feature):
             for model in parts.routes.models.values()
             if model.batches
         ]
-        self._leaders = [_Leader(context, parts.presence, parts.loop) for context in contexts]
-        for leader in self._leaders:
-            leader.start()
+        self._tasks = [
+            *(_Leader(context, parts.presence, parts.loop) for context in contexts),
+            PeriodicTask("stranded-batches", StrandedBatches(parts).give_up_overdue),
+        ]
+        for task in self._tasks:
+            task.start()
 
     def stop(self) -> None:
-        for leader in self._leaders:
-            leader.stop()
+        for task in self._tasks:
+            task.stop()
 
 
 class _Leader(LeaderTask):
@@ -99,25 +101,30 @@ class _Leader(LeaderTask):
             f"batches:{context.provider}", self._lead, context.services.redis, presence
         )
         self._context, self._loop = context, loop
-        self._manager: Future[None] | None = None
-        self._looked_at = -math.inf
+        self._manager = Manager(context)
+        self._managing: Future[None] | None = None
+        self._looked_at = self._beat_at = -math.inf
 
     def stop(self) -> None:
         super().stop()
         self.is_leader = False
-        if self._manager:
+        if self._managing:
             with suppress(TimeoutError):
-                self._manager.result(2 * STAND_BY_S + STOP_GRACE_S)
-            self._manager.cancel()
+                self._managing.result(2 * STAND_BY_S + STOP_GRACE_S)
+            self._managing.cancel()
 
     def _lead(self) -> float:
-        context, services = self._context, self._context.services
-        is_idle = not self._manager or self._manager.done()
-        if is_idle and time.monotonic() - self._looked_at >= context.tick:
-            self._looked_at = time.monotonic()
+        context, services, now = self._context, self._context.services, time.monotonic()
+        is_idle = not self._managing or self._managing.done()
+        if is_idle and now - self._looked_at >= context.tick:
+            self._looked_at = now
             if store.has_work(services.db, services.namespace, context.provider):
-                managing = Manager(context).run(lambda: self.is_leader)
-                self._manager = asyncio.run_coroutine_threadsafe(managing, self._loop)
+                self._manager = Manager(context)
+                managing = self._manager.run(lambda: self.is_leader)
+                self._managing = asyncio.run_coroutine_threadsafe(managing, self._loop)
+        if now - self._beat_at >= heartbeat.EVERY_S:
+            self._beat_at = now
+            heartbeat.send(services.redis, context.provider, is_idle or self._manager.is_working)
         return min(context.tick, 1)
 
 
@@ -137,6 +144,13 @@ class Manager:
         self._waiting_since: float | None = None
         self._call_s, self._call_s_until = 0.0, -math.inf
         self._has_work = True
+        self._ticked_at = time.monotonic()
+        self._can_pack = True
+
+    @property
+    def is_working(self) -> bool:
+        """False if its ticks hang or keep failing, or if its latest try at packing failed."""
+        return self._can_pack and time.monotonic() - self._ticked_at < STOPPED_AFTER_S
 
     async def run(self, is_leader: Callable[[], bool]) -> None:
         """Work until there is nothing to do, or another worker is to take over."""
@@ -169,10 +183,11 @@ class Manager:
         cohorts = await context.run(self._cohorts)
         self._has_work = bool(self._tasks or cohorts)
         due = await self._keep_deadlines(open_, cohorts)
+        self._ticked_at = time.monotonic()
         if "packing" in self._tasks:
             return
         if not cohorts:
-            self._waiting_since = None
+            self._waiting_since, self._can_pack = None, True
         if not (cohorts := [each for each in cohorts if each not in due]):
             return
         if self._waiting_since is None:
@@ -200,19 +215,23 @@ class Manager:
         context = self._context
         controls = await context.run(overrides.controls, self._db)
         if context.provider in controls.failover_providers:
-            await self._move(context.backlog, math.inf, context.send_back)
+            await context.move(context.backlog, context.send_back)
         if context.provider in controls.paused_providers:
             return
         if not context.model.settings.has_batches:  # Workers with other settings sent them here.
-            await self._move(context.backlog, math.inf, context.send_live)
+            await context.move(context.backlog, context.send_live)
             return
         for cohort in cohorts:
             packer = Packer(context, self._drafts)
             try:
                 await packer.pack(cohort)
+                self._can_pack = True
                 for draft in self._drafts.values():
                     self._track(draft.id, draft)
-            finally:  # After a failure, a draft's file may lack lines. Then it is abandoned.
+            except Exception as error:
+                self._can_pack = isinstance(error, Unavailable | RedisError)  # That will pass.
+                raise
+            finally:  # After a failure, a draft's file may lack lines. Then it is never sent.
                 self._drafts = {}
             if packer.is_full:
                 self._waiting_since = -math.inf
@@ -237,22 +256,13 @@ class Manager:
                 continue
             if not batch:
                 due_by = now + seconds + self._settings.margin
-                await self._move(context.backlog, due_by, context.send_live)
+                await context.move(context.backlog, context.send_live, due_by)
                 due.append(cohort)
             elif batch.withdrawn_for != "deadline":
                 await context.run(store.withdraw, self._db, batch.id, "deadline")
             elif now >= give_up_at(batch.withdrawn_at or now, live_by):
-                await self._move(batch.backlog, math.inf, context.send_live)
+                await context.move(batch.backlog, context.send_live)
         return due
-
-    async def _move(
-        self, backlog: Backlog, due_by: float, send: Callable[[Sequence[ClaimedJob]], None]
-    ) -> None:
-        context, run = self._context, self._context.run
-        found = await run(store.due_in, self._db, self._namespace, backlog, due_by, MOST_MOVED)
-        for page in in_pages(found):
-            job_ids = [job.id for job in page]
-            await run(send, await run(context.read_jobs, job_ids, backlog))
 
     def _live_seconds(self, cohorts: Sequence[Cohort]) -> list[float]:
         """How long each cohort would take live, with the quota and the slots to itself."""

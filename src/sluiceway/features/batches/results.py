@@ -21,7 +21,7 @@ from sluiceway.features.batches.store import Batch, Line
 from sluiceway.money.ledger import AttemptRecord
 from sluiceway.money.settling import Settlement
 from sluiceway.providers.adapter import Adapter
-from sluiceway.providers.batches import LineResult
+from sluiceway.providers.batches import TOO_LARGE, LineResult
 from sluiceway.queue.finished import FEW
 from sluiceway.queue.job import ClaimedJob
 from sluiceway.queue.outcomes import Done, Failed, Outcome
@@ -139,7 +139,9 @@ def _judge(
 ) -> Attempted:
     request = json.loads(line.body or "{}") if result and result.status else {}
     if not result or not result.status:
-        response = _unanswered(batch, is_known=bool(result))
+        response = unanswered(batch, is_known=bool(result))
+    elif result.is_too_large:
+        response = Response("uncertain", TOO_LARGE)
     elif request:
         headers = {"x-request-id": result.request_id} if result.request_id else {}
         # Reading takes the vectors out of a body, and this one may have to be read again.
@@ -174,19 +176,19 @@ def _resend_for_cap(
     )
 
 
-def _unanswered(batch: Batch, is_known: bool) -> Response:
+def unanswered(batch: Batch, is_known: bool) -> Response:
     """How to record a line that has no reply. `is_known` if the provider named it as never run.
 
-    Every ending but `lost` means that the provider did not run the lines that are still open.
+    Unless the batch was sent and then lost, the provider did not run the lines that are still open.
     """
-    if batch.ending == "lost" and not is_known:
+    if batch.ending == "lost" and batch.sent_at and not is_known:
         return Response("uncertain", Fault("unknown", f"its batch was lost: {batch.error}"))
     if batch.ending in ("refused", "too_large"):
         kind: Kind = "too_large" if batch.ending == "too_large" else "bad_request"
         return Response("rejected", Fault(kind, f"its batch was refused: {batch.error}"))
     if batch.withdrawn_for not in (None, "late"):
         return Response("unsent", Fault("cancelled", "its batch was withdrawn before it ran"))
-    if batch.ending == "unsent":
+    if batch.ending == "unsent" or not batch.sent_at:
         return Response("unsent", Fault("worker_lost", "its batch never reached the provider"))
     return Response("unsent", Fault("timeout", "its batch ended before it ran"))
 
@@ -198,6 +200,8 @@ def _recover(
     fault = response.fault if response else None
     if not response or not fault or fault.kind == "cancelled":
         pass
+    elif was_run and fault.kind == "bad_request" and "batch" in fault.message.lower():
+        return context.go_live(job)  # It has a parameter that only live calls take.
     elif was_run and (
         state := kind_of(job.request).advance(job.request, job.retry_state, response)
     ):
@@ -215,8 +219,7 @@ def _recover(
         )
         if action is RetryAction.GIVE_UP:
             return Unanswered()
-    cannot_batch = batch.ending in ("refused", "lost") or batch.is_one_line_too_large
-    return context.go_live(job) if cannot_batch or batch.withdrawn_for == "deadline" else AGAIN
+    return context.go_live(job) if batch.sends_jobs_live else AGAIN
 
 
 def _store(

@@ -15,6 +15,9 @@ from sluiceway.schemas import Request
 
 # A job loses at most this share of its time to wait, by sharing a batch with an earlier deadline.
 SPREAD = 0.2
+# By this age a batch must have ended or expired. Azure never lets one expire, so we withdraw it.
+OVERDUE_S = BATCH_WINDOW_S + 3600
+STANDARD_TIERS = (None, "auto", "default", "standard", "standard_only")
 
 BatchState = Literal[
     "packing",  # Its lines are being held and uploaded. The provider has no batch yet.
@@ -28,9 +31,10 @@ Ending = Literal[
     "unsent",
     "too_large",
     "refused",
-    "lost",  # Nobody can tell what the provider did with it.
+    "lost",  # Nobody can tell what the provider did with it, or an operator has abandoned it.
 ]
-Withdrawal = Literal["deadline", "erased", "cancelled", "paused", "late"]
+Withdrawal = Literal["deadline", "outage", "erased", "cancelled", "paused", "late"]
+SENDS_LIVE = ("deadline", "outage")  # After any other withdrawal, the jobs are packed again.
 Fit = Literal["yes", "later", "never"]  # Whether a line fits the share of its budgets.
 
 
@@ -53,11 +57,13 @@ def may_batch(request: Request, state: RetryState, name: str, provider: Provider
     """Whether a job that asks for a batch may go into this provider's, if there is time.
 
     A job that is being done in parts may not, since each of its many steps could take a day.
+    Nor may one that asks for a tier or a speed of its own, which a batch cannot give.
     """
     if not request.batch or state.parts or state.has_gone_live(name):
         return False
-    tier = (provider.params | request.params).get("service_tier", "auto")
-    return provider.has_batches and tier in ("auto", "default")
+    params = provider.params | request.params
+    asked = (params.get("service_tier"), params.get("speed"))
+    return provider.has_batches and all(each in STANDARD_TIERS for each in asked)
 
 
 def has_time(seconds_left: float | None, settings: BatchSettings) -> bool:

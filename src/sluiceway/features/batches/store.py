@@ -31,6 +31,7 @@ from sqlalchemy import (
 
 from sluiceway.config import Settings
 from sluiceway.features.batches.rules import (
+    SENDS_LIVE,
     BatchState,
     BudgetShare,
     Cohort,
@@ -88,6 +89,21 @@ class Batch:
         """Whether it was refused though it could not be smaller, and had the quota to itself."""
         is_alone = self.lines == 1 and self.enqueued_tokens <= self.input_tokens
         return self.ending == "too_large" and is_alone
+
+    @property
+    def sends_jobs_live(self) -> bool:
+        """Whether its unanswered jobs go live, instead of into the provider's next batch."""
+        has_failed = self.ending in ("refused", "lost") or self.is_one_line_too_large
+        return has_failed or self.withdrawn_for in SENDS_LIVE
+
+    def age(self, now: float) -> float:
+        """Seconds since the provider was asked to create it, or else since it was packed."""
+        return now - (self.sent_at or self.created_at)
+
+    def is_unreadable(self, now: float, poll_s: float) -> bool:
+        """Whether the provider may have it, and has failed to say how it stands for two polls."""
+        is_failing = self.error_since is not None and now - self.error_since >= 2 * poll_s
+        return is_failing and self.state in ("sending", "running")
 
     @property
     def backlog(self) -> Backlog:
@@ -241,9 +257,9 @@ def change(db: Database, batch_id: str, was: BatchState, /, **values: Any) -> bo
 
 
 def withdraw(db: Database, batch_id: str, reason: Withdrawal) -> None:
-    """Mark a batch for cancelling. A deadline replaces another reason, since it sends jobs live."""
+    """Mark a batch for cancelling. A reason that sends its jobs live replaces any other."""
     marking = update(batches).where(batches.c.id == batch_id)
-    if reason != "deadline":
+    if reason not in SENDS_LIVE:
         marking = marking.where(batches.c.withdrawn_at.is_(None))
     with db.transaction() as connection:
         connection.execute(marking.values(withdrawn_at=db.now(), withdrawn_for=reason))
@@ -300,6 +316,20 @@ def reason_not_to_send(db: Database, batch: Batch) -> Withdrawal | None:
     if paused or batch.provider in controls.paused_providers:
         return "paused"
     return "cancelled" if ended else None
+
+
+def first_unsent_at(db: Database, batch: Batch) -> float | None:
+    """When its provider first failed to create an earlier batch that held any of these jobs."""
+    its_jobs = select(batch_lines.c.job_id).where(batch_lines.c.batch == batch.id)
+    earlier = select(attempts.c.batch).where(attempts.c.job_id.in_(its_jobs))
+    query = select(func.min(batches.c.sent_at)).where(
+        batches.c.id.in_(earlier),
+        batches.c.provider == batch.provider,
+        batches.c.ending == "unsent",
+        batches.c.withdrawn_at.is_(None),
+    )
+    first: float | None = db.report(query)[0][0]
+    return first
 
 
 def size_of(db: Database, batch_id: str) -> int:

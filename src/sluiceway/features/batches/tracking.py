@@ -14,19 +14,27 @@ from collections.abc import Awaitable
 from contextlib import aclosing, nullcontext
 from typing import Any
 
+from redis import RedisError
+
 from sluiceway.calls.call import Fault
 from sluiceway.calls.recovery import TRANSIENT
 from sluiceway.config.vendors import BATCH_WINDOW_S
+from sluiceway.errors import Unavailable
 from sluiceway.features.batches import results, store
 from sluiceway.features.batches.context import PAGE_BYTES, PAGE_JOBS, Context
 from sluiceway.features.batches.packing import Draft
-from sluiceway.features.batches.rules import Ending
+from sluiceway.features.batches.rules import OVERDUE_S, SENDS_LIVE, Ending
 from sluiceway.features.batches.store import Batch
 from sluiceway.providers.batches import BatchError, LineResult, Progress
 
 log = logging.getLogger(__name__)
 
-OVERDUE_S = BATCH_WINDOW_S + 3600  # Azure never lets a batch expire.
+SLOWEST_CANCEL_S = 3600
+RESULTS_KEPT_S = 30 * BATCH_WINDOW_S
+# Failures in a row before an overdue batch is given up. The time alone is not enough: a laptop that
+# wakes days later, with no network yet, must not throw away results that are paid for.
+FAILURES_TO_GIVE_UP = 20
+OUTAGE_KINDS = {"network", "timeout", "server", "auth", "quota"}  # One outage may show as several.
 SLOWEST_UPLOAD = 250_000  # Bytes a second.
 NO_ERROR = dict.fromkeys(("error", "error_kind", "error_since"))
 
@@ -38,6 +46,7 @@ class Tracker:
         self._poll_s = context.services.settings.batches.poll
         self._provider = context.model.settings
         self.is_busy = False  # Whether it is creating the batch, or reading and deleting it.
+        self._failures = 0  # In a row.
 
     async def run(self, draft: Draft | None = None) -> None:
         """See the batch through to its end. Only the worker that packed it has its `draft`."""
@@ -49,13 +58,25 @@ class Tracker:
             is_urgent = batch.withdrawn_at and not batch.error
             if is_urgent or time.monotonic() - asked_at >= self._poll_s:
                 try:
-                    if await self._step(batch):
+                    has_moved, self._failures = await self._try_step(batch), 0
+                    if has_moved:
                         continue
                     await self._note(batch, None)
                 except BatchError as error:
                     await self._failed(batch, error)
                 asked_at = time.monotonic()
             await asyncio.sleep(self._context.tick)
+
+    async def _try_step(self, batch: Batch) -> bool:
+        """Take a step. A bug counts as a failure of the batch, so that `status` names it."""
+        try:
+            return await self._step(batch)
+        except (BatchError, Unavailable, RedisError):
+            raise
+        except Exception as error:
+            log.exception("A step of the batch %s failed", batch.id)
+            message = f"the worker met an unexpected {type(error).__name__}"
+            raise BatchError(Fault("unknown", message)) from error
 
     async def _step(self, batch: Batch) -> bool:
         """Return whether the batch has moved on."""
@@ -93,7 +114,7 @@ class Tracker:
                 await self._note(batch, error.fault)
                 if batch.state == "sending" and error.in_doubt:
                     return
-                if ending := self._ending_after(batch, error.fault):
+                if ending := await self._ending_after(batch, error.fault):
                     await self._close(batch, ending)
                     return
                 await self._change(batch, state="packing")
@@ -121,16 +142,22 @@ class Tracker:
         size = await self._context.run(store.size_of, self._db, self._id)
         return self._provider.timeout + size / SLOWEST_UPLOAD
 
-    def _ending_after(self, batch: Batch, fault: Fault) -> Ending | None:
+    async def _ending_after(self, batch: Batch, fault: Fault) -> Ending | None:
         """How a refusal ends the batch. None if it is worth asking again."""
         if fault.kind == "too_large":
             return "too_large"
-        may_pass = fault.kind in TRANSIENT or fault.kind == "rate_limit"
-        return None if may_pass or not self._has_lasted(batch, fault) else "refused"
+        if self._is_hopeless(batch):
+            return "refused"
+        # After a 429, room may come only when other batches end, which can take a day.
+        if fault.kind == "rate_limit" or not self._has_lasted(batch, fault):
+            return None
+        # While the whole provider is down, going live would gain nothing and lose the discount.
+        is_all_down = fault.kind in TRANSIENT and not await self._api.is_provider_up()
+        return None if is_all_down else "refused"
 
     async def _find(self, batch: Batch) -> bool:
         """Learn whether the provider created the batch, when its answer was never stored."""
-        age = self._db.now() - (batch.sent_at or 0)
+        age = batch.age(self._db.now())
         # By then the request has timed out, and the provider's list has caught up.
         is_settled = age > await self._time_to_send() + 2 * self._poll_s
         found = await self._look_for(batch)
@@ -141,6 +168,9 @@ class Tracker:
         if found:
             return await self._change(batch, state="running", provider_id=found)
         if found is False and is_settled:
+            since = await self._context.run(store.first_unsent_at, self._db, batch)
+            if since and self._db.now() - since >= self._provider.max_outage:
+                return await self._close(batch, "refused", "creating it keeps failing")
             return await self._close(batch, "unsent")
         return age > OVERDUE_S and await self._close(batch, "lost", "it could not be found")
 
@@ -160,10 +190,13 @@ class Tracker:
         if progress.has_ended:
             return await self._collect(batch, progress)
 
+        is_overdue = batch.age(now := self._db.now()) > OVERDUE_S
         if batch.withdrawn_at:
             if not progress.is_cancelling:
                 await self._api.cancel(provider_id)
-        elif self._db.now() - (batch.sent_at or 0) > OVERDUE_S:
+            if is_overdue and now - batch.withdrawn_at > SLOWEST_CANCEL_S:
+                raise BatchError(Fault("timeout", "it is overdue, and does not end when cancelled"))
+        elif is_overdue:
             await context.run(store.withdraw, self._db, batch.id, "late")
         elif not await context.run(
             store.due_in, self._db, batch.namespace, batch.backlog, math.inf, 1
@@ -230,39 +263,68 @@ class Tracker:
         self.is_busy = True
         while lines := await run(store.open_lines, self._db, batch.id, None, PAGE_JOBS):
             await results.settle(self._context, batch, {line.position: None for line in lines})
-        went_live = batch.withdrawn_for == "deadline"
+        went_live = batch.withdrawn_for in SENDS_LIVE
         if went_live and not await run(store.restate_costs, self._db, batch.id):
             return False
         try:
+            if batch.ending == "lost" and not await self._stop_at_provider(batch):
+                return False
             if batch.lines:
                 await self._api.delete(batch.id, batch.created_at, batch.provider_id)
         except BatchError as error:
-            should_give_up = (
-                error.status == 404 or self._db.now() - batch.created_at > 30 * BATCH_WINDOW_S
-            )
-            if not should_give_up and (batch.sent_at or error.fault.kind in TRANSIENT):
+            if self._may_still_delete(batch, error):
                 raise
         await run(store.end, self._db, batch.id)
         return True
 
+    async def _stop_at_provider(self, batch: Batch) -> bool:
+        """Cancel a batch that was given up, in case it still runs. Return whether it has ended."""
+        if not batch.provider_id or batch.age(self._db.now()) > RESULTS_KEPT_S:
+            return True
+        progress = await self._api.progress(batch.provider_id)
+        if not progress.has_ended and not progress.is_cancelling:
+            await self._api.cancel(batch.provider_id)
+        return progress.has_ended
+
+    def _may_still_delete(self, batch: Batch, error: BatchError) -> bool:
+        """Whether the provider may have texts of this batch that a later try could delete."""
+        if error.status == 404 or batch.age(self._db.now()) > RESULTS_KEPT_S:
+            return False
+        if not batch.provider_id and self._is_hopeless(batch):  # An upload expires by itself.
+            return False
+        return bool(batch.sent_at) or error.fault.kind in TRANSIENT
+
     async def _failed(self, batch: Batch, error: BatchError) -> None:
+        """Record a failed step. If the failure has lasted, stop the jobs from waiting for ever."""
         await self._note(batch, error.fault)
-        is_missing = batch.state == "running" and error.status == 404
-        is_gone = is_missing and self._has_lasted(batch, error.fault)
-        is_unfound = batch.state == "sending" and self._db.now() - (batch.sent_at or 0) > OVERDUE_S
-        if is_gone or is_unfound:
+        if batch.ending or not self._has_lasted(batch, error.fault):
+            return
+        if self._is_hopeless(batch) or (batch.state == "running" and error.status == 404):
             await self._close(batch, "lost")
+        elif batch.state == "sending" and await self._api.is_provider_up():
+            # The lines stay open, since the provider may yet tell us that it never had them.
+            context = self._context
+            if not batch.sends_jobs_live:
+                await context.run(store.withdraw, self._db, batch.id, "outage")
+            await context.move(batch.backlog, context.send_live)
+
+    def _is_hopeless(self, batch: Batch) -> bool:
+        """Whether the batch is overdue, and this worker has tried in vain for some time."""
+        return self._failures >= FAILURES_TO_GIVE_UP and batch.age(self._db.now()) > OVERDUE_S
 
     def _has_lasted(self, batch: Batch, fault: Fault) -> bool:
-        """Whether the provider has said this for its `max_outage`, so a new key is not coming."""
-        since = batch.error_since if batch.error_kind == fault.kind else None
+        """Whether the provider has failed like this for its `max_outage`."""
+        since = _failing_since(batch, fault)
         return since is not None and self._db.now() - since >= self._provider.max_outage
 
     async def _note(self, batch: Batch, fault: Fault | None) -> None:
         """Keep the provider's latest failure for `sluiceway batches`, until it answers again."""
+        self._failures += bool(fault)
+        if batch.ending == "lost":  # Its error says why it was given up.
+            return
         if fault and fault.kind != batch.error_kind:
             log.warning("Batch %s of %s met a failure: %s", batch.id, batch.provider, fault.kind)
-            since = self._db.now()
+            since = _failing_since(batch, fault) or self._db.now()
             await self._change(batch, error=fault.message, error_kind=fault.kind, error_since=since)
         elif batch.error and not fault:
             await self._change(batch, **NO_ERROR)
@@ -279,6 +341,12 @@ class Tracker:
 
     async def _change(self, batch: Batch, **values: Any) -> bool:
         return await self._context.run(store.change, self._db, batch.id, batch.state, **values)
+
+
+def _failing_since(batch: Batch, fault: Fault) -> float | None:
+    """When the failure that this fault continues began. None if the fault is a new one."""
+    kinds = {batch.error_kind, fault.kind}
+    return batch.error_since if len(kinds) == 1 or kinds <= OUTAGE_KINDS else None
 
 
 async def _within(seconds: float, sending: Awaitable[str]) -> str:

@@ -1,14 +1,17 @@
 """Anthropic's Message Batches. The requests go inline, and a batch has no name of ours."""
 
+import re
 from collections.abc import AsyncGenerator, AsyncIterator, Collection
 from contextlib import aclosing
+from dataclasses import replace
 from datetime import datetime
-from typing import IO, Literal
+from typing import IO, Any, Literal
 from urllib.parse import quote
 
 import aiohttp
 from pydantic_core import to_json
 
+from sluiceway.calls.call import Fault
 from sluiceway.providers.batches import (
     CLOCK_SKEW_S,
     BatchApi,
@@ -19,9 +22,12 @@ from sluiceway.providers.batches import (
     id_of,
 )
 from sluiceway.providers.lenient import as_object, as_text
+from sluiceway.schemas import Json
 
 BATCHES = "messages/batches"
 NOT_RUN = ("canceled", "expired")
+# A batch within the limit in bytes may still be refused for its size, with a plain 400.
+TOO_MANY = re.compile(r"json values|too many values|requests: .*at most", re.IGNORECASE)
 # A line's error has a type but no status.
 STATUSES = {
     "invalid_request_error": 400,
@@ -91,17 +97,24 @@ class AnthropicBatches(BatchApi):
 
     async def results(self, batch_id: str) -> AsyncGenerator[LineResult, None]:
         # The batch's own `results_url` is not followed, so the key goes to `base_url` alone.
-        async for line, size in self._lines(f"{BATCHES}/{quote(batch_id)}/results"):
-            custom_id, result = as_text(line.get("custom_id")), as_object(line.get("result"))
-            if result.get("type") == "succeeded":
-                yield LineResult(custom_id, 200, result.get("message"), size=size)
-            elif result.get("type") == "errored":
-                body = as_object(result.get("error"))
-                status = STATUSES.get(as_text(as_object(body.get("error")).get("type")), 500)
-                yield LineResult(custom_id, status, body, as_text(body.get("request_id")), size)
-            elif result.get("type") in NOT_RUN:
-                yield LineResult(custom_id, None)
+        async for result in self._download(f"{BATCHES}/{quote(batch_id)}/results"):
+            yield result
 
     async def delete(self, name: str, since: float, batch_id: str | None) -> None:
         if batch_id:
             await self._delete(f"{BATCHES}/{quote(batch_id)}")
+
+    def _result(self, line: Json, size: int) -> LineResult | None:
+        custom_id, result = as_text(line.get("custom_id")), as_object(line.get("result"))
+        if result.get("type") == "succeeded":
+            return LineResult(custom_id, 200, result.get("message"), size=size)
+        if result.get("type") == "errored":
+            body = as_object(result.get("error"))
+            status = STATUSES.get(as_text(as_object(body.get("error")).get("type")), 500)
+            return LineResult(custom_id, status, body, as_text(body.get("request_id")), size)
+        return LineResult(custom_id, None) if result.get("type") in NOT_RUN else None
+
+    def _fault(self, status: int, body: Any) -> Fault:
+        fault = super()._fault(status, body)
+        is_too_large = fault.kind == "bad_request" and TOO_MANY.search(fault.message)
+        return replace(fault, kind="too_large") if is_too_large else fault

@@ -87,20 +87,23 @@ class OpenAIBatches(BatchApi):
 
     async def results(self, batch_id: str) -> AsyncGenerator[LineResult, None]:
         for file_id in await self._result_files(batch_id):
-            async for line, size in self._lines(f"files/{quote(file_id)}/content"):
-                response, error = as_object(line.get("response")), as_object(line.get("error"))
-                status, body = response.get("status_code"), response.get("body")
-                if not (isinstance(status, int) and 200 <= status < 600):
-                    if body or not error:
-                        continue
-                    status, body = None if error.get("code") in NOT_RUN else 500, {"error": error}
-                request_id = as_text(response.get("request_id"))
-                yield LineResult(as_text(line.get("custom_id")), status, body, request_id, size)
+            async for result in self._download(f"files/{quote(file_id)}/content"):
+                yield result
 
     async def delete(self, name: str, since: float, batch_id: str | None) -> None:
         uploads = await self._uploads(name, since)
         for file_id in (*uploads, *(await self._result_files(batch_id) if batch_id else ())):
             await self._delete(f"files/{quote(file_id)}")
+
+    def _result(self, line: Json, size: int) -> LineResult | None:
+        response, error = as_object(line.get("response")), as_object(line.get("error"))
+        status, body = response.get("status_code"), response.get("body")
+        if not (isinstance(status, int) and 200 <= status < 600):
+            if body or not error:
+                return None
+            status, body = None if error.get("code") in NOT_RUN else 500, {"error": error}
+        request_id = as_text(response.get("request_id"))
+        return LineResult(as_text(line.get("custom_id")), status, body, request_id, size)
 
     async def _uploads(self, name: str, since: float) -> list[str]:
         """Find the batch's input files by name, since a crash or a lost reply loses their ids."""

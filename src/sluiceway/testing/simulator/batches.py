@@ -187,7 +187,10 @@ class Batches:
         custom_id, body = batch.waiting.pop()
         record = Record(time.time(), batch.record.endpoint, batch=batch.record.id)
         record.headers = batch.headers if self._provider.options.keep_bodies else {}
-        reply = self._provider.run_line(record, body, batch.headers.get("anthropic-version"))
+        if batch.is_anthropic and body.get("speed") == "fast":
+            reply = messages.translate(Raw.error(400, "speed: Extra inputs are not permitted"))
+        else:
+            reply = self._provider.run_line(record, body, batch.headers.get("anthropic-version"))
         batch.results.append((custom_id, reply))
         batch.record.ran += 1
 
