@@ -1,10 +1,13 @@
 """When nobody names an output cap, we choose one, and the caller gets the whole answer."""
 
 from decimal import Decimal
+from functools import partial
 
 import pytest
 
 from sluiceway.testing.simulator import Answer, Raw
+from tests.support import batches
+from tests.support.api import Server
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.in_process
@@ -153,10 +156,17 @@ def test_a_models_own_limit_lowers_our_cap_and_is_remembered(
     stack, status, message, lowest, highest
 ):
     stack.sim.script(Raw.error(status, message))
-    client = stack.start({"max_attempts": 1})
+    client = stack.start({"max_attempts": 1, "tpm": 100_000_000})
 
     assert [client.submit(each).result(20).attempts for each in ("One", "Two")] == [2, 1]
     assert all(lowest <= cap <= highest for cap in caps(stack)[1:])
+
+
+def test_a_long_prompt_takes_nothing_from_the_cap_where_only_the_larger_counts(stack):
+    client = stack.start({"tpm": 30_000, "vendor": "openai"})
+
+    assert client.submit("word " * 22_000).result(20).attempts == 1
+    assert caps(stack) == [4_096]
 
 
 def test_a_refusal_that_quotes_its_request_lowers_no_other_jobs_cap(stack):
@@ -165,3 +175,32 @@ def test_a_refusal_that_quotes_its_request_lowers_no_other_jobs_cap(stack):
 
     assert client.map({0: "A trick"}, timeout=20)[0].kind == "bad_request"
     assert client.submit("An essay").result(20).attempts == 1
+
+
+@pytest.mark.parametrize("rows", [pytest.param(1_000, marks=pytest.mark.slow), 40])
+def test_short_rows_all_go_in_one_batch_and_a_long_one_is_sent_again(stack, rows):
+    stack.sim.on("essay", Answer(length=2_000))
+    price = {"price": {"input": 4, "output": 20}}
+    batches.start(stack, provider=price, budget={"daily_usd": rows / 100})
+    prompts = {n: f"job {n}" for n in range(rows - 1)} | {"long": "An essay"}
+
+    def submit():
+        stack.client.map(prompts, batch=True, timeout=0)
+        return stack.client.jobs(limit=rows)
+
+    replies = batches.replies(batches.queue_up(stack, submit))
+
+    assert [each.size for each in stack.sim.batches] == [rows, 1]
+    assert {(each.finish_reason, each.batched) for each in replies} == {("stop", True)}
+
+
+def test_over_http_a_long_answer_is_whole_streamed_or_not(stack):
+    stack.start(PRICE)
+    create = partial(Server(stack).sdk.chat.completions.create, model="main")
+    messages = [{"role": "user", "content": "An essay"}]
+
+    whole = create(messages=messages).choices[0].message.content
+    chunks = create(messages=messages, stream=True)
+
+    assert whole == "and " * 9_000
+    assert "".join(c.delta.content or "" for each in chunks for c in each.choices) == whole

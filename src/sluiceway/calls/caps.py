@@ -5,6 +5,7 @@ it. So a call gets a generous cap while both have room to spare, and otherwise a
 lengths of recent answers. An answer that a tight cap cuts off is asked for again.
 """
 
+import math
 import re
 from dataclasses import replace
 from functools import lru_cache
@@ -24,10 +25,10 @@ GROWTH = 8  # How much more than a tight cap a call gets if being cut off would 
 
 _ABOUT_CAP = re.compile(r"max\w*[ _]?(\w+[ _])?tokens", re.IGNORECASE)
 _NUMBER = re.compile(r"(?<![\w.-])\d{3,9}(?![\w-])")  # But not one in a model's name.
-# A limit on the prompt and the cap together: the context's size, or a minute's tokens.
-_TOTAL = re.compile(
+_PER_MINUTE = re.compile(r"\(TPM\): Limit (\d{3,9})\b")
+_CONTEXT = re.compile(
     r"(?:context (?:length|size|window)(?: is| of)? \(?|context limit: \d+ \+ \d+ > "
-    r"|max_new_tokens` must be <= |\(TPM\): Limit )(\d{3,9})\b",
+    r"|max_new_tokens` must be <= )(\d{3,9})\b",
     re.IGNORECASE,
 )
 
@@ -57,7 +58,8 @@ class Caps:
     def __init__(self, name: str, settings: ProviderSettings) -> None:
         self._name, self._settings = name, settings
         self._stated_tpm: float | None = None
-        self._limits: dict[str, int] = {}  # On "output", and on the "total" with the prompt.
+        # From refusals: the most "output", the "context" that it shares with a prompt, and "tpm".
+        self._limits: dict[str, int] = {}
         self._lengths = lru_cache(REMEMBERED_WORKLOADS)(lambda *workload: list[int]())
 
     def are_ours(self, request: Request) -> bool:
@@ -91,7 +93,8 @@ class Caps:
         if response.billing != "billed" or not self.are_ours(request):
             return
         # A refusal may quote its request, so other jobs go by it only once it has led to an answer.
-        self._limits |= state.cap_limits.get(self._name, {})
+        proven = state.cap_limits.get(self._name, {})
+        self._limits |= {name: limit for name, limit in proven.items() if name != "this_job"}
         if not response.fault or response.finish_reason == "length":
             lengths = self._lengths(request.account, request.run, request.route)
             lengths[:] = [*lengths[1 - RECENT_ANSWERS :], response.tokens.output]
@@ -101,6 +104,8 @@ class Caps:
     ) -> int | None:
         """The cap to ask again with, or None unless ours cut this answer off and can be raised."""
         if response.finish_reason != "length" or not self.are_ours(request):
+            return None
+        if response.counts:  # It used a hosted tool that the request did not show.
             return None
         # An answer that stopped well short of the cap met the end of the model's context.
         is_at_cap = not 0 < response.tokens.output < 0.9 * cap
@@ -115,7 +120,7 @@ class Caps:
         if not fault or response.billing != "rejected" or not self.are_ours(request):
             return None
         # OpenRouter answers 402 to a cap that its credit could not pay for.
-        if fault.kind not in ("bad_request", "too_large", "quota"):
+        if fault.kind not in ("bad_request", "too_large", "quota") or cap <= SMALLEST_CAP:
             return None
         said = fault.message.partition(": ")[2]
         numbers = [int(each) for each in _NUMBER.findall(said)]
@@ -123,26 +128,34 @@ class Caps:
         slack = 2 * input_tokens + SMALLEST_CAP if fault.kind == "too_large" else 0
         if not _ABOUT_CAP.search(said) and not any(cap <= n <= cap + slack for n in numbers):
             return None
-        known = state.cap_limits.get(self._name, {})
-        if total := _TOTAL.search(said):
-            if (size := int(total[1])) <= input_tokens:
+        if stated := _CONTEXT.search(said) or _PER_MINUTE.search(said):
+            limit = {"context" if stated.re is _CONTEXT else "tpm": int(stated[1])}
+            if int(stated[1]) <= input_tokens:  # No cap would make room for this prompt.
                 return None
-            if _room_in(size, input_tokens) >= cap:  # The prompt is longer than we estimated.
-                return _with_limits(state, self._name, known | {"this_prompt": cap // 2}, cap)
-            return _with_limits(state, self._name, known | {"total": size}, cap)
-        if not (lower := [each for each in numbers if SMALLEST_CAP <= each < cap]):
+        elif lower := [each for each in numbers if SMALLEST_CAP <= each < cap]:
+            name = "output" if fault.kind == "bad_request" else "this_job"
+            limit = {name: max(lower) - ("(exclusive)" in said)}
+        else:
             return None
-        limit = max(lower) - ("(exclusive)" in said)
-        name = "output" if fault.kind == "bad_request" else "this_prompt"
-        return _with_limits(state, self._name, known | {name: limit}, cap)
+        if self._largest_within(limit, input_tokens) >= cap:  # We underestimated the prompt.
+            limit["this_job"] = cap // 2
+        limits = state.cap_limits.get(self._name, {}) | limit
+        return replace(state, cap_limits=state.cap_limits | {self._name: limits})
 
     def _generous(self, request: Request, state: RetryState, input_tokens: int) -> int:
         """The largest cap that we would choose and that the model is not known to refuse."""
-        own = state.cap_limits.get(self._name, {})
-        caps = [max(GENEROUS_CAP, self._thinking(request) + UNINFORMED_CAP)]
-        caps += filter(None, [(self._limits | own).get("output"), own.get("this_prompt")])
-        totals = filter(None, [(self._limits | own).get("total"), self._counted_tpm()])
-        return min(caps + [_room_in(total, input_tokens) for total in totals])
+        limits = self._limits | state.cap_limits.get(self._name, {})
+        if tpm := self._counted_tpm():
+            limits["tpm"] = int(min(tpm, limits.get("tpm", tpm)))
+        bound = max(GENEROUS_CAP, self._thinking(request) + UNINFORMED_CAP)
+        return int(min(bound, self._largest_within(limits, input_tokens)))
+
+    def _largest_within(self, limits: dict[str, int], input_tokens: int) -> float:
+        """The largest cap that these limits allow beside a prompt, whose size is an estimate."""
+        prompt = int(1.1 * input_tokens) + 64
+        taken = {"context": prompt, "tpm": 0 if self._settings.tpm_counts == "larger" else prompt}
+        rooms = (limit - taken.get(name, 0) for name, limit in limits.items())
+        return max(SMALLEST_CAP, min(rooms, default=math.inf))
 
     def _recently_needed(self, request: Request) -> int | None:
         """Twice the length of the workload's recent answers, leaving out the one longest."""
@@ -183,16 +196,3 @@ def to_resend(response: Response) -> Response:
 def is_cut_short(request: Request, finish_reason: str | None) -> bool:
     """Whether an answer ended at a cap that its caller did not name. It is not to be cached."""
     return finish_reason == "length" and request.max_tokens is None
-
-
-def _room_in(total: float, input_tokens: int) -> int:
-    """The cap that fits beside a prompt, allowing for the error in its estimate."""
-    return max(SMALLEST_CAP, int(total - 1.25 * input_tokens) - 64)
-
-
-def _with_limits(
-    state: RetryState, provider: str, limits: dict[str, int], refused: int
-) -> RetryState | None:
-    if refused <= SMALLEST_CAP:
-        return None
-    return replace(state, cap_limits=state.cap_limits | {provider: limits})

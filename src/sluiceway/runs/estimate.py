@@ -153,6 +153,8 @@ def estimate_requests(
         if names:
             holds = {name: prices[name].hold(_call(providers[name], request)) for name in names}
             sums["retries"] += sum(providers[name].max_attempts * holds[name] for name in holds)
+            if not request.max_tokens and providers[names[0]].max_output_tokens is None:
+                sums["retries"] += max(holds.values())  # A call that a chosen cap cut off.
             tier = (providers[names[0]].params | request.params).get("service_tier")
             first, cost = names[0], prices[names[0]].charge(likely, tier)[0]
             left = request.deadline or seconds_left or settings.queues.of(request.priority).deadline

@@ -10,10 +10,7 @@ from weakref import WeakValueDictionary
 from pydantic_core import to_json
 
 from sluiceway.calls.call import NO_OVERRUN, Fault, Overrun, Response, Unsupported
-from sluiceway.calls.caps import to_resend
 from sluiceway.limits.limiter import BreakerUpdate, Permit
-from sluiceway.money import counters
-from sluiceway.money.budgets import BudgetState, Payer
 from sluiceway.money.ledger import AttemptRecord, Hold, Quote
 from sluiceway.money.settling import Settlement
 from sluiceway.queue.job import ClaimedJob
@@ -23,6 +20,7 @@ from sluiceway.requests.structured import CUT_OFF, read_data
 from sluiceway.schemas import Json, Reply
 from sluiceway.units import to_usd
 from sluiceway.validation import CannotCheck
+from sluiceway.worker.capping import Capping, resend_if_refused
 from sluiceway.worker.execution import Execution
 from sluiceway.worker.feature import Parts
 from sluiceway.worker.funds import Funds, OverBudget
@@ -30,7 +28,6 @@ from sluiceway.worker.routes import Model
 from sluiceway.worker.sending import send
 
 WORKER_FAILED = Response("uncertain", Fault("unknown", "the worker failed during the call"))
-SCARCE_FOR_S = 1  # Remembering a refusal this long saves most jobs a transaction.
 LONG_WAIT_S = 0.5  # For a turn to check an answer. Only slow checks take so long.
 
 # By event loop and account.
@@ -61,8 +58,7 @@ class Attempts:
     def __init__(self, parts: Parts, funds: Funds) -> None:
         self._services, self._limiter = parts.services, parts.limiter
         self._writer, self._observer = parts.writer, parts.observer
-        self._funds = funds
-        self._scarce: dict[str, BudgetState] = {}  # By scope, as each last refused a generous cap.
+        self._funds, self._capping = funds, Capping(parts)
 
     async def make(
         self, execution: Execution, model: Model, permit: Permit
@@ -92,10 +88,11 @@ class Attempts:
         record = charge(job, model, response, latency_ms)
         execution.unsettled = record = replace(record, unreached=hold.unreached(most_output))
         overrun = model.prices.overrun(model.call(job.request, [], cap=cap), response)
-        record = resend_if_cap_refused(job, model, cap, record)
+        model.caps.learn(job.request, job.retry_state, response)
+        record = resend_if_refused(job, model, cap, record)
         # The permit goes back first, since checking the answer may take long.
         breaker = await limiter.report(permit, record.response, overrun)
-        record = await self._resend_if_cut(execution, model, permit, record)
+        record = await self._capping.resend_if_cut(execution, model, cap, permit.overrun, record)
         record, data = await validate_on_loop(execution, record)
         execution.unsettled = record
 
@@ -113,9 +110,7 @@ class Attempts:
         """
         job, highest = execution.job, permit.demand.max_tokens
         *generous, tight = model.cap_range(job).steps(highest)
-        for cap in generous:
-            if self._seems_scarce(execution, model, cap):
-                continue
+        for cap in self._capping.worth_asking(execution, model, generous):
             body, wanted = prepare(execution, model, cap, permit.overrun)
             wanted = replace(wanted, is_optional=True)
             hold = await self._funds.reserve(execution, model, body, wanted)
@@ -123,64 +118,9 @@ class Attempts:
                 break
             if not isinstance(hold, OverBudget):
                 return cap, body, hold
-            if not self._scarce:
-                asyncio.get_running_loop().call_later(SCARCE_FOR_S, self._scarce.clear)
-            self._scarce[hold.budget.scope] = hold.budget
+            self._capping.note_scarce(hold.budget)
         body, wanted = prepare(execution, model, tight, permit.overrun)
         return tight, body, await self._funds.reserve(execution, model, body, wanted)
-
-    def _seems_scarce(self, execution: Execution, model: Model, cap: int) -> bool:
-        """Whether a budget that has just refused a generous cap would refuse this one too."""
-        job = execution.job
-        if not (known := self._scarce.keys() & Payer.of(job.request).scopes):
-            return False
-        amount = model.prices.hold(model.call(job.request, execution.messages(), cap=cap))
-        return not all(self._scarce[scope].can_spare(amount) for scope in known)
-
-    async def _resend_if_cut(
-        self, execution: Execution, model: Model, permit: Permit, record: AttemptRecord
-    ) -> AttemptRecord:
-        """Have an answer that our own cap cut off asked for again, if the budgets can pay."""
-        job, cap, services = execution.job, permit.demand.max_tokens, self._services
-        larger = model.caps.after_cut(
-            job.request, job.retry_state, job.input_estimate, cap, record.response
-        )
-        if not larger:
-            return record
-        keys = Payer.of(job.request).budgets(services.today())
-        read = partial(counters.read, services.db, keys, services.settings.budget)
-        call = model.call(job.request, execution.messages(), job.retry_state, larger)
-        own_hold = model.prices.hold(replace(call, max_tokens=cap), permit.overrun)
-        affordable = larger
-        for budget in await self._writer.in_thread(read):
-            if budget.cap is not None:
-                # Other jobs go on spending while this one waits for its hold, so leave them half.
-                room = (budget.cap - budget.used - record.cost) // (1 + (budget.held > own_hold))
-                within = model.prices.cap_within(max(room, 0), call, permit.overrun)
-                affordable = min(affordable, within)
-        return (
-            resend_with(job, affordable, record) if affordable >= min(larger, 2 * cap) else record
-        )
-
-
-def resend_if_cap_refused(
-    job: ClaimedJob, model: Model, cap: int, record: AttemptRecord
-) -> AttemptRecord:
-    """Learn from a call's response, and have the call sent again if our own cap was too large."""
-    request, response = job.request, record.response
-    model.caps.learn(request, job.retry_state, response)
-    if state := model.caps.after_refusal(
-        request, job.retry_state, job.input_estimate, cap, response
-    ):
-        job.retry_state = state
-        return replace(record, response=to_resend(response))
-    return record
-
-
-def resend_with(job: ClaimedJob, cap: int, record: AttemptRecord) -> AttemptRecord:
-    """Have a call whose answer was cut off sent again with this larger cap."""
-    job.retry_state = replace(job.retry_state, next_cap=cap)
-    return replace(record, response=to_resend(record.response))
 
 
 def prepare(

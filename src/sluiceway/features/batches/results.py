@@ -32,14 +32,8 @@ from sluiceway.requests.replies import reissue
 from sluiceway.schemas import Reply
 from sluiceway.units import to_nano
 from sluiceway.worker import fallback
-from sluiceway.worker.attempt import (
-    Attempted,
-    charge,
-    reply_of,
-    resend_if_cap_refused,
-    resend_with,
-    validate,
-)
+from sluiceway.worker.attempt import Attempted, charge, reply_of, validate
+from sluiceway.worker.capping import larger_cap, resend_if_refused, resend_with
 from sluiceway.worker.execution import Execution
 from sluiceway.worker.executor import log_bug
 from sluiceway.worker.router import Unanswered
@@ -164,16 +158,11 @@ def _resend_for_cap(
     job: ClaimedJob, model: Model, cap: int, record: AttemptRecord
 ) -> AttemptRecord:
     """Have a line sent again if a cap that we chose was refused, or cut its answer off."""
-    record = resend_if_cap_refused(job, model, cap, record)
-    larger = model.caps.after_cut(
-        job.request, job.retry_state, job.input_estimate, cap, record.response
-    )
-    # With the most generous cap, only a few lines would fit in the budget's share at a time.
-    return (
-        resend_with(job, min(larger, max(GROWTH * cap, UNINFORMED_CAP)), record)
-        if larger
-        else record
-    )
+    model.caps.learn(job.request, job.retry_state, record.response)
+    if larger := larger_cap(job, model, cap, record):
+        # With the most generous cap, only a few lines would fit in the budget's share at a time.
+        return resend_with(job, min(larger, max(GROWTH * cap, UNINFORMED_CAP)), record)
+    return resend_if_refused(job, model, cap, record)
 
 
 def unanswered(batch: Batch, is_known: bool) -> Response:
