@@ -32,6 +32,7 @@ class Call:
     texts: list[Text] = field(default_factory=list)  # To embed, in place of `messages`.
     origin: Origin | None = None  # If it is set, `messages` are in that dialect's form.
     unsupported: str | None = None  # Why it could not be put in a form that the provider takes.
+    counted: int | None = None  # The tokens in its prompt, if the provider has counted them.
 
 
 class Unsupported(Exception):

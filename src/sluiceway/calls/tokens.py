@@ -13,6 +13,7 @@ class MediaTokens(NamedTuple):
     likely: int
     most: int
     is_audio: bool = False
+    is_unbounded: bool = False  # Only the model's context limits it.
 
 
 class Bound(NamedTuple):
@@ -26,12 +27,13 @@ class Bound(NamedTuple):
 # A picture or a document is billed by its pixels or pages, of which its bytes say nothing.
 IMAGE = MediaTokens(likely=1_000, most=50_000)
 LOW_DETAIL = MediaTokens(likely=100, most=0)  # The bound depends on the vendor.
-FILE = MediaTokens(likely=2_000, most=250_000)
-AUDIO = MediaTokens(likely=1_000, most=100_000, is_audio=True)  # Given by its address or id.
+FILE = MediaTokens(likely=2_000, most=0, is_unbounded=True)
+AUDIO = MediaTokens(likely=1_000, most=100_000, is_audio=True)  # An earlier spoken answer.
+AUDIO_FILE = AUDIO._replace(is_unbounded=True)  # Given by its address.
 MEDIA = {
     **dict.fromkeys(["image_url", "input_image", "image", "computer_screenshot"], IMAGE),
     **dict.fromkeys(["file", "input_file", "document", "video_url", "input_video"], FILE),
-    **dict.fromkeys(["input_audio", "audio_url"], AUDIO),
+    **dict.fromkeys(["input_audio", "audio_url"], AUDIO_FILE),
 }
 # Audio that is sent inline is bounded by its size: at most 32 tokens a second, and at least 8,000
 # bytes a second for WAV or 1,000 for the compressed formats. The floor covers thinner encodings.
@@ -48,6 +50,9 @@ CALL_FRAMING = 256
 TEXT_FRAMING = 4  # The marks around a text to embed.
 TOOL_FRAMING = 1_024
 VENDOR_TOOL_FRAMING = 8_192  # The definition of one of the vendor's own tools.
+
+LARGEST_CONTEXT = 2_000_000  # What a model may take if we do not know its context.
+COUNT_MARGIN = 20  # A provider's count is an estimate, so one token in this many is added.
 
 DEFINITIONS = ("tools", "functions", "response_format")
 SYSTEM_PROMPTS = ("system", "instructions")  # Where Messages and Responses have theirs.
@@ -68,13 +73,15 @@ def estimate_texts(texts: Iterable[Text]) -> int:
     return sum((_size(text) + 3) // 4 if isinstance(text, str) else len(text) for text in texts)
 
 
-def most_tokens(call: Call, hosted: Mapping[str, int], low_detail_tokens: int) -> Bound:
+def most_tokens(
+    call: Call, hosted: Mapping[str, int], low_detail_tokens: int, context_window: int
+) -> Bound:
     """An upper bound for a hold, given the most uses of each hosted tool.
 
     After each use the model is run again: it reads the prompt, its own output and the results so
     far, and may write up to its cap once more.
     """
-    prompt, audio = _most_prompt(call, low_detail_tokens)
+    prompt, audio = _most_prompt(call, low_detail_tokens, context_window)
     uses, output = sum(hosted.values()), _most_output_of_run(call)
     result = max((_most_result(name, call.params) for name in hosted), default=0)
     runs, read_again = uses + 1, uses * (uses + 1) // 2 * (output + result)
@@ -92,6 +99,11 @@ def has_audio(call: Call) -> bool:
     return any(part.is_audio for message in call.messages for part in _media_of(message))
 
 
+def has_file(call: Call) -> bool:
+    """Whether the prompt has a part of whose size the request says nothing."""
+    return any(part.is_unbounded for message in call.messages for part in _media_of(message))
+
+
 def caches_for_long(call: Call) -> bool:
     """Whether the call asks for the longer, dearer lifetime anywhere in the prompt cache."""
     parts = _parts([call.params, *map(call.params.get, ("tools", "system")), call.messages])
@@ -100,24 +112,29 @@ def caches_for_long(call: Call) -> bool:
     return any(each not in (None, "5m", "30m") for each in lifetimes)
 
 
-def _most_prompt(call: Call, low_detail_tokens: int) -> tuple[int, int]:
+def _most_prompt(call: Call, low_detail_tokens: int, context_window: int) -> tuple[int, int]:
     """The most tokens in the prompt, and of those the audio. A token covers at least one byte."""
     if call.texts:
         sizes = (_size(text) if isinstance(text, str) else len(text) for text in call.texts)
         return sum(TEXT_FRAMING + size for size in sizes), 0
     size, media = _contents(call.messages)
     for message in call.messages:
-        size += MESSAGE_FRAMING
         size += sum(
             _size(message[key]) for key in message if key not in ("role", "content", "output")
         )
     # Any parameter may be one that its vendor writes into the prompt.
-    size += _size(call.params) + _size(call.schema) + CALL_FRAMING
+    size += _size(call.params) + _size(call.schema)
+    size += sum(part.most or low_detail_tokens for part in media)
+    if call.counted is not None:
+        size = call.counted + call.counted // COUNT_MARGIN
+    elif any(part.is_unbounded for part in media):
+        size = max(size, context_window)
+    size += CALL_FRAMING + MESSAGE_FRAMING * len(call.messages)
     has_tools = any("tools" in item for item in call.messages)  # Responses can list them there.
     if call.schema is not None or has_tools or any(name in call.params for name in DEFINITIONS):
         size += TOOL_FRAMING + VENDOR_TOOL_FRAMING * len(tools.offered(call.params))
-    size += sum(part.most or low_detail_tokens for part in media)
-    return size, sum(part.most for part in media if part.is_audio)
+    audio = sum(size if part.is_unbounded else part.most for part in media if part.is_audio)
+    return size, min(audio, size)
 
 
 def _most_output_of_run(call: Call) -> int:
@@ -168,7 +185,7 @@ def _media_of(message: Json) -> list[MediaTokens]:
     vendors = extra.values() if isinstance(extra, dict) else ()
     parts = _parts([message.get("content"), message.get("output"), *vendors])
     media = [found for part in parts if (found := _as_media(part))]
-    return [*media, AUDIO] if message.get("audio") else media  # An earlier spoken answer.
+    return [*media, AUDIO] if message.get("audio") else media
 
 
 def _as_media(part: Json) -> MediaTokens | None:

@@ -67,6 +67,7 @@ class Price(Rates):
     audio_output: Dollars | None = None
     per_1000_calls: dict[str, Dollars] = Field(default_factory=dict)  # By a hosted tool's name.
     long_context: LongContext | None = None
+    context_window: int | None = Field(None, gt=0)  # What a file that cannot be counted is held at.
     tiers: dict[str, Dollars] = Field(
         default_factory=lambda: {"flex": Decimal("0.5"), "priority": Decimal(2)}
     )

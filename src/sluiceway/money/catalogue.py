@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from genai_prices.data_snapshot import get_snapshot
 from genai_prices.types import ModelInfo, ModelPrice, TieredPrices
 
+from sluiceway.calls.tokens import LARGEST_CONTEXT
 from sluiceway.config.sections import ProviderSettings, Rates
 from sluiceway.config.vendors import REGIONAL_SURCHARGE, VENDORS, matches
 from sluiceway.money.prices import (
@@ -45,7 +46,12 @@ def look_up(settings: ProviderSettings, when: datetime) -> PriceList | None:
     peak = _tiers(model, settings, [when, *(when.replace(hour=hour) for hour in range(24))])
     listed = model.get_prices(when)
     fees = {tool: fee for tool, key in FEES.items() if (fee := getattr(listed, key))}
-    return PriceList(tiers, per_1000_calls=fees, peak=None if peak == tiers else peak)
+    return PriceList(
+        tiers,
+        per_1000_calls=fees,
+        peak=None if peak == tiers else peak,
+        context_window=model.context_window or LARGEST_CONTEXT,
+    )
 
 
 def _tiers(model: ModelInfo, settings: ProviderSettings, times: list[datetime]) -> Tiers:

@@ -8,7 +8,14 @@ from math import ceil
 from typing import Self
 
 from sluiceway.calls.call import NO_OVERRUN, Call, Overrun, Response, Tokens, Unsupported
-from sluiceway.calls.tokens import Bound, caches_for_long, has_audio, most_output, most_tokens
+from sluiceway.calls.tokens import (
+    LARGEST_CONTEXT,
+    Bound,
+    caches_for_long,
+    has_audio,
+    most_output,
+    most_tokens,
+)
 from sluiceway.calls.tools import hosted_uses
 from sluiceway.config.sections import Price, Rates
 from sluiceway.config.vendors import REGIONAL_SURCHARGE, Vendor
@@ -112,6 +119,7 @@ class PriceList:
     long_cache_factor: Decimal = LONG_CACHE_FACTOR
     model: str = ""  # Some models search the web in every call.
     peak: Tiers | None = None  # The day's dearest rates, for holds, if the price varies by hour.
+    context_window: int = LARGEST_CONTEXT
 
     @classmethod
     def of(cls, price: Price) -> Self:
@@ -121,7 +129,11 @@ class PriceList:
             steps.append(PriceStep.of(price.long_context, price.long_context.above + 1, **audio))
         factors = {"batch": BATCH_DISCOUNT} | price.tiers
         tiers = {name: [step.times(by) for step in steps] for name, by in factors.items()}
-        return cls({DEFAULT_TIER: steps} | tiers, per_1000_calls=price.per_1000_calls)
+        return cls(
+            {DEFAULT_TIER: steps} | tiers,
+            per_1000_calls=price.per_1000_calls,
+            context_window=price.context_window or LARGEST_CONTEXT,
+        )
 
     @classmethod
     def nothing(cls) -> Self:
@@ -162,7 +174,7 @@ class PriceList:
         if self.free:
             return 0
         hosted = hosted_uses(call.params, self.model)
-        bound = most_tokens(call, hosted, self.low_detail_tokens)
+        bound = most_tokens(call, hosted, self.low_detail_tokens, self.context_window)
         bound = bound._replace(output=bound.output + max(self.reasoning_allowance, overrun.tokens))
         cache_factor = self.long_cache_factor if caches_for_long(call) else Decimal(1)
         speaks, asked = "audio" in _modalities(call.params), _asked_tiers(call)

@@ -31,6 +31,8 @@ class Execution:
     unsettled: AttemptRecord | None = None  # The latest attempt. It is stored with the outcome.
     interruption: Fault | None = None
     reserved_bytes: int = 0
+    # What providers have said of a prompt's tokens, by the provider and the attempt's number.
+    counts: dict[tuple[str, int], int | None] = field(default_factory=dict)
     # A paid call is followed past the job's deadline, since only its end tells its true cost.
     outlasted: asyncio.Future[None] | None = None  # Done once the deadline has passed in a call.
     late_call: asyncio.Task[object] | None = None  # The work that then goes on without the job.

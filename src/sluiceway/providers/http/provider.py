@@ -9,6 +9,7 @@ from typing import Any
 from sluiceway.calls.call import Call, Fault, Response
 from sluiceway.config.sections import ProviderSettings
 from sluiceway.config.vendors import VENDORS
+from sluiceway.providers import counting
 from sluiceway.providers.adapter import Adapter
 from sluiceway.providers.anthropic.batches import AnthropicBatches
 from sluiceway.providers.base import OnEvent
@@ -29,7 +30,7 @@ TOO_LARGE = Fault("invalid_response", "The reply is over 20 MB", is_final=True)
 class HttpProvider:
     def __init__(self, settings: ProviderSettings) -> None:
         self._model, self._vendor = settings.model, VENDORS[settings.vendor]
-        self._adapter = Adapter(settings)
+        self._settings, self._adapter = settings, Adapter(settings)
         self._transport = transport.Transport(self._adapter.url, self._adapter.headers)
         # Also where `batch` is off, since batches from before that have to be collected.
         api = AnthropicBatches if settings.kind == "anthropic" else OpenAIBatches
@@ -61,6 +62,9 @@ class HttpProvider:
         if response.fault and relay.has_output and response.billing == "rejected":
             return replace(response, billing="uncertain")  # The work so far may be billed.
         return response
+
+    async def count(self, call: Call, body: Json) -> int | None:
+        return await counting.count(self._transport, self._settings, call, body)
 
     async def close(self) -> None:
         await self._transport.close()

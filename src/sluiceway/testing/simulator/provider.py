@@ -26,6 +26,11 @@ READERS = {
     MESSAGES: messages.read,
     EMBEDDINGS: embeddings.read,
 }
+# The endpoints that count tokens. Each takes the prompt of a call to another, less its cap.
+_COUNTERS = {
+    "/v1/messages/count_tokens": (MESSAGES, "max_tokens"),
+    "/v1/responses/input_tokens": ("/v1/responses", "max_output_tokens"),
+}
 _WRITERS: dict[str, WireFormat] = {
     "/v1/chat/completions": chat,
     "/v1/responses": responses,
@@ -66,6 +71,8 @@ class Provider:
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.path == "/v1/models":
             return raw_response(self._models(request), request)
+        if request.method == "POST" and request.path in _COUNTERS:
+            return raw_response(await self._count(request), request)
         record = Record(time.time(), request.path)
         payload = await request.content.read()
         # A call that outlives a reset is closed in the books that it was opened in.
@@ -208,6 +215,23 @@ class Provider:
     def _token_rule(self, path: str) -> TokenRule:
         usual = "used" if path == MESSAGES else VENDORS[self.options.vendor].tpm_counts
         return self.options.tpm_counts or usual
+
+    async def _count(self, request: web.BaseRequest) -> Raw:
+        """Count a prompt's tokens. That is free, and is not in the books."""
+        path, cap = _COUNTERS[request.path]
+        record = Record(time.time(), path)
+        if step := self.outage_or_bad_key(request):
+            return _error(path, resolve(step))
+        try:
+            body = json.loads(await request.content.read())
+            if extra := body.keys() & {cap, "stream", "temperature", "metadata", "store"}:
+                raise ValueError(f"Extra inputs are not permitted: {sorted(extra)}")
+            call = self._read(record, body | {cap: 10**6}, request.headers.get("anthropic-version"))
+        except (Refused, *MALFORMED) as error:
+            return _refusal(record, error)
+        tokens = self.options.usage.input_tokens if self.options.usage else call.prompt_tokens
+        kind = {} if path == MESSAGES else {"object": "response.input_tokens"}
+        return Raw(200, kind | {"input_tokens": tokens})
 
     def _models(self, request: web.BaseRequest) -> Raw:
         is_anthropic = "anthropic-version" in request.headers
