@@ -14,6 +14,7 @@ from . import (
     files,
     growth,
     history,
+    holds,
     http_api,
     money,
     order,
@@ -50,6 +51,7 @@ TIMED = (
 )
 UNTIMED = (
     money.budget,
+    holds.tight_holds,
     faults.faults,
     faults.outage,
     repeats.killed_server,
