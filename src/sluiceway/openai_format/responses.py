@@ -38,6 +38,7 @@ UNSUPPORTED = dict.fromkeys(("previous_response_id", "conversation"), STORED_STA
 # Chat form has no place for these, and an answer does not need them.
 HINTS = ("client_metadata", "context_management", "max_tool_calls", "truncation")
 HOSTED_ITEM = re.compile(r"(web|file)_search_call|tool_search_(call|output)|mcp_list_tools")
+OWN_TOOLS = ("function", "custom", "namespace")
 TOOL_MEMBERS = ("type", "name", "description", "parameters", "strict", "format")
 NAMESPACE_SEPARATOR = "__"
 LOGPROBS = "message.output_text.logprobs"
@@ -96,19 +97,32 @@ def _input(items: Any) -> list[Json]:
     return [an_object(f"input.{index}", item) for index, item in enumerate(items)]
 
 
-def _move_tools(params: Json, items: list[Json]) -> set[str]:
-    """Gather the tools, also those that the input adds, and return the types that are left out."""
-    offered = list(_each("tools", params.pop("tools", [])))
+def own_tools(params: Json, items: list[Json]) -> list[Json]:
+    """The functions and custom tools of a request, in chat form. Of namesakes, the last counts."""
+    own = [(name, tool) for name, tool in _offered(params, items) if tool.get("type") in OWN_TOOLS]
+    tools = [tool for name, given in own for tool in _tools(name, given)]
+    return list({str(tool[tool["type"]].get("name")): tool for tool in tools}.values())
+
+
+def _offered(params: Json, items: list[Json]) -> Iterator[tuple[str, Json]]:
+    """Each tool with its place in the body, which may be an item of the input."""
+    yield from _each("tools", params.get("tools", []))
     for index, item in enumerate(items):
         if item.get("type") in ("additional_tools", "tool_search_output"):
-            offered += _each(f"input.{index}.tools", item.get("tools", []))
-    # Every tool is offered at once, so the model has no need to search for one.
-    kept = [(name, tool) for name, tool in offered if tool.get("type") != "tool_search"]
-    tools = [tool for name, given in kept for tool in _tools(name, given)]
-    if tools:
-        params["tools"] = list(
-            {str(tool[tool["type"]].get("name")): tool for tool in tools}.values()
-        )
+            yield from _each(f"input.{index}.tools", item.get("tools", []))
+
+
+def _move_tools(params: Json, items: list[Json]) -> set[str]:
+    """Give the tools and the choice among them their chat form, and return what has none."""
+    left_out = set()
+    for name, tool in _offered(params, items):
+        if tool.get("type") == "tool_search":  # Every tool is offered at once instead.
+            left_out.add("tool_search")
+        elif tool.get("type") not in OWN_TOOLS:
+            raise _not_your_own(name, tool)
+    tools = own_tools(params, items)
+    params.pop("tools", None)
+    params |= {"tools": tools} if tools else {}
     match params.get("tool_choice"):
         case {"type": "allowed_tools", "tools": allowed}:
             chosen = _each("tool_choice.tools", allowed)
@@ -116,7 +130,7 @@ def _move_tools(params: Json, items: list[Json]) -> set[str]:
             params["tool_choice"] = _nested(params["tool_choice"] | {"tools": allowed})
         case dict(choice):
             params["tool_choice"] = _chosen("tool_choice", choice, tools)
-    return {"tool_search"} if len(kept) < len(offered) else set()
+    return left_out
 
 
 def _tools(name: str, tool: Json) -> Iterator[Json]:
@@ -126,30 +140,35 @@ def _tools(name: str, tool: Json) -> Iterator[Json]:
         return
     namespace = str(tool.get("name"))
     for inner, each in _each(f"{name}.tools", tool.get("tools")):
-        described = "\n\n".join(
-            str(one["description"]) for one in (tool, each) if one.get("description")
-        )
-        members = {"name": _full_name(namespace, each.get("name")), "description": described}
+        texts = [str(one["description"]) for one in (tool, each) if one.get("description")]
+        members = {
+            "name": _full_name(namespace, each.get("name")),
+            "description": "\n\n".join(texts),
+        }
         yield _tool(inner, each | members) | {"namespace": namespace}
 
 
 def _tool(name: str, tool: Json) -> Json:
     if tool.get("type") not in ("function", "custom"):
-        raise InvalidRequest(f"{name}: {_type_of(tool)} is not supported, only your own tools")
+        raise _not_your_own(name, tool)
     members = {member: tool[member] for member in tool if member in TOOL_MEMBERS}
     if an_object(f"{name}.format", members.get("format", {})).get("type") == "grammar":
         members["format"] = _nested(members["format"])
     return _nested(members)
 
 
+def _not_your_own(name: str, tool: Json) -> InvalidRequest:
+    return InvalidRequest(f"{name}: {_type_of(tool)} is not supported, only your own tools")
+
+
 def _chosen(name: str, choice: Json, tools: list[Json]) -> Json:
-    """A choice may name a tool without its namespace."""
+    """Name the chosen tool in full. A choice may leave out the tool's namespace."""
     wanted = _full_name(choice.get("namespace"), choice.get("name", ""))
-    names = [(tool.get("namespace"), tool[tool["type"]].get("name")) for tool in tools]
-    matching = [full for namespace, full in names if full == _full_name(namespace, wanted)]
-    return _tool(
-        name, choice | {"name": wanted if (None, wanted) in names or not matching else matching[0]}
-    )
+    namespaces = {str(tool[tool["type"]].get("name")): tool.get("namespace") for tool in tools}
+    if str(wanted) not in namespaces:
+        fitting = (full for full, its in namespaces.items() if full == _full_name(its, wanted))
+        wanted = next(fitting, wanted)
+    return _tool(name, choice | {"name": wanted})
 
 
 def _full_name(namespace: Any, name: Any) -> Any:

@@ -16,12 +16,27 @@ from .model import (
 )
 from .options import Options
 from .steps import Raw, Refused, invalid
-from .vendors import VENDORS, Json, Vendor, check_format, check_members, sign
+from .vendors import (
+    VENDORS,
+    Json,
+    Vendor,
+    check_format,
+    check_members,
+    check_openai_parameters,
+    check_tool_name,
+    sign,
+)
 
 _ERROR = {"error": {"message": "The server had an error.", "type": "server_error", "code": None}}
 _MESSAGE_MEMBERS = {
     *("role", "content", "name", "refusal", "annotations", "audio"),
     *("tool_calls", "tool_call_id", "function_call"),
+}
+_PARAMETERS = {
+    *("messages", "max_tokens", "max_completion_tokens", "n", "stop", "seed", "response_format"),
+    *("frequency_penalty", "presence_penalty", "logit_bias", "logprobs", "prediction", "verbosity"),
+    *("reasoning_effort", "modalities", "audio", "functions", "function_call"),
+    "web_search_options",
 }
 # What Gemini accepts on a tool call that another model made.
 _PLACEHOLDER_SIGNATURES = (
@@ -40,6 +55,7 @@ def read(body: Json, options: Options) -> Call:
     thinking = (body.get("thinking") or {}).get("type") != "disabled"
     if vendor.name:
         _check_messages(messages, vendor)
+        _check_tools(body, vendor)
         _check_parameters(body, vendor)
         check_format(format_, texts, vendor)
         for message in this_turn if thinking else ():
@@ -72,6 +88,7 @@ def _check_messages(messages: list[Json], vendor: Vendor) -> None:
     unanswered: set[str] = set()
     for index, message in enumerate(messages):
         check_members(message, {*_MESSAGE_MEMBERS, *vendor.members}, f"messages[{index}]")
+        _check_content(message, vendor, f"messages[{index}]")
         if message["role"] == "tool":
             if message["tool_call_id"] not in unanswered:
                 raise invalid("A message with role 'tool' must answer a preceding tool call.")
@@ -80,14 +97,59 @@ def _check_messages(messages: list[Json], vendor: Vendor) -> None:
         if unanswered:
             break
         for call in message.get("tool_calls") or ():
-            known = {"id", "type", "function", "index", *vendor.members}
+            known = {"id", "type", call["type"], "index", *vendor.members}
             check_members(call, known, f"messages[{index}].tool_calls")
+            if vendor.is_openai and len(call["id"]) > 40:
+                raise invalid(f"Invalid 'messages[{index}].tool_calls.id': string too long.")
+            _check_tool(call, vendor)
             unanswered.add(call["id"])
     if unanswered:
         raise invalid(f"These tool calls have no response message: {', '.join(unanswered)}")
 
 
+def _check_content(message: Json, vendor: Vendor, where: str) -> None:
+    content = message.get("content")
+    if message["role"] == "developer" and vendor.name == "deepseek":
+        raise invalid(f"{where}.role: unknown variant `developer`")
+    if [] in (content, message.get("tool_calls")):
+        raise invalid(f"Invalid '{where}': empty array.", code="empty_array")
+    if content is None and not message.get("tool_calls"):
+        raise invalid(f"Invalid value for '{where}.content': expected a string, got null.")
+    for part in content if isinstance(content, list) else ():
+        if vendor.is_openai:
+            check_members(part, {"type", part["type"], "prompt_cache_breakpoint"}, where)
+        if part["type"] not in ("text", "refusal") and message["role"] != "user":
+            raise invalid(f"Invalid '{where}'. Only the role 'user' may have images and files.")
+
+
+def _check_tools(body: Json, vendor: Vendor) -> None:
+    for name in () if body.get("tools") else body.keys() & {"tool_choice", "parallel_tool_calls"}:
+        raise invalid(f"'{name}' is only allowed when 'tools' are specified.", param=name)
+    choice = body.get("tool_choice")
+    if isinstance(choice, dict) and choice["type"] != "function" and not vendor.is_openai:
+        raise invalid(f"tool_choice: unknown variant `{choice['type']}`")
+    for index, tool in enumerate(body.get("tools") or ()):
+        _check_tool(tool, vendor)
+        if vendor.is_openai:
+            check_members(tool, {"type", tool["type"]}, f"tools[{index}]")
+        if (format_ := tool.get("custom", {}).get("format", {})).get("type") == "grammar":
+            check_members(format_, {"type", "grammar"}, f"tools[{index}].custom.format")
+
+
+def _check_tool(tagged: Json, vendor: Vendor) -> None:
+    """Check a tool, or a call of one."""
+    if tagged["type"] != "function" and not vendor.is_openai:
+        raise invalid(f"tools: unknown variant `{tagged['type']}`, expected `function`")
+    check_tool_name(tagged[tagged["type"]]["name"])
+
+
 def _check_parameters(body: Json, vendor: Vendor) -> None:
+    if vendor.is_openai:
+        check_openai_parameters(body, _PARAMETERS, body.get("reasoning_effort"))
+        if isinstance(body.get("stop"), list) and len(body["stop"]) > 4:
+            raise invalid("Invalid 'stop': array too long. The maximum is 4.", param="stop")
+        if body.get("metadata") and not body.get("store"):
+            raise invalid("The 'metadata' parameter is only allowed when 'store' is enabled.")
     if vendor.name != "openai" or not body["model"].startswith("gpt-6"):
         return
     if "max_tokens" in body:

@@ -32,6 +32,7 @@ _PARAMETERS = {
     *("model", "max_tokens", "messages", "system", "stream", "stop_sequences", "metadata"),
     *("tools", "tool_choice", "thinking", "output_config", "cache_control", "service_tier"),
     *("container", "diagnostics", "inference_geo", "speed", "context_management", *_SAMPLING),
+    *("compaction", "mcp_servers"),
 }
 # For each type of block: the members that it must have, and those that it may have.
 _BLOCKS: dict[str, tuple[set[str], set[str]]] = {
@@ -44,10 +45,18 @@ _BLOCKS: dict[str, tuple[set[str], set[str]]] = {
     "redacted_thinking": ({"data"}, set()),
     "server_tool_use": ({"id", "name", "input"}, {"cache_control", "caller"}),
     "web_search_tool_result": ({"tool_use_id", "content"}, {"cache_control", "caller"}),
+    "mcp_tool_use": ({"id", "name", "server_name", "input"}, {"cache_control"}),
+    "mcp_tool_result": ({"tool_use_id"}, {"cache_control", "content", "is_error"}),
+    "tool_reference": ({"tool_name"}, {"cache_control"}),
     "web_search_result": ({"url", "title", "encrypted_content"}, {"page_age"}),
 }
 _SOURCES = {"base64": {"media_type", "data"}, "text": {"media_type", "data"}, "url": {"url"}}
-_TOOL_MEMBERS = {"type", "description", "strict", "cache_control", "input_examples"}
+_TOOL_MEMBERS = {
+    *("type", "description", "strict", "cache_control", "input_examples"),
+    *("defer_loading", "eager_input_streaming", "allowed_callers"),
+}
+_MAX_STRICT_TOOLS, _MAX_OPTIONAL, _MAX_UNIONS = 20, 24, 16  # In one request.
+_MODELS_WITHOUT_PREFILL = ("claude-opus-5", "claude-fable")
 _SEARCH_MEMBERS = {"max_uses", "allowed_domains", "blocked_domains", "user_location"}
 _BOUNDS = {
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
@@ -86,9 +95,12 @@ def read(body: Json, options: Options) -> Call:
     _check_shape(body, {"model", "max_tokens", "messages"}, _PARAMETERS, "")
     turns = [(message["role"], _blocks(message["content"])) for message in body["messages"]]
     _check_messages(body)
-    _check_tool_results(turns)
-    _check_thinking(body)
+    _check_last_turn(body)
+    _check_tool_results([turn for turn in turns if turn[0] != "system"])
+    _check_thinking(body, options)
     _check_parameters(body)
+    _check_hints(body)
+    _check_strict_tools([tool for tool in body.get("tools", ()) if tool.get("strict")])
     texts = [_text(_blocks(body.get("system", []))), *(_text(blocks) for _, blocks in turns)]
     asked = [
         index
@@ -143,14 +155,31 @@ def _check_messages(body: Json) -> None:
     if not body["messages"]:
         raise invalid("messages: at least one message is required")
     _check_blocks(_blocks(body.get("system") or []), "system.")
+    roles = [*(message["role"] for message in body["messages"]), None]
     for index, message in enumerate(body["messages"]):
         where = f"messages.{index}."
-        _check_shape(message, {"role", "content"}, set(), where)
-        if message["role"] not in ("user", "assistant"):
-            raise invalid(f"{where}role: Input should be 'user' or 'assistant'")
+        is_system = message["role"] == "system"
+        _check_shape(message, {"role", "content"}, {"output_config"} if is_system else set(), where)
+        if message["role"] not in ("user", "assistant", "system"):
+            raise invalid(f"{where}role: Input should be 'user', 'assistant' or 'system'")
+        if is_system and (roles[index - 1] != "user" or roles[index + 1] == "user"):
+            raise invalid(f"{where}role: 'system' must follow a user turn, and not precede one")
         if not message["content"]:
             raise invalid(f"{where}content: all messages must have non-empty content")
         _check_blocks(_blocks(message["content"]), f"{where}content.")
+
+
+def _check_last_turn(body: Json) -> None:
+    last = body["messages"][-1]
+    if last["role"] != "assistant":
+        return
+    if body["model"].startswith(_MODELS_WITHOUT_PREFILL):
+        raise invalid(
+            "This model does not support assistant message prefill. "
+            "The conversation must end with a user message."
+        )
+    if _blocks(last["content"])[-1].get("text", "")[-1:].isspace():
+        raise invalid("messages: final assistant content cannot end with trailing whitespace")
 
 
 def _check_blocks(blocks: list[Json], where: str) -> None:
@@ -190,13 +219,16 @@ def _check_tool_results(turns: list[tuple[str, list[Json]]]) -> None:
         raise invalid("messages: `tool_use` ids must be unique")
 
 
-def _check_thinking(body: Json) -> None:
+def _check_thinking(body: Json, options: Options) -> None:
     for index, message in enumerate(body["messages"]):
         blocks = _blocks(message["content"])
         for block in _of_type(blocks, "thinking"):
             if block["signature"] != _signature(block["thinking"], body, index):
-                raise invalid(f"messages.{index}: Invalid `signature` in `thinking` block")
-        calls = _of_type(blocks, "tool_use")
+                raise invalid(
+                    f"messages.{index}: Invalid `signature` in `thinking` block. "
+                    "The block is bound to a different conversation."
+                )
+        calls = _of_type(blocks, "tool_use") if options.demands_thinking else []
         if calls and calls[0]["id"].startswith(_AFTER_THINKING) and blocks[0]["type"] != "thinking":
             raise invalid(f"messages.{index}: Expected `thinking`, but found `{blocks[0]['type']}`")
 
@@ -214,6 +246,8 @@ def _check_parameters(body: Json) -> None:
             _check_shape(tool, {"name"}, _TOOL_MEMBERS | _SEARCH_MEMBERS, f"tools.{index}.")
             continue
         _check_shape(tool, {"name", "input_schema"}, _TOOL_MEMBERS, f"tools.{index}.")
+        if not re.fullmatch(r"[\w-]{1,128}", tool["name"], re.ASCII):
+            raise invalid(f"tools.{index}.name: String should match '^[a-zA-Z0-9_-]{{1,128}}$'")
         if tool["input_schema"].get("type") != "object":
             raise invalid(f"tools.{index}.input_schema.type: Input should be 'object'")
         if tool.get("strict"):
@@ -229,6 +263,30 @@ def _check_parameters(body: Json) -> None:
             raise invalid("Thinking may not be enabled when tool_choice forces tool use.")
     if sum(bool(block.get("cache_control")) for block in _cacheable(body)) > 4:
         raise invalid("A maximum of 4 blocks with cache_control may be provided.")
+
+
+def _check_hints(body: Json) -> None:
+    if any(not stop.strip() for stop in body.get("stop_sequences", ())):
+        raise invalid("stop_sequences: each stop sequence must contain non-whitespace")
+    _check_shape(metadata := body.get("metadata", {}), set(), {"user_id"}, "metadata.")
+    if re.fullmatch(r"\S+@\S+\.\w+", metadata.get("user_id") or ""):
+        raise invalid("user_id appears to contain an email address. Send a uuid or a hash instead.")
+    if not 0 <= body.get("temperature", 0) <= 1:
+        raise invalid("temperature: range: 0..1")
+    if body.get("service_tier", "auto") not in ("auto", "standard_only"):
+        raise invalid("service_tier: Input should be 'auto' or 'standard_only'")
+    if "tool_choice" in body and not body.get("tools"):
+        raise invalid("`tool_choice` may only be specified while providing tools")
+
+
+def _check_strict_tools(tools: list[Json]) -> None:
+    parts = [part for tool in tools for part in schemas.walk(tool["input_schema"])]
+    optional = sum(len(set(p.get("properties", ())) - set(p.get("required", ()))) for p in parts)
+    unions = sum("anyOf" in part or isinstance(part.get("type"), list) for part in parts)
+    if len(tools) > _MAX_STRICT_TOOLS:
+        raise invalid(f"Too many strict tools ({len(tools)}). The limit is {_MAX_STRICT_TOOLS}.")
+    if optional > _MAX_OPTIONAL or unions > _MAX_UNIONS:
+        raise invalid("Schemas contain too many optional parameters or union types.")
 
 
 def _check_schema(schema: Json, where: str) -> None:

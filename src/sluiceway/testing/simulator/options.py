@@ -35,6 +35,8 @@ class Options:
     use_whole_cap: bool = False
     reasoning_tokens: int = 0  # Spent on every answer, on top of its text.
     tool_turns: int = 1  # With tools on offer, how many turns call one before the answer comes.
+    # Messages only. Stricter than Anthropic: a tool call that came with thinking needs it back.
+    demands_thinking: bool = True
     searches: int = 8  # How many the model makes with a web search tool, unless told fewer.
     default_tier: str = "default"  # On OpenAI's formats, for a request that names no tier.
     dimensions: int = 1536  # Of a vector, unless the request asks for fewer.

@@ -16,15 +16,31 @@ from .model import (
 )
 from .options import Options
 from .steps import Raw, Refused, invalid
-from .vendors import VENDORS, Json, check_format, check_members, sign
+from .vendors import (
+    VENDORS,
+    Json,
+    check_format,
+    check_members,
+    check_openai_parameters,
+    check_tool_name,
+    sign,
+)
 
 _INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _ITEM_MEMBERS = {
     "message": {"role", "content", "phase"},
-    "function_call": {"call_id", "name", "arguments"},
+    "function_call": {"call_id", "name", "namespace", "arguments"},
+    "custom_tool_call": {"call_id", "name", "namespace", "input"},
+    "custom_tool_call_output": {"call_id", "output"},
+    "additional_tools": {"role", "tools"},
     "function_call_output": {"call_id", "output"},
     "reasoning": {"summary", "content", "encrypted_content"},
 }
+_PARAMETERS = {
+    *("input", "instructions", "include", "max_output_tokens", "max_tool_calls", "reasoning"),
+    *("text", "truncation", "background", "context_management", "client_metadata"),
+}
+_CALLS = {"function_call": "arguments", "custom_tool_call": "input"}  # With what holds the input.
 
 
 def read(body: Json, options: Options) -> Call:
@@ -40,6 +56,9 @@ def read(body: Json, options: Options) -> Call:
     if vendor.name:
         _check_items(items, is_stored=body.get("store") is not False)
         check_format(format_, texts, vendor)
+    if vendor.is_openai:
+        check_openai_parameters(body, _PARAMETERS, (body.get("reasoning") or {}).get("effort"))
+        _check_tools(body)
     kinds = [item.get("type") for item in items]
     this_turn = kinds[asked[-1] :] if asked else kinds
     cap = body.get("max_output_tokens")
@@ -50,12 +69,12 @@ def read(body: Json, options: Options) -> Call:
         cap=None if cap is None else int(cap),
         schema=choose_schema(format_, texts, reads_prompt=bool(vendor.name)),
         tool=choose_tool(
-            [tool for tool in body.get("tools") or () if tool["type"] == "function"],
+            [tool for tool in _tools(body) if tool["type"] == "function"],
             body.get("tool_choice") or "auto",
-            this_turn.count("function_call_output"),
+            sum(f"{kind}".endswith("_call_output") for kind in this_turn),
             options,
         ),
-        earlier_tool_calls=kinds.count("function_call"),
+        earlier_tool_calls=sum(kind in _CALLS for kind in kinds),
         wants_reasoning=vendor.reasons
         or (vendor.name == "openai" and body["model"].startswith("gpt-6"))
         or (body.get("reasoning") or {}).get("effort", "none") != "none",
@@ -64,14 +83,33 @@ def read(body: Json, options: Options) -> Call:
     )
 
 
+def _tools(body: Json) -> Iterator[Json]:
+    """Every tool on offer, also in the input. One in a namespace gets that as a member."""
+    items = body["input"] if isinstance(body["input"], list) else []
+    for tool in (tool for holder in (body, *items) for tool in holder.get("tools") or ()):
+        if tool["type"] == "namespace":
+            yield from (inner | {"namespace": tool["name"]} for inner in tool["tools"])
+        else:
+            yield tool
+
+
+def _check_tools(body: Json) -> None:
+    for tool in _tools(body):
+        if tool["type"] in ("function", "custom"):
+            check_tool_name(tool["name"])
+            check_members(tool.get("format", {}), {"type", "syntax", "definition"}, "tools.format")
+
+
 def _check_items(items: list[Json], *, is_stored: bool) -> None:
     unanswered: set[str] = set()
     for index, item in enumerate(items):
         kind = item.get("type", "message")
         check_members(item, {"type", "id", "status", *_ITEM_MEMBERS[kind]}, f"input[{index}]")
-        if kind == "function_call":
+        if kind in _CALLS:
+            if len(item["call_id"]) > 64:
+                raise invalid(f"Invalid 'input[{index}].call_id': string too long.")
             unanswered.add(item["call_id"])
-        elif kind == "function_call_output":
+        elif kind.removesuffix("_output") in _CALLS:
             if item["call_id"] not in unanswered:
                 raise invalid(f"No tool call found for the output with call_id {item['call_id']}.")
             unanswered.remove(item["call_id"])
@@ -128,14 +166,15 @@ def _events(completion: Completion) -> Iterator[tuple[str, Json]]:
     yield "response.in_progress", {"response": _envelope(completion)}
     for index, item in enumerate(final["output"]):
         where = {"item_id": item["id"], "output_index": index}
-        blanks: Json = {"content": [], "summary": [], "arguments": "", "status": "in_progress"}
+        blanks: Json = {"content": [], "summary": [], "status": "in_progress"}
+        blanks |= dict.fromkeys(_CALLS.values(), "")
         begun = {key: blanks.get(key, value) for key, value in item.items()}
         yield "response.output_item.added", {"output_index": index, "item": begun}
         if item["type"] == "message":
             yield from _message_events(item["content"][0], where | {"content_index": 0})
-        elif item["type"] == "function_call":
-            yield "response.function_call_arguments.delta", where | {"delta": item["arguments"]}
-            yield "response.function_call_arguments.done", where | {"arguments": item["arguments"]}
+        elif member := _CALLS.get(item["type"]):
+            yield f"response.{item['type']}_{member}.delta", where | {"delta": item[member]}
+            yield f"response.{item['type']}_{member}.done", where | {member: item[member]}
         elif item.get("summary"):
             yield from _summary_events(item["summary"][0], where | {"summary_index": 0})
         yield "response.output_item.done", {"output_index": index, "item": item}
@@ -196,13 +235,17 @@ def _output(completion: Completion, status: str) -> Iterator[Json]:
         refusal = {"type": "refusal", "refusal": answer.refusal}
         content = [refusal if answer.refusal else _text_part(completion)]
         yield {**message, "id": f"msg_{completion.id}", "content": content}
+    tools = {tool.get("name"): tool for tool in _tools(completion.call.body)}
     for number, call in completion.numbered_tool_calls():
+        tool = tools.get(call.name, {})
+        kind = "custom_tool_call" if tool.get("type") == "custom" else "function_call"
         yield {
-            "type": "function_call",
+            "type": kind,
             "id": f"fc_{number}",
             "call_id": f"call_{number}",
             "name": call.name,
-            "arguments": call.arguments,
+            **({"namespace": tool["namespace"]} if "namespace" in tool else {}),
+            _CALLS[kind]: call.arguments,
             "status": status,
         }
 

@@ -7,6 +7,7 @@ signature or for reasoning only on a tool call that it did not make itself.
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -18,6 +19,13 @@ Json = dict[str, Any]
 # prompt at once and the output when it has been produced.
 TokenRule = Literal["sum", "larger", "used"]
 
+_OPENAI_PARAMETERS = {
+    *("model", "stream", "stream_options", "store", "metadata", "moderation", "service_tier"),
+    *("temperature", "top_p", "top_logprobs", "tools", "tool_choice", "parallel_tool_calls"),
+    *("user", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+}
+
 
 @dataclass(frozen=True)
 class Vendor:
@@ -27,6 +35,10 @@ class Vendor:
     members: tuple[str, ...] = ()  # What it accepts in a message beyond OpenAI's members.
     has_responses: bool = True
     reasons_beyond_cap: bool = False
+
+    @property
+    def is_openai(self) -> bool:
+        return self.name in ("openai", "azure")
 
 
 VENDORS = {
@@ -58,6 +70,25 @@ def check_members(value: Json, known: set[str], where: str) -> None:
         raise invalid(f"Unknown parameter: '{name}'.", param=name, code="unknown_parameter")
 
 
+def check_tool_name(name: str) -> None:
+    if not re.fullmatch(r"[\w-]{1,64}", name, re.ASCII):
+        raise invalid("Invalid tool name: it must match '^[a-zA-Z0-9_-]{1,64}$'.")
+
+
+def check_openai_parameters(body: Json, own: set[str], effort: str | None) -> None:
+    """The rules that both of OpenAI's APIs have. `own` are the parameters that only one has."""
+    for name in body.keys() - own - _OPENAI_PARAMETERS:
+        raise invalid(f"Unknown parameter: '{name}'.", param=name, code="unknown_parameter")
+    for name in body.keys() & {"safety_identifier", "prompt_cache_key"}:
+        if len(body[name] or "") > 64:
+            raise invalid(f"Invalid '{name}': string too long.", param=name)
+    if body["model"].startswith("gpt-6") and effort != "none":
+        for name in ("temperature", "top_p"):
+            if body.get(name) not in (None, 1):
+                message = f"Unsupported parameter: '{name}' is not supported with this model."
+                raise invalid(message, param=name, code="unsupported_parameter")
+
+
 def check_format(format_: Json, texts: list[str], vendor: Vendor) -> None:
     """Refuse a request for JSON that the vendor would refuse."""
     if format_.get("type") == "json_object" and not any("json" in text.lower() for text in texts):
@@ -66,7 +97,7 @@ def check_format(format_: Json, texts: list[str], vendor: Vendor) -> None:
         return
     if vendor.name == "deepseek":
         raise invalid("This response_format type is unavailable now", code="invalid_request_error")
-    if vendor.name not in ("openai", "azure"):
+    if not vendor.is_openai:
         return
     if format_["schema"].get("type") != "object":
         raise invalid("Invalid schema: the root must be of type 'object'.")
