@@ -3,6 +3,7 @@
 from . import (
     apps,
     batches,
+    blame,
     bounds,
     caller,
     caps,
@@ -36,6 +37,7 @@ TIMED = (
     *(order.order, order.depth),
     conversations.conversation_cpu,
     *(tenants.slots, tenants.shares, tenants.neighbours, tenants.large_jobs),
+    *(blame.troublemakers, blame.flaky),
     *(growth.steady_size, growth.migration, history.upkeep),
     *(
         apps.apps,

@@ -102,7 +102,7 @@ def outage(bench: Bench) -> Iterator[Row]:
             calls = {OURS: calls_past_breaker(system.sim.requests)}
             yield Row(f"{label}: calls to the dead provider", calls, "", probes)
     yield Row("With a second model: answered by it", {OURS: by_spare}, "", Target("exactly", jobs))
-    yield Row("With none: succeeded", {OURS: 100 * succeeded / jobs}, "%", Target("at least", 99))
+    yield Row("With none: succeeded", {OURS: 100 * succeeded / jobs}, "%", Target("exactly", 100))
 
 
 def calls_past_breaker(records: Iterable[Record]) -> int:
