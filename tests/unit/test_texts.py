@@ -21,7 +21,7 @@ def test_a_body_comes_back_exactly_and_is_json_meanwhile(text, other):
     kept = dump({"messages": [other, {"content": text}]})
     body = dump({"input": [text, other, text], "quoted": f'{other}"{text}', other: 1.5})
 
-    short = shorten(body.encode(), kept.encode())
+    short = shorten(json.loads(body), kept).decode()
 
     assert restore(short, kept) == body
     first, middle, last = json.loads(short)["input"]
@@ -32,7 +32,13 @@ def test_a_body_comes_back_exactly_and_is_json_meanwhile(text, other):
 
 def test_a_text_that_looks_like_a_reference_stays_itself():
     kept = dump(["x" * LONG])
-    reference = shorten(kept.encode(), kept.encode())
+    reference = shorten(json.loads(kept), kept).decode()
     body = dump([*json.loads(reference), reference[2:-2], "x" * LONG])
 
-    assert restore(shorten(body.encode(), kept.encode()), kept) == body
+    assert restore(shorten(json.loads(body), kept).decode(), kept) == body
+
+
+def test_a_reference_that_an_earlier_release_stored_is_restored():
+    kept = dump(['Say "é" \\ \n' * 20])
+
+    assert restore(r"""["\u005bthe job's text 5acd2b8de6d0c32bf3f04957]"]""", kept) == kept

@@ -109,7 +109,7 @@ jobs = Table(
     Column("trace", Text),  # The submitter's trace context, as W3C headers in JSON.
     Column("has_fallback", Boolean),  # Whether the request has a `fallback`.
     Column("vectors", LargeBinary),  # An embedding job's, as float32. `reply` has their shape.
-    Column("request_size", Integer),  # In bytes, with its prefixes. NULL if it refers to none.
+    Column("request_size", Integer),  # Roughly, with its prefixes. NULL if it refers to none.
     _rule(
         "state_is_known",
         "CASE WHEN finished_at IS NULL THEN state IN ('queued', 'waiting', 'running') "

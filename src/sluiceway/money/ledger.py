@@ -239,7 +239,7 @@ def _opened(hold: Hold, body: bytes, now: float, day: str) -> Json:
 
 def _closed(record: AttemptRecord, reply: str | None) -> Json:
     response, fault = record.response, record.response.fault
-    body = json_text(response.body)
+    body = None if response.body is None else texts.shorten(response.body, reply or "null")
     return {
         "job_id": record.job_id,
         "number": record.number,
@@ -254,7 +254,7 @@ def _closed(record: AttemptRecord, reply: str | None) -> Json:
         "latency_ms": record.latency_ms,
         "error": fault and fault.kind,
         "error_message": fault and fault.message,
-        "response": texts.shorten(body.encode(), reply.encode()) if body and reply else body,
+        "response": body,
         "input_tokens": response.tokens.input,
         "cached_tokens": response.tokens.cached,
         "cache_write_tokens": response.tokens.cache_write,

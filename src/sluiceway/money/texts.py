@@ -4,8 +4,11 @@ A reference is a JSON string in the text's place, so the body stays valid JSON. 
 escape that our encoder never writes, so no text of a user's is taken for a reference.
 """
 
-from collections.abc import Mapping
-from hashlib import blake2b
+import json
+import re
+import secrets
+from hashlib import blake2b, sha256
+from typing import Any
 
 from pydantic_core import from_json, to_json
 
@@ -13,15 +16,15 @@ from sluiceway.requests import prefixes
 from sluiceway.schemas import Request
 
 LONG = 100
-_REFERENCE = rb"\u005bthe job's text "
+_OPENING = r"\u005bthe job's text "
+_REFERENCE = re.compile(rf'"{re.escape(_OPENING)}(\w+)\]"')
+# The encoder cannot be asked for that escape, so it is given this stand-in, which nobody can guess.
+_STAND_IN = secrets.token_hex(16)
 
 
-def shorten(body: bytes, kept: bytes) -> str:
-    """Replace each long string of `body` that `kept` also has with a reference. Both are JSON.
-
-    They are bytes because one emoji makes Python keep a whole text at four bytes a character.
-    """
-    return _replace(body, _references(kept)).decode()
+def shorten(body: Any, kept: str) -> bytes:
+    """Write `body` as JSON, with a reference for each long string that the JSON `kept` has too."""
+    return _encode(body, _long_strings(_parse(kept), set()))
 
 
 def shorten_call(body: bytes, request: Request) -> prefixes.Split:
@@ -29,45 +32,67 @@ def shorten_call(body: bytes, request: Request) -> prefixes.Split:
 
     That is the frame around the texts, which the conversation's later calls will repeat.
     """
-    references = _references(request.stored_bytes())
+    asked = [request.messages, request.params, request.json_schema, request.texts]
+    kept = _long_strings(asked, set())
     if len(body) < prefixes.LONG_BYTES or request.kind != "chat":
-        return prefixes.Split(_replace(body, references), [])
-    return prefixes.split(
-        from_json(body), request.account, lambda value: _replace(to_json(value), references)
-    )
+        return prefixes.Split(_encode(_parse(body), kept) if kept else body, [])
+    return prefixes.split(_parse(body), request.account, lambda value: _encode(value, kept))
 
 
 def restore(body: str, kept: str | None) -> str:
-    """Undo `shorten`, exactly."""
-    if not kept or _REFERENCE.decode() not in body:
+    """Undo `shorten`, exactly. Both are JSON."""
+    if not kept or not (wanted := set(_REFERENCE.findall(body))):
         return body
-    texts = {_reference(text): text for text in _long_strings(kept.encode())}
-    return _replace(body.encode(), texts).decode()
+    texts = {_name(text): to_json(text) for text in _long_strings(_parse(kept), set())}
+    if not wanted <= texts.keys():
+        texts |= _by_earlier_names(kept)
+    return _REFERENCE.sub(lambda found: texts.get(found[1], b"").decode() or found[0], body)
 
 
-def _references(kept: bytes) -> dict[bytes, bytes]:
-    return {text: _reference(text) for text in _long_strings(kept)}
+def _parse(text: str | bytes) -> Any:
+    try:
+        return from_json(text)
+    except ValueError:  # It reads fewer levels of nesting than `to_json` writes.
+        return json.loads(text)
 
 
-def _reference(text: bytes) -> bytes:
-    return _REFERENCE + blake2b(text, digest_size=12).hexdigest().encode() + b"]"
+def _encode(value: Any, kept: set[str]) -> bytes:
+    encoded = to_json(_with_stand_ins(value, kept))
+    return encoded.replace(_STAND_IN.encode(), _OPENING.encode())
 
 
-def _long_strings(json: bytes) -> set[bytes]:
-    return {text for text in _split(json)[1::2] if len(text) >= LONG}
+def _with_stand_ins(value: Any, kept: set[str]) -> Any:
+    if isinstance(value, str):
+        return f"{_STAND_IN}{_name(value)}]" if value in kept else value
+    if isinstance(value, dict):
+        return {key: _with_stand_ins(member, kept) for key, member in value.items()}
+    return [_with_stand_ins(each, kept) for each in value] if isinstance(value, list) else value
 
 
-def _replace(json: bytes, changes: Mapping[bytes, bytes]) -> bytes:
-    if not changes:
-        return json
-    pieces = _split(json)
-    pieces[1::2] = [changes.get(text, text) for text in pieces[1::2]]
-    return b'"'.join(pieces).replace(b"\1", rb"\"").replace(b"\0", rb"\\")
+def _long_strings(value: Any, found: set[str]) -> set[str]:
+    if isinstance(value, str):
+        if len(value) >= LONG:
+            found.add(value)
+    elif isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            _long_strings(each, found)
+    return found
 
 
-def _split(json: bytes) -> list[bytes]:
-    """Split at the quotes, so that every second piece is the inside of a string.
+def _name(text: str) -> str:
+    return sha256(text.encode()).hexdigest()[:24]
 
-    Escaped backslashes and quotes are first hidden as two control characters, which JSON lacks.
+
+def _by_earlier_names(kept: str) -> dict[str, bytes]:
+    """The strings of this JSON, by the names that rows from release 0.2 give them.
+
+    It hashed a string as it was written, with two control characters for two of the escapes.
     """
-    return json.replace(rb"\\", b"\0").replace(rb"\"", b"\1").split(b'"')
+    strings = kept.encode().replace(rb"\\", b"\0").replace(rb"\"", b"\1").split(b'"')[1::2]
+    return {
+        blake2b(each, digest_size=12).hexdigest(): (
+            b'"%b"' % each.replace(b"\1", rb"\"").replace(b"\0", rb"\\")
+        )
+        for each in strings
+        if len(each) >= LONG
+    }

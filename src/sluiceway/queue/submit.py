@@ -125,11 +125,12 @@ def job_rows(services: Services, new: Iterable[NewJob], *, whole: bool = False) 
 
 
 def _stored(request: Request, whole: bool) -> Json:
-    text = request.stored_bytes()
-    if whole or len(text) < prefixes.LONG_BYTES or request.kind != "chat":
-        return {"request": text}
-    size, text = len(text), b""  # Free a copy of what may be 20 MB.
-    rest, chains = prefixes.split(request.stored(), request.account)
+    """The request as its row holds it, with the chains of prefixes that the row refers to."""
+    if whole or not prefixes.is_long([request.params, *request.messages]):
+        return {"request": request.stored_bytes()}
+    others = request.model_dump(by_alias=True, exclude_defaults=True, exclude={"messages"})
+    rest, chains = prefixes.split({"messages": request.messages} | others, request.account)
+    size = len(rest) + sum(len(prefix.text) for chain in chains for prefix in chain)
     return {"request": rest, "request_size": size if chains else None, "chains": chains}
 
 

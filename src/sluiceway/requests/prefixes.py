@@ -11,6 +11,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from hashlib import sha256
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
@@ -42,6 +43,11 @@ class Split(NamedTuple):
 
     rest: bytes
     chains: list[list[Prefix]]
+
+
+def is_long(parts: Iterable[Any]) -> bool:
+    """Whether these parts of a request are worth a chain. It reads no further than it must."""
+    return any(size >= LONG_BYTES for size in accumulate(len(to_json(part)) for part in parts))
 
 
 def chain(owner: str, items: Iterable[bytes], step: int = 0) -> list[Prefix]:
