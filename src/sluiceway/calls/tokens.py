@@ -1,7 +1,7 @@
 """How many tokens a request may take, without a tokenizer."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from sluiceway.calls import tools
@@ -57,7 +57,10 @@ COUNT_MARGIN = 20  # A provider's count is an estimate, so one token in this man
 DEFINITIONS = ("tools", "functions", "response_format")
 SYSTEM_PROMPTS = ("system", "instructions")  # Where Messages and Responses have theirs.
 BESIDE_CONTENT = ("tool_calls", "arguments", "input", "tools")  # Of a message, or of an item.
+IN_CONTENTS = {"role", "content", "output"}  # What `_contents` and the framing cover.
 NESTING = ("content", "source", "output", "tool_calls", "function")  # Members that hold parts.
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 
 
 def estimate_input(messages: list[Json], params: Json, schema: Json | None) -> int:
@@ -99,6 +102,10 @@ def has_audio(call: Call) -> bool:
     return any(part.is_audio for message in call.messages for part in _media_of(message))
 
 
+def has_media(message: Json) -> bool:
+    return bool(_media_of(message))
+
+
 def has_file(call: Call) -> bool:
     """Whether the prompt has a part of whose size the request says nothing."""
     return any(part.is_unbounded for message in call.messages for part in _media_of(message))
@@ -117,18 +124,17 @@ def _most_prompt(call: Call, low_detail_tokens: int, context_window: int) -> tup
     if call.texts:
         sizes = (_size(text) if isinstance(text, str) else len(text) for text in call.texts)
         return sum(TEXT_FRAMING + size for size in sizes), 0
-    size, media = _contents(call.messages)
-    for message in call.messages:
-        size += sum(
-            _size(message[key]) for key in message if key not in ("role", "content", "output")
-        )
-    # Any parameter may be one that its vendor writes into the prompt.
-    size += _size(call.params) + _size(call.schema)
-    size += sum(part.most or low_detail_tokens for part in media)
     if call.counted is not None:
+        media = [part for message in call.messages for part in _media_of(message)]
         size = call.counted + call.counted // COUNT_MARGIN
-    elif any(part.is_unbounded for part in media):
-        size = max(size, context_window)
+    else:
+        size, media = _contents(call.messages)
+        beside = (each[key] for each in call.messages for key in each.keys() - IN_CONTENTS)
+        # Any parameter may be one that its vendor writes into the prompt.
+        size += sum(map(_size, [*beside, call.params, call.schema]))
+        size += sum(part.most or low_detail_tokens for part in media)
+        if any(part.is_unbounded for part in media):
+            size = max(size, context_window)
     size += CALL_FRAMING + MESSAGE_FRAMING * len(call.messages)
     has_tools = any("tools" in item for item in call.messages)  # Responses can list them there.
     if call.schema is not None or has_tools or any(name in call.params for name in DEFINITIONS):
@@ -190,6 +196,8 @@ def _media_of(message: Json) -> list[MediaTokens]:
 
 def _as_media(part: Json) -> MediaTokens | None:
     match part:
+        case {"type": "text"} if len(part) == 2 and "text" in part:  # The usual case.
+            return None
         case {"image_url": {"detail": "low"}} | {"type": "input_image", "detail": "low"}:
             return LOW_DETAIL
         case {"type": "document", "source": {"type": "text" | "content"}}:
@@ -203,20 +211,21 @@ def _as_media(part: Json) -> MediaTokens | None:
     return None
 
 
-def _parts(value: Any) -> Iterator[Json]:
+def _parts(value: Any) -> list[Json]:
     """Each dict in a part or a list of parts, and in the parts that those hold."""
-    if isinstance(value, list):
-        for each in value:
-            yield from _parts(each)
-    elif isinstance(value, dict):
-        yield value
-        for member in value.keys() & NESTING:
-            yield from _parts(value[member])
+    parts, values = [], [value]
+    for each in values:  # It grows meanwhile.
+        if isinstance(each, dict):
+            parts.append(each)
+            values += map(each.get, each.keys() & NESTING)
+        elif isinstance(each, list):
+            values += each
+    return parts
 
 
 def _size(value: Any) -> int:
     if not value:
         return 0
     if not isinstance(value, str):
-        value = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+        value = _ENCODER.encode(value)
     return len(value) if value.isascii() else len(value.encode(errors="surrogatepass"))

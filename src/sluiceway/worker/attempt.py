@@ -88,6 +88,7 @@ class Attempts:
         record = charge(job, model, response, latency_ms)
         execution.unsettled = record = replace(record, unreached=hold.unreached(most_output))
         overrun = model.prices.overrun(model.call(job.request, [], cap=cap), response)
+        self._funds.record_count(execution, response)
         model.caps.learn(job.request, job.retry_state, response)
         record = resend_if_refused(job, model, cap, record)
         # The permit goes back first, since checking the answer may take long.

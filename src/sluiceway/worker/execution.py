@@ -13,6 +13,7 @@ from sluiceway.money.ledger import AttemptRecord
 from sluiceway.queue.job import ClaimedJob, Lease
 from sluiceway.queue.outcomes import Failed
 from sluiceway.schemas import Json
+from sluiceway.worker.counts import Prompt
 
 DEADLINE_PASSED = Fault("deadline", "its deadline passed")
 KILLS_WORKERS = Fault("worker_lost", f"{MAX_CRASHES} workers died or froze while running it")
@@ -33,6 +34,7 @@ class Execution:
     reserved_bytes: int = 0
     # What providers have said of a prompt's tokens, by the provider and the attempt's number.
     counts: dict[tuple[str, int], int | None] = field(default_factory=dict)
+    prompt: Prompt | None = None  # Of the latest call, if it is long enough to keep its count.
     # A paid call is followed past the job's deadline, since only its end tells its true cost.
     outlasted: asyncio.Future[None] | None = None  # Done once the deadline has passed in a call.
     late_call: asyncio.Task[object] | None = None  # The work that then goes on without the job.

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from sluiceway.calls.call import Response
 from sluiceway.calls.tokens import has_file
 from sluiceway.money import counters
 from sluiceway.money.budgets import BudgetState, Payer, blocker
@@ -13,7 +14,9 @@ from sluiceway.money.turns import Turns, budget_backlog
 from sluiceway.providers.http.provider import HttpProvider
 from sluiceway.queue.job import ClaimedJob
 from sluiceway.queue.outcomes import Requeue, Wait
+from sluiceway.requests.prefixes import LONG_BYTES
 from sluiceway.schemas import Json
+from sluiceway.worker.counts import Counts
 from sluiceway.worker.execution import Execution
 from sluiceway.worker.feature import Parts
 from sluiceway.worker.routes import Model
@@ -35,6 +38,7 @@ class Funds:
     def __init__(self, parts: Parts) -> None:
         self._services, self._writer = parts.services, parts.writer
         self._turns = Turns(parts.services)
+        self._counts = Counts(parts.services.redis)
 
     async def reserve(
         self, execution: Execution, model: Model, body: Json, hold: Hold
@@ -44,7 +48,9 @@ class Funds:
         The provider is asked to count the prompt if it has a file, which would otherwise be held at
         the model's whole context, and before a call that might fit is refused for good.
         """
-        if hold.amount and hold.quote and has_file(hold.quote.call):
+        hold = await self._by_earlier_count(execution, model, body, hold)
+        call = hold.quote and hold.quote.call
+        if hold.amount and call and call.counted is None and has_file(call):
             hold = await self._counted(execution, model, body, hold)
         answer = await self._ask(execution, hold)
         if isinstance(answer, OverBudget) and not hold.is_optional:
@@ -54,6 +60,11 @@ class Funds:
                 if tight.amount < hold.amount:
                     return await self._ask(execution, tight)
         return answer
+
+    def record_count(self, execution: Execution, response: Response) -> None:
+        """Keep the tokens that the provider counted for the call that `reserve` last granted."""
+        if execution.prompt:
+            self._counts.record(execution.job, execution.prompt, response)
 
     async def check(self, execution: Execution, models: Sequence[Model]) -> OverBudget | None:
         """Find a spent budget that refuses all of these models, without taking their quota."""
@@ -78,6 +89,17 @@ class Funds:
         if isinstance(reservation, BudgetState):
             return OverBudget(reservation, hold.amount)
         return hold if reservation is Reservation.GRANTED else Requeue()
+
+    async def _by_earlier_count(
+        self, execution: Execution, model: Model, body: Json, hold: Hold
+    ) -> Hold:
+        """Price a long prompt's hold by what the provider counted for an earlier turn."""
+        job, execution.prompt = execution.job, None
+        if hold.amount and len(hold.body) >= LONG_BYTES and job.request.kind == "chat":
+            execution.prompt = await self._counts.look_up(job, model, body)
+        if not (tokens := execution.prompt and execution.prompt.tokens):
+            return hold
+        return min(hold, hold.with_call(counted=tokens), key=lambda each: each.amount)
 
     async def _counted(self, execution: Execution, model: Model, body: Json, hold: Hold) -> Hold:
         """Price the hold by the provider's count of its prompt, if that comes in time."""
