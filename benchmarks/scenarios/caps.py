@@ -16,7 +16,7 @@ OPENAI = {"vendor": "openai"}
 # The provider's limits, the daily budget, and what asking again may add to the bill.
 MIXES: dict[str, tuple[dict[str, Any], float, Target]] = {
     "Ample": ({}, 1_000, Target("exactly", 0)),
-    "Scarce budget": ({}, 0.15, Target("at most", 10)),
+    "Scarce budget": ({}, 0.1, Target("at most", 10)),
     "Scarce quota": ({"tpm": 1_500_000}, 1_000, Target("at most", 10)),
 }
 
@@ -37,7 +37,7 @@ def caps(bench: Bench) -> Iterator[Row]:
 
 
 def _mix(bench: Bench, limits: dict[str, Any], budget_usd: float) -> Figures:
-    jobs = bench.size(400, 50)
+    jobs = bench.size(200, 50)
     with bench.system(OURS, limits | OPENAI) as system:
         provider = provider_at(system.sim, max_output_tokens=None, **limits | OPENAI)
         system.configure(budget_usd=budget_usd, providers={"main": provider})
