@@ -10,7 +10,10 @@ from pathlib import Path
 import pytest
 
 from tests.support import ROOT
+from tests.support.environments import environment
 from tests.support.private_server import PrivateServer
+
+HERE = Path(__file__).parent
 
 
 class LlamaServer(PrivateServer):
@@ -35,6 +38,31 @@ def downloads():
     folder = Path(os.environ.get("INTEROP_FOLDER", ROOT / "build" / "interop"))
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+@pytest.fixture(scope="session")
+def _namespaces():
+    if not shutil.which("unshare"):
+        pytest.skip("Other people's clients run in a network namespace, which needs Linux")
+
+
+@pytest.fixture(scope="session")
+def programs(_namespaces):
+    """The `bin` folder of the Python clients."""
+    return environment("clients", HERE / "requirements-clients.txt")
+
+
+@pytest.fixture(scope="session")
+def node_modules(_namespaces, downloads):
+    if not shutil.which("npm"):
+        pytest.skip("Node.js is not installed")
+    folder, wanted = downloads / "node", (HERE / "package.json").read_text()
+    if not (installed := folder / "installed.json").exists() or installed.read_text() != wanted:
+        folder.mkdir(exist_ok=True)
+        (folder / "package.json").write_text(wanted)
+        subprocess.run(["npm", "install", "--no-audit", "--no-fund"], cwd=folder, check=True)
+        installed.write_text(wanted)
+    return folder / "node_modules"
 
 
 @pytest.fixture(scope="session")

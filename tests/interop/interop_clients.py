@@ -4,40 +4,26 @@
 """
 
 import json
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 
+from tests.interop.sealed import Sealed
+from tests.interop.vendors import simulated
 from tests.support.api import Server
-from tests.support.environments import environment
 from tests.support.stack import clean_environment
 
 HERE = Path(__file__).parent
-NODE_PACKAGES = ("openai@6.49.0", "zod@4.6.7")
 NO_TELEMETRY = {
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "LANGSMITH_TRACING": "false",
     "LANGCHAIN_TRACING_V2": "false",
     "OTEL_SDK_DISABLED": "true",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "AWS_EC2_METADATA_DISABLED": "true",
 }
+VENDORS = ("gpt", "claude")
 REASONER = "gpt-5-simulated"  # llm-comply tests reasoning only on a model with such a name.
-
-
-@pytest.fixture(scope="module")
-def programs():
-    return environment("clients", HERE / "requirements-clients.txt")
-
-
-@pytest.fixture(scope="module")
-def node_modules(programs):
-    if not shutil.which("npm"):
-        pytest.skip("Node.js is not installed")
-    if not (folder := programs.parent / "node" / "node_modules").exists():
-        install = ["npm", "install", "--no-audit", "--no-fund", "--prefix", folder.parent]
-        subprocess.run([*install, *NODE_PACKAGES], check=True)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -50,32 +36,76 @@ def api(shared_stack):
         "plain": stack.provider(),
         "thinker": stack.provider(kind="anthropic", base_url=thinking.root, model=REASONER),
     }
-    stack.start(providers=providers)
+    stack.start(providers=providers | simulated(stack, VENDORS, tool_turns=2)[1])
     return Server(stack)
 
 
 def run(api, *command, **variables):
     variables |= {"OPENAI_BASE_URL": api.url, "OPENAI_API_KEY": api.key} | NO_TELEMETRY
-    done = subprocess.run(
-        command, env=clean_environment() | variables, capture_output=True, text=True
-    )
-    assert done.stdout, done.stderr
-    return json.loads(done.stdout)
+    variables = {"ANTHROPIC_BASE_URL": api.url.removesuffix("/v1")} | variables
+    environment = clean_environment() | {"ANTHROPIC_API_KEY": api.key} | variables
+    with Sealed(api.port, command, environment) as client:
+        return json.loads(client.output())
+
+
+@pytest.fixture
+def program(api, programs, request):
+    """Call it with the end of a program's name and its arguments, to get what it found."""
+
+    def run_program(name, *arguments):
+        path = HERE / "programs" / f"with_{name}"
+        if path.suffix == ".py":
+            return run(api, programs / "python", path, *arguments)
+        modules = request.getfixturevalue("node_modules")
+        # Unlike Anthropic's own SDKs, Vercel's wants the version in the URL.
+        return run(api, "node", path, *arguments, NODE_PATH=modules, ANTHROPIC_BASE_URL=api.url)
+
+    return run_program
 
 
 @pytest.mark.parametrize("model", ["plain", "thinker"])
 @pytest.mark.parametrize("form", ["chat", "responses"])
 @pytest.mark.parametrize("client", ["pydantic_ai.py", "langchain.py", "agents_sdk.py", "node.cjs"])
-def test_a_tool_loop_a_stream_and_a_typed_answer(api, programs, request, client, form, model):
-    arguments = (HERE / "programs" / f"with_{client}", form, model)
-    if client == "node.cjs":
-        found = run(api, "node", *arguments, NODE_PATH=request.getfixturevalue("node_modules"))
-    else:
-        found = run(api, programs / "python", *arguments)
+def test_a_tool_loop_a_stream_and_a_typed_answer(program, client, form, model):
+    found = program(client, form, model)
     assert len(found["cities"]) == 4  # Two calls in the plain loop, and two in the streamed one.
     assert found["answer"].startswith("Simulated answer")
     assert "".join(found["pieces"]) == found["answer"] and len(found["pieces"]) > 1
     assert list(map(type, found["label"].values())) == [str, bool]
+
+
+@pytest.mark.parametrize("model", VENDORS)
+@pytest.mark.parametrize(
+    ("client", "dialect"),
+    [
+        ("ai_sdk.cjs", "openai"),
+        ("ai_sdk.cjs", "anthropic"),
+        ("litellm.py", "openai"),
+        ("litellm.py", "anthropic"),
+        ("llama_index.py", "openai"),
+        ("anthropic.py", "anthropic"),
+    ],
+)
+def test_two_turns_on_a_clients_defaults(program, client, dialect, model):
+    found = program(client, dialect, model)
+    assert len(found["cities"]) == 4  # Two calls in each turn.
+    assert found["answer"] == "Simulated answer to: Weather?"
+    assert "".join(found["pieces"]) == "Simulated answer to: Tomorrow?" and len(found["pieces"]) > 1
+    assert list(map(type, found["label"].values())) == [str, bool]
+
+
+@pytest.mark.parametrize("model", VENDORS)
+@pytest.mark.parametrize("dialect", ["openai", "anthropic"])
+def test_instructor(program, dialect, model):
+    labels = program("instructor.py", dialect, model)
+    assert [list(map(type, label.values())) for label in labels] == [[str, bool]] * 2
+
+
+@pytest.mark.parametrize("model", VENDORS)
+def test_llm_comply_on_messages(api, programs, model):
+    options = ["--format", "anthropic", "-u", api.url, "-k", api.key, "-m", model, "--json"]
+    results = run(api, programs / "llm-comply", *options)["results"]
+    assert results and [each for each in results if each["status"] != "passed"] == []
 
 
 @pytest.mark.parametrize("model", ["plain", REASONER])

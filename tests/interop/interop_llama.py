@@ -2,11 +2,13 @@
 
 from typing import Literal
 
+import anthropic
 import pytest
 from pydantic import BaseModel
 
 from sluiceway import JobFailed
 from tests.interop import models
+from tests.support.api import Server
 
 FORMATS = {
     "chat": {"kind": "compatible"},
@@ -53,6 +55,25 @@ def test_an_answer_and_its_bill(ask, route, stream):
     assert 20 < reply.input_tokens < 60  # Whether or not the server had the prompt cached.
     assert reply.cost_usd * 10**6 <= reply.input_tokens * 2 + reply.output_tokens
     assert reply.output_tokens > 0
+
+
+@pytest.fixture(scope="module")
+def api(shared_stack, ask):
+    return Server(shared_stack)
+
+
+@each_format
+def test_anthropics_sdk_gets_an_answer_whole_and_streamed(api, route):
+    asked = {"model": route, "max_tokens": 32, "messages": [{"role": "user", "content": CAPITAL}]}
+    asked["extra_body"] = {"temperature": 0}  # The SDK has no such argument any more.
+    asked["extra_headers"] = {"X-Sluiceway-Cache": "false"}
+    with anthropic.Anthropic(base_url=api.url.removesuffix("/v1"), api_key=api.key) as client:
+        whole = client.messages.create(**asked)
+        with client.messages.stream(**asked) as stream:
+            pieces, streamed = list(stream.text_stream), stream.get_final_message()
+
+    assert "Paris" in whole.content[0].text and whole.usage.output_tokens > 0
+    assert "Paris" in "".join(pieces) == streamed.content[0].text and len(pieces) > 1
 
 
 @each_format

@@ -9,9 +9,9 @@ from tests.support import ROOT
 
 
 def environment(name: str, requirements: Path) -> Path:
-    """The `bin` folder of `.venv-NAME` in the checkout, which is installed at first use."""
-    folder = ROOT / f".venv-{name}"
-    if not folder.exists():
+    """The `bin` folder of `.venv-NAME` in the checkout, which is installed when it is outdated."""
+    folder, wanted = ROOT / f".venv-{name}", requirements.read_text()
+    if not (installed := folder / "installed.txt").exists() or installed.read_text() != wanted:
         print(f"Installing {requirements.name} in {folder.name}", file=sys.stderr)
         try:
             subprocess.run([sys.executable, "-m", "venv", folder], check=True)
@@ -20,4 +20,5 @@ def environment(name: str, requirements: Path) -> Path:
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)  # Half an environment would pass for one.
             raise
+        installed.write_text(wanted)
     return folder / "bin"
