@@ -1,5 +1,6 @@
 """What one vendor takes and another refuses is answered, through a worker on strict simulators."""
 
+import copy
 import json
 
 import pytest
@@ -133,6 +134,16 @@ def test_stale_thinking_is_left_out_from_then_on_and_new_thinking_stays(ask, sim
     assert statuses(sims["claude"]) == [200, 400, 200, 200]
     turns = sims["claude"].requests[-1].body["messages"][1::2]
     assert [turn["content"][0]["type"] for turn in turns] == ["tool_use", "thinking"]
+
+
+def test_reasoning_that_openai_cannot_decrypt_is_left_out(ask, sims):
+    first = ask("responses", reasoning_effort="low", tools=[function("f")])
+    turn = copy.deepcopy(first.message)
+    turn["extra_content"]["openai"]["output"][0]["encrypted_content"] = "of another organisation"
+    ask("responses", [HI, turn, result_of(first)], tools=[function("f")])
+
+    assert statuses(sims["responses"]) == [200, 400, 200]
+    assert not any("id" in item for item in sims["responses"].requests[-1].body["input"])
 
 
 @pytest.mark.parametrize(
