@@ -12,6 +12,7 @@ from benchmarks.harness.system import MAX_TOKENS, PRICE, billed_usd, prompts
 from sluiceway import JobFailed
 from sluiceway.testing.simulator.model import count_tokens
 
+PROVIDER = {"latency": 0.2, "use_whole_cap": True, "keep_bodies": False}
 TOOL_OUTPUT = "def handle(request):\n    return respond(request.body)\n" * 800  # 11,000 tokens.
 CACHE_WRITE = Decimal("1.25")  # Any input token may be billed at this times the input's rate.
 
@@ -33,7 +34,7 @@ def tight_holds(bench: Bench) -> Iterator[Row]:
     workers, callers, allowed, runs = bench.size((2, 8, "0.10", 3), (1, 2, "0.005", 1))
     spent, refusals = [], []
     for _ in range(runs):
-        with bench.system(OURS, {"latency": 0.2, "keep_bodies": False}) as system:
+        with bench.system(OURS, PROVIDER) as system:
             system.start_workers(workers, 20)
             system.client.set_budget("racer", daily_usd=allowed)
             with ThreadPoolExecutor(2 * callers) as threads:
