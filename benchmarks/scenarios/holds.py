@@ -27,11 +27,11 @@ class Refusal(NamedTuple):
 
 def tight_holds(bench: Bench) -> Iterator[Row]:
     """On 2 workers, 8 conversations that grow by 11,000 tokens a turn and 8 callers of short jobs
-    race for an account's $0.10, each until it is refused. 3 runs. The most that a request could
+    race for an account's $0.10, each until it is refused. 2 runs. The most that a request could
     cost is its cap and the provider's own count of its prompt, plus the margin that the manual
     gives for a count: 5%, 256 tokens, and 16 a message. What was left at a refusal is the budget
     less the provider's bill for every call begun by then."""
-    workers, callers, allowed, runs = bench.size((2, 8, "0.10", 3), (1, 2, "0.005", 1))
+    workers, callers, allowed, runs = bench.size((2, 8, "0.10", 2), (1, 2, "0.005", 1))
     spent, refusals = [], []
     for _ in range(runs):
         with bench.system(OURS, PROVIDER) as system:

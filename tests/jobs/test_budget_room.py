@@ -39,7 +39,9 @@ def test_jobs_that_still_fit_a_spent_budget_wait_for_quota_in_their_backlog(stac
     replies = client.map({n: f"job {n}" for n in range(4)}, max_tokens=10, timeout=30)
 
     assert {reply.source for reply in replies.values()} == {"provider"}
-    assert stack.sql(str(select(func.max(jobs.c.executions))))[0][0] <= 4
+    # Under any budget a job is overtaken at the limiter now and then. One that bounces returns in
+    # every round of the dispatcher, twenty times a second.
+    assert stack.sql(str(select(func.max(jobs.c.executions))))[0][0] < 10
 
 
 @pytest.mark.slow

@@ -51,6 +51,7 @@ TEXT_FRAMING = 4  # The marks around a text to embed.
 TOOL_FRAMING = 1_024
 VENDOR_TOOL_FRAMING = 8_192  # The definition of one of the vendor's own tools.
 
+MAX_TOKENS_A_SECOND = 2_000  # A call that broke off is taken to have produced no more.
 LARGEST_CONTEXT = 2_000_000  # What a model may take if we do not know its context.
 COUNT_MARGIN = 20  # A provider's count is an estimate, so one token in this many is added.
 

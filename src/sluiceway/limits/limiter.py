@@ -12,6 +12,7 @@ from redis import RedisError
 from sluiceway.calls.call import NO_OVERRUN, BucketName, Overrun, Response, Tokens
 from sluiceway.calls.quota import Amounts, Bucket, amounts, amounts_used
 from sluiceway.calls.recovery import DEAD_KEY, STOPPED_BY_US, TRANSIENT, blame
+from sluiceway.calls.tokens import MAX_TOKENS_A_SECOND
 from sluiceway.config import Settings
 from sluiceway.config.sections import ProviderSettings
 from sluiceway.errors import Kind
@@ -21,7 +22,6 @@ from sluiceway.redis.client import Command, RedisClient, Script
 from sluiceway.schemas import Json, Reason
 
 OPEN_FOR_S = 30
-MAX_TOKENS_A_SECOND = 2000  # A call that broke off is taken to have produced no more.
 
 _LIMITS = (*get_args(BucketName), "burst", "max_concurrency", "max_outage")
 _ADMIT = Script(__package__, "provider", "breakers", "learn", "admit")

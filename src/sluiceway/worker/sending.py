@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from sluiceway.calls.call import Fault, Response
 from sluiceway.calls.stops import Stops
+from sluiceway.calls.tokens import MAX_TOKENS_A_SECOND
 from sluiceway.config.sections import ProviderSettings
 from sluiceway.limits.limiter import Permit
 from sluiceway.queue.services import Services
@@ -17,7 +18,6 @@ from sluiceway.worker.routes import Model
 
 # These stop generating when a stream is closed. Others may finish the answer, and bill all of it.
 STOPPING_VENDORS = ("openai", "azure", "anthropic")
-MAX_TOKENS_A_SECOND = 2_000  # Several times the usual speed of those vendors' fast models.
 STOPS_WITHIN_S = 2
 PAUSE_S = 0.5  # In a longer gap between two pieces of an answer, the model may be reasoning.
 
