@@ -36,6 +36,7 @@ Reason = Literal[  # Why a job waits.
     "paused",
     "outage",
     "twin",  # For the answer to an identical call in flight.
+    "prompt_cache",  # For another job to put a prefix that they share into the provider's cache.
     "holds",  # For calls in flight to release what they reserved in a budget.
     "budget",  # For the next period of a spent budget.
     "backoff",

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from sluiceway.features.accounts.gate import AccountGate
 from sluiceway.features.batches.gate import BatchGate
 from sluiceway.features.cache.gate import TwinGate
+from sluiceway.features.prompt_cache.gate import PrefixGate
 from sluiceway.limits.gate import QuotaGate
 from sluiceway.money.gate import BudgetGate
 from sluiceway.queue.gate import IsolationGate
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from sluiceway.worker.feature import Feature
 
 # Where several gates hold a job back, the first of them explains its wait.
-GATES = (BatchGate, AccountGate, BudgetGate, TwinGate, IsolationGate, QuotaGate)
+GATES = (BatchGate, AccountGate, BudgetGate, TwinGate, PrefixGate, IsolationGate, QuotaGate)
 
 
 def features() -> list[type["Feature"]]:
@@ -22,6 +23,7 @@ def features() -> list[type["Feature"]]:
     from sluiceway.features.batches.manager import Batches
     from sluiceway.features.cache.check import AnswerCache
     from sluiceway.features.callers.check import Callers
+    from sluiceway.features.prompt_cache.check import PromptCache
     from sluiceway.features.replay.check import Replay
 
-    return [AccountLimits, Replay, Callers, AnswerCache, Batches]
+    return [AccountLimits, Replay, Callers, AnswerCache, Batches, PromptCache]

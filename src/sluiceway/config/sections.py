@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from sluiceway.config.vendors import VENDORS, SchemaMode, TpmCounts, vendor_at
+from sluiceway.config.vendors import VENDORS, PromptCache, SchemaMode, TpmCounts, vendor_at
 from sluiceway.schemas import FrozenModel, Json, KindName, Priority
 
 Positive = Annotated[float, Field(gt=0)]
@@ -104,6 +104,7 @@ class ProviderSettings(Section):
     output_tpm: Positive | None = None
     burst: Positive = 1
     max_concurrency: Count | None = None
+    prompt_cache: Literal["auto", "off"] = "auto"
     batch: bool | None = None
     batch_tokens: Count | None = None
     price: Price | Literal["free"] | None = None
@@ -121,6 +122,13 @@ class ProviderSettings(Section):
     @property
     def serves(self) -> KindName:
         return "embeddings" if self.api == "embeddings" else "chat"
+
+    @property
+    def prompt_cache_rules(self) -> PromptCache:
+        rules = VENDORS[self.vendor].prompt_cache.of(self.model)
+        # Each kind of mark belongs to one wire format.
+        is_native = (rules.marks == "cache_control") == (self.kind == "anthropic")
+        return rules if is_native or not rules.marks else PromptCache(is_known=False)
 
     @property
     def has_batches(self) -> bool:

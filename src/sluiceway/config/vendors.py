@@ -1,5 +1,6 @@
 """Where vendors differ, as one table. docs/providers.md gives the source of each entry."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -15,6 +16,29 @@ SchemaMode = Literal["native", "json", "prompt"]
 # The members that vendors add to messages. Most vendors refuse a request that has another's.
 MEMBERS = ("reasoning_content", "reasoning", "reasoning_details", "extra_content", "cache_control")
 BATCH_WINDOW_S = 24 * 3600  # OpenAI and Anthropic end a batch after this long.
+
+
+@dataclass(frozen=True)
+class PromptCache:
+    """How a vendor's prompt cache works."""
+
+    is_known: bool = True  # Whether the vendor is known to have one.
+    marks: Literal["cache_control", "breakpoint"] | None = None  # With none, it keeps every prompt.
+    marks_from: tuple[int, ...] = ()  # The first version of GPT that takes them.
+    seconds: int = 300  # How long an entry lives.
+
+    def of(self, model: str) -> "PromptCache":
+        if not self.marks_from:
+            return self
+        version = re.match(r"gpt-(\d+)(?:\.(\d+))?", model)
+        is_recent = version and tuple(map(int, version.groups("0"))) >= self.marks_from
+        return self if is_recent else AUTOMATIC
+
+
+AUTOMATIC = PromptCache()
+IN_OWN_MEMORY = PromptCache(
+    seconds=3600
+)  # A server of one's own keeps entries until it needs room.
 
 
 @dataclass(frozen=True)
@@ -36,6 +60,8 @@ class Vendor:
     turn_defaults: Json = field(default_factory=dict)
     call_defaults: Json = field(default_factory=dict)
 
+    prompt_cache: PromptCache = PromptCache(is_known=False)
+
     # Money.
     reasoning_allowance: int = 0
     low_detail_tokens: int = 3_000  # The most that an image with `detail: "low"` is billed as.
@@ -55,6 +81,7 @@ VENDORS = {
     "openai": Vendor(
         hosts=("api.openai.com", "*.api.openai.com"),
         catalogue="openai",
+        prompt_cache=PromptCache(marks="breakpoint", marks_from=(5, 6), seconds=1800),
         regional_hosts=("*.api.openai.com",),
         tpm_counts="larger",
         cap_name="max_completion_tokens",
@@ -69,6 +96,7 @@ VENDORS = {
     "azure": Vendor(
         hosts=("*.azure.com", "*.azure.us", "*.azure.cn", "*.azure-api.net"),
         catalogue="azure",
+        prompt_cache=AUTOMATIC,
         lists_models=False,  # `model` names a deployment.
         cap_name="max_completion_tokens",
         request_errors=("resource_unavailable",),
@@ -76,6 +104,7 @@ VENDORS = {
     "anthropic": Vendor(
         hosts=("api.anthropic.com",),
         catalogue="anthropic",
+        prompt_cache=PromptCache(marks="cache_control"),
         tpm_counts="used",
         schema_mode="prompt",
         members=("cache_control",),
@@ -95,6 +124,7 @@ VENDORS = {
     "gemini": Vendor(
         hosts=("generativelanguage.googleapis.com", "*aiplatform.googleapis.com"),
         catalogue="google",
+        prompt_cache=AUTOMATIC,
         tpm_counts="input",
         members=("extra_content",),
         call_defaults={
@@ -105,6 +135,7 @@ VENDORS = {
     "deepseek": Vendor(
         hosts=("api.deepseek.com",),
         catalogue="deepseek",
+        prompt_cache=AUTOMATIC,
         schema_mode="json",
         members=("reasoning_content",),
         turn_defaults={"reasoning_content": ""},
@@ -142,9 +173,9 @@ VENDORS = {
         members=("reasoning_content",),
         reasoning_allowance=16_384,  # Its cap leaves out reasoning.
     ),
-    "vllm": Vendor(members=("reasoning", "reasoning_content")),
-    "ollama": Vendor(members=("reasoning",)),
-    "llamacpp": Vendor(members=("reasoning_content",)),
+    "vllm": Vendor(prompt_cache=IN_OWN_MEMORY, members=("reasoning", "reasoning_content")),
+    "ollama": Vendor(prompt_cache=IN_OWN_MEMORY, members=("reasoning",)),
+    "llamacpp": Vendor(prompt_cache=IN_OWN_MEMORY, members=("reasoning_content",)),
 }
 # An unknown server may be a gateway to any of those.
 VENDORS["generic"] = Vendor(

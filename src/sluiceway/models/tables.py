@@ -23,7 +23,7 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0013"  # The oldest migration that this code can run on.
+REVISION = "0014"  # The oldest migration that this code can run on.
 VERSION_TABLE = "sluiceway_version"
 UNSTARTED = "state IN ('queued', 'waiting')"
 IN_BACKLOG = "turn IS NOT NULL"
@@ -79,6 +79,7 @@ jobs = Table(
     # a `due_at`.
     Column("line", Text, key="backlog", nullable=False),
     Column("turn", BigInteger, key="position"),
+    Column("turn_at", Double),  # If set, its position is that of a job that arrived then.
     Column("due_at", Double),
     Column("waiting_for", Text),
     Column("input_estimate", Integer, nullable=False),

@@ -8,6 +8,7 @@ lets them go:
     outage:a+b          any of these providers to come back
     budget:SCOPE        calls under way to settle their holds
     twin:KEY            the answer to an identical call
+    prefix:NAME         another job to put a prefix that they share into the prompt cache
     isolation:          a worker that runs no other job suspected of crashing workers
     batch:PROVIDER      that provider's next batch
     batch:PROVIDER+ID   the results of the batch that the jobs are in
@@ -84,9 +85,12 @@ class Message(NamedTuple):
     worker: str | None = None  # The id of the one worker that is to get it.
 
 
-def arrival_position(created_at: float) -> int:
-    """Return a job's position in its partition, which it keeps if it has to go back there."""
-    return round(created_at * 1_000_000)
+def arrival_position(arrived_at: float) -> int:
+    """Return a job's position in its partition, which it keeps if it has to go back there.
+
+    A job that shares a prefix with an earlier one counts as arriving with it, at its `turn_at`.
+    """
+    return round(arrived_at * 1_000_000)
 
 
 def first_backlog(request: Request, settings: Settings) -> Backlog:

@@ -43,7 +43,7 @@ _NEW = (
         "input_estimate",
         "max_tokens",
     ),
-    *("published_at", "prompt_version", "trace", "has_fallback", "request_size"),
+    *("published_at", "prompt_version", "trace", "has_fallback", "request_size", "turn_at"),
 )
 _LOW = PRIORITIES.index("low")
 _keys = given_rows(jobs.c.live_key)
@@ -283,7 +283,7 @@ def partition_of(row: Json) -> Partition:
 
 def _set_states(fresh: list[Json], slots: Counter[Partition], now: float) -> None:
     """Queue as many of each partition's jobs as it has slots for. The others wait."""
-    for row in fresh:
+    for row in sorted(fresh, key=lambda row: row["turn_at"] or row["created_at"]):
         partition = partition_of(row)
         if has_slot := not row["due_at"] and slots[partition] > 0:
             slots[partition] -= 1
@@ -291,7 +291,8 @@ def _set_states(fresh: list[Json], slots: Counter[Partition], now: float) -> Non
 
 
 def _insert(connection: Connection, fresh: list[Json], added: Added) -> None:
-    stored = transitions.insert(connection, _NEW, (row | {"chains": None} for row in fresh))
+    no_columns = {"chains": None, "prompt": None}
+    stored = transitions.insert(connection, _NEW, (row | no_columns for row in fresh))
     uses = (prefixes.Use(row["id"], row["account"], row.get("chains", ())) for row in fresh)
     prefixes.store(connection, (use for use in uses if use.job_id in stored))
     for row in fresh:

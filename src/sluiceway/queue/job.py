@@ -44,6 +44,7 @@ class ClaimedJob:
     occurrence: int | None
     priority: int
     created_at: float
+    arrived_at: float  # As far as its place in line goes.
     deadline_at: float | None
     input_estimate: int
     backlog: Backlog  # The one that it came from, and returns to unless it is sent to another.
@@ -77,6 +78,7 @@ _CLAIMED = (
     *("id", "lease", "account", "run", "canvas", "fingerprint", "occurrence", "priority"),
     *(
         "created_at",
+        "turn_at",
         "deadline_at",
         "input_estimate",
         "backlog",
@@ -108,6 +110,7 @@ def job_of(row: AnyRow) -> ClaimedJob:
         occurrence=row.occurrence,
         priority=row.priority,
         created_at=row.created_at,
+        arrived_at=row.turn_at or row.created_at,
         deadline_at=row.deadline_at,
         input_estimate=row.input_estimate,
         backlog=Backlog.parse(row.backlog),

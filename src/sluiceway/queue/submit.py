@@ -7,8 +7,10 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
+from redis import RedisError
 from uuid_utils import uuid7
 
 from sluiceway.calls.quota import amounts
@@ -17,11 +19,14 @@ from sluiceway.config import Settings
 from sluiceway.errors import InvalidRequest, SluicewayError
 from sluiceway.queue import broker, enqueue, queries
 from sluiceway.queue.backlog import Backlog, Partition, first_backlog
+from sluiceway.queue.scheduler import HIGH
 from sluiceway.queue.services import Services
+from sluiceway.queue.sightings import Recollection
 from sluiceway.requests import prefixes
 from sluiceway.requests.bounds import MAX_REQUEST_BYTES
-from sluiceway.requests.identity import fingerprint, name_within
+from sluiceway.requests.identity import fingerprint, may_share, name_within
 from sluiceway.requests.kinds import kind_of
+from sluiceway.requests.outline import MIN_BYTES, Outline, outline
 from sluiceway.schemas import PRIORITIES, Json, Request
 
 log = logging.getLogger(__name__)
@@ -53,6 +58,7 @@ def submit(
     redis, limits = services.redis, services.settings if bounded else None
     job_ids: list[str] = []
     for chunk in _chunks(job_rows(services, new)):
+        group_by_prefix(services, chunk)
         slots = take_slots(services, chunk)
         try:
             added = enqueue.add(services.db, chunk, slots, limits, replace)
@@ -91,6 +97,8 @@ def job_rows(services: Services, new: Iterable[NewJob], *, whole: bool = False) 
         lasts = request.deadline or deadlines[request.priority]
         if job.expires_in is not None:
             lasts = min(job.expires_in, lasts or job.expires_in)
+        stored = _stored(request, whole)
+        is_long = (stored.get("request_size") or len(stored["request"])) >= MIN_BYTES
         yield {
             "id": job.id or new_id(),
             "namespace": services.namespace,
@@ -101,7 +109,7 @@ def job_rows(services: Services, new: Iterable[NewJob], *, whole: bool = False) 
             "entity": entity,
             "prompt_version": request.prompt_version,
             "route": request.route,
-            **_stored(request, whole),
+            **stored,
             "canvas": job.canvas,
             "trace": job.trace or trace,
             "fingerprint": fingerprint(request),
@@ -114,6 +122,9 @@ def job_rows(services: Services, new: Iterable[NewJob], *, whole: bool = False) 
             "history": request.history,
             "retry_of": job.retry_of,
             "created_at": created_at,
+            "turn_at": None,
+            "prompt": _prompt_of(request, settings) if is_long else None,
+            "may_share": is_long and settings.cache.enabled and may_share(request),
             # A replay gives what was recorded, however long that takes.
             "deadline_at": None if lasts is None or request.replay else created_at + lasts,
             "due_at": created_at + job.starts_in if job.starts_in and job.starts_in > 0 else None,
@@ -148,6 +159,30 @@ def current_trace() -> str | None:
 def new_id() -> str:
     """A UUID that begins with the time, so that new rows stay together in the indexes."""
     return str(uuid7())
+
+
+def group_by_prefix(services: Services, rows: list[Json]) -> None:
+    """Note these jobs' prompts, and put each job in line beside those that share its prefix."""
+    if not (rows := [row for row in rows if row["prompt"]]):
+        return
+    known = Recollection(row["prompt"] for row in rows)
+    with suppress(RedisError):  # The workers then note the prompts, as they come to them.
+        seen = known.seen(services.redis.run(*known.reads))
+        for row in rows:
+            # A resumed row is the same job again, and identical jobs that may share make one call.
+            tag = "shared" if row["may_share"] else row["live_key"] or row["id"]
+            turn_at = seen.note(row["prompt"], tag, row["created_at"])
+            if turn_at < row["created_at"] and row["priority"] != HIGH:
+                row["turn_at"] = turn_at
+        services.redis.run(*known.writes(seen))
+
+
+def _prompt_of(request: Request, settings: Settings) -> Outline | None:
+    """Outline the request's prompt, if it is whole already and may go to a prompt cache."""
+    names = next(iter(settings.route(request.route) or ()), ())
+    is_off = bool(names) and all(settings.providers[name].prompt_cache == "off" for name in names)
+    is_live = not (request.replay or request.history or request.texts)
+    return outline(request, request.messages) if is_live and not is_off else None
 
 
 def take_slots(services: Services, rows: list[Json]) -> dict[Partition, int]:

@@ -96,10 +96,11 @@ def _insertion(dialect: str, columns: tuple[str, ...]) -> Executable:
 def first_state(row: Json, has_slot: bool, now: float) -> Json:
     """Return a new job's state: asleep for its countdown, queued, or in its backlog."""
     is_queued = has_slot and not row["due_at"]
+    position = arrival_position(row["turn_at"] or row["created_at"])
     return {
         "state": "queued" if is_queued else "waiting",
         "published_at": now if is_queued else None,
-        "position": None if is_queued or row["due_at"] else arrival_position(row["created_at"]),
+        "position": None if is_queued or row["due_at"] else position,
         "waiting_for": None if is_queued else "countdown" if row["due_at"] else "turn",
     }
 
@@ -122,6 +123,7 @@ def release(db: Database, job_ids: Iterable[str], now: float) -> set[str]:
 _is_due = (jobs.c.due_at <= _now) & (
     (jobs.c.waiting_for != "backoff") | (jobs.c.due_at <= _now - BACKOFF_GRACE_S)
 )
+_arrived_at = func.coalesce(jobs.c.turn_at, jobs.c.created_at)
 _OUTAGE, _QUOTA = str(Backlog("outage")), str(Backlog("quota"))
 _WAKE = (
     update(jobs)
@@ -136,7 +138,7 @@ _WAKE = (
             ),
             else_=jobs.c.backlog,
         ),
-        position=cast(func.round(jobs.c.created_at * 1_000_000), BigInteger),
+        position=cast(func.round(_arrived_at * 1_000_000), BigInteger),
         due_at=None,
         waiting_for="turn",
     )
@@ -320,7 +322,7 @@ def wait(job: ClaimedJob, outcome: Wait) -> Json:
     if outcome.backlog:
         # A failed probe goes to the back, since that very request may be what the provider fails.
         probed_at = job.retry_state.probed_at if outcome.reason == "outage" else None
-        position = arrival_position(probed_at or job.created_at)
+        position = arrival_position(probed_at or job.arrived_at)
         row.update(backlog=str(outcome.backlog), position=position)
     return row | {"hold_needed": outcome.hold_needed, "max_tokens": job.chosen_cap}
 

@@ -139,7 +139,7 @@ def prepare(
     call = model.call(job.request, execution.messages(), job.retry_state, cap)
     if call.unsupported:
         raise Unsupported(call.unsupported)
-    body = model.provider.prepare(call)
+    body = execution.plan.rewrite(model, model.provider.prepare(call))
     model.prices.check(call)
     quote = Quote(call, partial(model.prices.hold, overrun=overrun, tier=tier))
     return body, Hold(

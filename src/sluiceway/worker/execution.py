@@ -14,9 +14,23 @@ from sluiceway.queue.job import ClaimedJob, Lease
 from sluiceway.queue.outcomes import Failed
 from sluiceway.schemas import Json
 from sluiceway.worker.counts import Prompt
+from sluiceway.worker.routes import Model
 
 DEADLINE_PASSED = Fault("deadline", "its deadline passed")
 KILLS_WORKERS = Fault("worker_lost", f"{MAX_CRASHES} workers died or froze while running it")
+
+
+class CallPlan:
+    """A feature's say in an execution's calls. This base class has none."""
+
+    preferred: str | None = None  # The member of a pool to ask first.
+
+    def rewrite(self, model: Model, body: Json) -> Json:
+        """Return the body to send in place of this one. It must not need a larger hold."""
+        return body
+
+    def reply_began(self, model: Model) -> None:
+        """Learn that the provider has read the prompt of the call under way."""
 
 
 @dataclass(slots=True, eq=False)
@@ -32,6 +46,7 @@ class Execution:
     unsettled: AttemptRecord | None = None  # The latest attempt. It is stored with the outcome.
     interruption: Fault | None = None
     reserved_bytes: int = 0
+    plan: CallPlan = field(default_factory=CallPlan)
     # What providers have said of a prompt's tokens, by the provider and the attempt's number.
     counts: dict[tuple[str, int], int | None] = field(default_factory=dict)
     prompt: Prompt | None = None  # Of the latest call, if it is long enough to keep its count.
@@ -39,7 +54,7 @@ class Execution:
     outlasted: asyncio.Future[None] | None = None  # Done once the deadline has passed in a call.
     late_call: asyncio.Task[object] | None = None  # The work that then goes on without the job.
 
-    def messages(self) -> list[Json]:
+    def messages(self, corrected: bool = True) -> list[Json]:
         """The request's messages, with the history before them and any repair messages after."""
         own = self.job.request.messages
         first_turn = next(
@@ -49,7 +64,7 @@ class Execution:
             *own[:first_turn],
             *self.history,
             *own[first_turn:],
-            *self.job.retry_state.correction,
+            *(self.job.retry_state.correction if corrected else ()),
         ]
 
     def must_stop(self, now: float) -> bool:

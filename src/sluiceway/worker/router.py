@@ -106,7 +106,7 @@ class Router:
             refusal := await self._funds.check(execution, models)
         ):
             return refusal
-        permit = await self._admit(execution.job, models)
+        permit = await self._admit(execution.job, _in_order(execution, models))
         if not isinstance(permit, Permit):
             return permit
         if execution.must_stop(self._db.now()):  # The deadline passed while it slept for quota.
@@ -193,7 +193,7 @@ class Router:
         """
         give_up_at = time.monotonic() + MAX_SLEEP_S
         answer, ready_at = await self._ask_limiter(job, models)
-        group = (job.priority, *(model.name for model in models))
+        group = (job.priority, *sorted(model.name for model in models))
         if (
             isinstance(answer, Throttled)
             and ready_at + self._sleeping[group] * answer.pace / len(models) <= give_up_at
@@ -215,9 +215,7 @@ class Router:
     ) -> tuple[Admission, float]:
         """Ask for each model in turn. Return the answer, and when it is worth asking again."""
         throttled, open_circuits = [], []
-        # Models that have failed this job come last, and the others in any order.
-        failures = job.retry_state.failures
-        for model in sorted(models, key=lambda m: (failures.get(m.name, 0), random.random())):
+        for model in models:
             if model.name in self._presence.controls.paused_providers:
                 throttled.append(Throttled("paused"))
                 continue
@@ -249,6 +247,14 @@ class Router:
             return open_circuits, math.inf
         soonest = min(throttled, key=lambda each: each.wait or math.inf)
         return soonest, time.monotonic() + (soonest.wait or math.inf)
+
+
+def _in_order(execution: Execution, models: Sequence[Model]) -> list[Model]:
+    """Shuffle the models, with the job's preferred one first and those that failed it last."""
+    failures, preferred = execution.job.retry_state.failures, execution.plan.preferred
+    return sorted(
+        models, key=lambda m: (failures.get(m.name, 0), m.name != preferred, random.random())
+    )
 
 
 def _update_estimate(execution: Execution) -> None:

@@ -74,6 +74,8 @@ async def send(
     stops = Stops(model.settings.params | job.request.params, body)
 
     def on_event(event: Event) -> None:
+        if not meter.has_begun:
+            execution.plan.reply_began(model)
         meter.add(event)
         if job.request.stream and not execution.interruption:  # Nobody reads a job that has ended.
             for piece in stops.passed(event):
@@ -83,6 +85,8 @@ async def send(
     try:
         async with asyncio.timeout(seconds) as execution.timer:
             response = await model.provider.send(body, on_event)
+        if response.billing == "billed" and not meter.has_begun:
+            execution.plan.reply_began(model)
         for piece in stops.held_back():
             stream(piece)
         return Sent(stops.applied(response))

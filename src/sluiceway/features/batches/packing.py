@@ -12,6 +12,7 @@ from sluiceway.calls.caps import SMALLEST_CAP
 from sluiceway.config.sections import UNINFORMED_CAP
 from sluiceway.features.batches import store
 from sluiceway.features.batches.context import PAGE_BYTES, Context, in_pages
+from sluiceway.features.batches.marks import plan_marks
 from sluiceway.features.batches.rules import Cohort, token_limit
 from sluiceway.money import counters
 from sluiceway.money.budgets import Payer
@@ -19,7 +20,7 @@ from sluiceway.money.ledger import Hold
 from sluiceway.queue import overrides, queries
 from sluiceway.queue.job import ClaimedJob
 from sluiceway.worker.attempt import prepare
-from sluiceway.worker.execution import Execution
+from sluiceway.worker.execution import CallPlan, Execution
 
 # A model's refusal of a larger cap would come hours later, and some take no more than this.
 LARGEST_FIRST_CAP = 16_384
@@ -109,6 +110,7 @@ class Packer:
         """Return whether there is room for more."""
         context = self._context
         jobs = context.read_jobs(job_ids, context.backlog)
+        plans = plan_marks(context.services.redis, context.model, jobs)
         seen: set[str | None] = set()
         live, followers, has_room = [], [], True
         for job in jobs:
@@ -117,7 +119,7 @@ class Packer:
             if job.cache_key and (job.cache_key in seen or self._draft_with(job.cache_key)):
                 followers.append(job)
                 continue
-            if not (prepared := self._prepare(job)):
+            if not (prepared := self._prepare(job, plans.get(job.id, CallPlan()))):
                 live.append(job)
                 continue
             draft, offer = prepared
@@ -146,12 +148,12 @@ class Packer:
     def _draft_with(self, cache_key: str) -> bool:
         return any(cache_key in draft.by_cache_key for draft in self._by_path.values())
 
-    def _prepare(self, job: ClaimedJob) -> tuple[Draft, _Offer] | None:
+    def _prepare(self, job: ClaimedJob, plan: CallPlan) -> tuple[Draft, _Offer] | None:
         """The job's line, or None if only the live path can deal with it."""
         context = self._context
         if not job.is_readable or job.request.kind != context.model.settings.serves:
             return None
-        execution = Execution(job)
+        execution = Execution(job, plan=plan)
         if job.request.history:
             execution.history = queries.history(self._db, job.request, job.created_at)
         try:

@@ -1,11 +1,8 @@
 """Anthropic's Messages API: its rules for a request, its replies, errors and prompt cache."""
 
-import hashlib
 import json
 import re
-import time
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from . import schemas
@@ -17,13 +14,12 @@ from .model import (
     choose_tool,
     count_media,
     count_searches,
-    count_tokens,
     halves,
     pieces,
     text_of,
 )
 from .options import Options
-from .steps import Raw, Usage, invalid
+from .steps import Raw, invalid
 from .vendors import Json, sign
 
 _SAMPLING = {"temperature", "top_p", "top_k"}
@@ -312,40 +308,6 @@ def _cacheable(body: Json) -> list[Json]:
     """The request's blocks, in the order in which a cached prefix covers them."""
     contents = [body.get("system", []), *(message["content"] for message in body["messages"])]
     return [*body.get("tools", ()), *(block for each in contents for block in _blocks(each))]
-
-
-class PromptCache:
-    def __init__(self) -> None:
-        self._expiry: dict[bytes, float] = {}
-
-    def split(self, call: Call, usage: Usage, *, store: bool) -> Usage:
-        """Say how much of the input is read from the cache, and how much is written to it."""
-        blocks = _cacheable(call.body)
-        marks = [block.get("cache_control") for block in blocks]
-        marks[-1] = marks[-1] or call.body.get("cache_control")
-        if not any(marks):
-            return usage
-        prefix, size = hashlib.sha256(call.body["model"].encode()), 0
-        read = cached = cached_1h = 0
-        now = time.monotonic()
-        last = max(index for index, mark in enumerate(marks) if mark)
-        for block, mark in zip(blocks[: last + 1], marks, strict=False):
-            prefix.update(sign({**block, "cache_control": None}).encode())
-            size += count_tokens(_text([block]))
-            tokens = min(size, usage.input_tokens)
-            if self._expiry.get(prefix.digest(), 0) > now:
-                read = tokens
-            if mark and tokens >= _MIN_CACHED_TOKENS:
-                is_long = mark.get("ttl") == "1h"
-                cached, cached_1h = tokens, tokens if is_long else cached_1h
-                if store:
-                    self._expiry[prefix.digest()] = now + (3600 if is_long else 300)
-        return replace(
-            usage,
-            cached_tokens=read,
-            cache_write_tokens=max(cached - read, 0),
-            cache_write_1h_tokens=max(cached_1h - read, 0),
-        )
 
 
 def is_billed(completion: Completion) -> bool:

@@ -4,6 +4,7 @@ import json
 import random
 import re
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any, Literal, NamedTuple
@@ -64,6 +65,7 @@ class Completion:
     tool_calls: tuple[ToolCall, ...] = ()
     finish_reason: str = "stop"
     default_tier: str = "default"
+    write_to_cache: Callable[[], None] = lambda: None
 
     @property
     def model(self) -> str:

@@ -31,6 +31,7 @@ class Options:
     limit_headers: bool = True
     retry_after: bool = True  # Whether a 429 says when to come back.
 
+    prompt_cache_lifetime: float = 1.0  # A factor on the vendors' lifetimes of an entry.
     usage: Usage | None = None  # For every answer, but never above the request's cap.
     use_whole_cap: bool = False
     reasoning_tokens: int = 0  # Spent on every answer, on top of its text.

@@ -16,8 +16,9 @@ from .delivery import Delivery, WireFormat
 from .limits import Limits
 from .model import Call, Completion
 from .options import Options, Script
+from .prompt_cache import PromptCache
 from .steps import Answer, Raw, Refused, Step, Usage, resolve
-from .vendors import VENDORS, Json, TokenRule, sign
+from .vendors import VENDORS, Json, TokenRule
 
 MESSAGES, EMBEDDINGS = "/v1/messages", "/v1/embeddings"
 READERS = {
@@ -45,7 +46,6 @@ MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 # A gateway sends these when it has lost the server behind it, which may still do the work.
 GATEWAY_ERRORS = (502, 504)
 _MAX_MESSAGES_BYTES = 32_000_000
-_MIN_CACHED_TOKENS = 1024
 
 
 class Provider:
@@ -57,8 +57,7 @@ class Provider:
         self.books = Books()
         self.script = Script()
         self._limits = Limits(self.options)
-        self._prompt_cache = messages.PromptCache()
-        self._cached_prompts: set[str] = set()
+        self._prompt_cache = PromptCache()
         self._rng = random.Random(self.options.seed)
 
     def configure(self, changes: dict[str, Any]) -> None:
@@ -102,6 +101,7 @@ class Provider:
                 completion = self._complete(record.path, step, call)
                 reply = Raw(200, _WRITERS[record.path].body(completion))
                 self._bill(record, completion)
+                completion.write_to_cache()
                 record.usage_delivered = completion.reports_usage
         except (Refused, *MALFORMED) as error:
             reply = _refusal(record, error)
@@ -132,7 +132,7 @@ class Provider:
                 if options.bill_failures and step.status in GATEWAY_ERRORS:
                     self._bill(record, self._complete(path, Answer(), call))
                 return await self._send_raw(step, request, record)
-            completion = self._complete(path, step, call)
+            completion = self._complete(path, step, call, _key(request))
         except (Refused, *MALFORMED) as error:
             return await self._send_raw(_refusal(record, error), request, record)
         if step.damage != "stream_error" or options.bill_failures:
@@ -141,6 +141,7 @@ class Provider:
         headers = {id_header: f"req_{completion.id}", **self._limit_headers(path), **step.headers}
         chunk_delay = options.chunk_delay if step.chunk_delay is None else step.chunk_delay
         await self._wait(options.latency if step.delay is None else step.delay)
+        completion.write_to_cache()
         self._limits.charge_output(completion.usage.output_tokens, self._token_rule(path))
         wire = _WRITERS[path]
         delivery = Delivery(request, record, wire, completion, headers, step.damage, chunk_delay)
@@ -163,7 +164,7 @@ class Provider:
             return self._scripted(record, step)
         prompt = options.usage or Usage(call.prompt_tokens, 0)
         if path == MESSAGES and not options.usage:
-            prompt = self._prompt_cache.split(call, prompt, store=False)
+            prompt = self._prompt_cache.look_up(call, prompt, _key(request), True, options).usage
         rule = self._token_rule(path)
         rejection = self._limits.admit(prompt, call.cap or 0, rule, retry_after=options.retry_after)
         if rejection:
@@ -180,28 +181,14 @@ class Provider:
         preset = resolve(step)
         return _error(record.path, preset) if isinstance(preset, Raw) else preset
 
-    def _complete(self, path: str, answer: Answer, call: Call) -> Completion:
+    def _complete(self, path: str, answer: Answer, call: Call, key: str = "") -> Completion:
         complete = embeddings.complete if path == EMBEDDINGS else model.complete
         completion = complete(answer, call, self.options, self._rng)
         if answer.usage or self.options.usage or path == EMBEDDINGS:
             return completion
-        if path == MESSAGES:
-            usage = self._prompt_cache.split(call, completion.usage, store=True)
-        else:
-            usage = self._with_implicit_cache(call, completion.usage)
-        return replace(completion, usage=usage)
-
-    def _with_implicit_cache(self, call: Call, usage: Usage) -> Usage:
-        """OpenAI's newer models write each long prompt to the cache, unless told not to."""
-        asked, tokens = call.body.get("prompt_cache_options") or {}, model.count_tokens(*call.texts)
-        is_new_model = self.options.vendor == "openai" and call.body["model"].startswith("gpt-6")
-        if not is_new_model or asked.get("mode") == "explicit" or tokens < _MIN_CACHED_TOKENS:
-            return usage
-        if (prompt := sign(call.body["model"], call.texts)) in self._cached_prompts:
-            return replace(usage, cached_tokens=tokens)
-        self._cached_prompts.add(prompt)
-        for_12h = tokens if asked.get("ttl") == "12h" else 0
-        return replace(usage, cache_write_tokens=tokens, cache_write_12h_tokens=for_12h)
+        is_messages, usage = path == MESSAGES, completion.usage
+        usage, write = self._prompt_cache.look_up(call, usage, key, is_messages, self.options)
+        return replace(completion, usage=usage, write_to_cache=write)
 
     def _bill(self, record: Record, completion: Completion) -> None:
         if record.path != MESSAGES:

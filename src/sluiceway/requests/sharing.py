@@ -1,0 +1,153 @@
+"""What an account's recent prompts have in common. These are pure rules over a `Seen`.
+
+A long prompt is noted when its job is accepted. So by the time of its call, it is known what the
+jobs behind it share with it, which a gateway that sees one request at a time cannot know.
+"""
+
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import NamedTuple
+
+from sluiceway.requests.outline import MIN_BYTES, Cut, Outline
+
+RECENT_S = 300  # The shortest life of an entry in any vendor's cache.
+MAX_JUMP_S = 30  # A job goes ahead of none that arrived longer before it than this.
+MIN_GAIN_BYTES = MIN_BYTES // 2  # A longer prefix must add this much to be worth its own mark.
+# A write costs a quarter more and a read saves nine tenths, so marks pay from a share of 0.28.
+USUALLY = 0.4
+REMEMBERED_TURNS = 200
+TICK_S = 2e-6  # Keeps the positions of a group's jobs apart.
+FIRST, LATER = 0, 1  # The turns of a conversation.
+
+
+@dataclass
+class Sighting:
+    """What is known of one prefix."""
+
+    seen_at: float
+    turn_at: float  # The place in line of the latest job that joined this prefix's group.
+    jobs: int = 1
+    shared_at: float = 0  # When two jobs last had it within `RECENT_S` of each other.
+    ends: str = ""  # The tag of the job whose whole prompt it is, if any.
+    turn: int = FIRST  # Of that prompt.
+    is_continued: bool = False
+
+    def add_job(self, now: float) -> None:
+        if now - self.seen_at < RECENT_S:
+            self.shared_at = max(now, self.seen_at)
+        self.jobs, self.seen_at = self.jobs + 1, max(now, self.seen_at)
+
+
+@dataclass
+class Habits:
+    """How many first and later turns an account sent, and how many it continued in time.
+
+    Until the counts show otherwise, a first turn is the only one, and a later turn has a sequel.
+    """
+
+    sent: list[float] = field(default_factory=lambda: [0, 3])
+    continued: list[float] = field(default_factory=lambda: [0, 3])
+
+    def count(self, turn: int) -> None:
+        self.sent[turn] += 1
+        if self.sent[turn] > REMEMBERED_TURNS:
+            self.sent[turn] /= 2
+            self.continued[turn] /= 2
+
+    def usually_continues(self, turn: int) -> bool:
+        return self.continued[turn] >= USUALLY * self.sent[turn]
+
+
+class Sharing(NamedTuple):
+    """What one prompt shares with others."""
+
+    shared: list[Cut]  # The ends of the prefixes that other jobs have too, shortest first.
+    previous: Cut | None  # The end of the turn that it continues.
+    may_be_continued: bool
+
+    @property
+    def worth_a_leader(self) -> Cut | None:
+        """The longest shared prefix that is a cache entry's worth beyond the one before it."""
+        sizes = [0, *(cut.size for cut in self.shared)]
+        steps = zip(self.shared, sizes, strict=False)
+        return next((c for c, before in reversed([*steps]) if c.size - before >= MIN_BYTES), None)
+
+
+@dataclass
+class Seen:
+    """The part of what is remembered that concerns some prompts."""
+
+    sightings: dict[bytes, Sighting] = field(default_factory=dict)
+    habits: dict[bytes, Habits] = field(default_factory=dict)
+
+    def knows(self, prompt: Outline) -> bool:
+        return self._ends(prompt.cuts[-1]) is not None
+
+    def note(self, prompt: Outline, tag: str, now: float) -> float:
+        """Count a prompt's prefixes, and return the time that its job counts as arriving at.
+
+        Jobs with one `tag` and one prompt make one call between them, so they share nothing.
+        """
+        end = prompt.cuts[-1]
+        if (same := self._ends(end)) and same.ends == tag:
+            return now
+        habits, cut_before = self._habits_of(prompt), self._previous_turn(prompt)
+        previous = self.sightings[cut_before.name] if cut_before else None
+        # A conversation does not share its past with itself. Two sequels to one turn do share it.
+        if previous and not previous.is_continued:
+            turn, turn_at, cuts = LATER, self._continue(previous, habits, now), [end]
+        else:
+            turn, turn_at, cuts = FIRST, self._join_group(prompt, now), prompt.cuts
+        for cut in cuts:
+            if sighting := self.sightings.get(cut.name):
+                sighting.add_job(now)
+            else:
+                self.sightings[cut.name] = Sighting(now, turn_at)
+        whole = self.sightings[end.name]
+        whole.ends, whole.turn = tag, turn
+        habits.count(turn)
+        return turn_at
+
+    def sharing(self, prompt: Outline, since: float) -> Sharing:
+        """Say what a prompt that has been noted shares with the jobs from the time `since` on."""
+        end, found = prompt.cuts[-1], self.sightings.get
+        cuts = [cut for cut in prompt.cuts if cut.place or cut is end]
+        jobs = [s.jobs if (s := found(cut.name)) and s.shared_at >= since else 0 for cut in cuts]
+        # Where fewer jobs share the next cut than this one, some prompts part from the others.
+        shared: list[Cut] = []
+        for cut, here, further in zip(cuts, jobs, [*jobs[1:], 0], strict=True):
+            if here > further and cut.size - (shared[-1].size if shared else 0) >= MIN_GAIN_BYTES:
+                shared.append(cut)
+        turn = self.sightings[end.name].turn
+        previous = self._previous_turn(prompt) if turn == LATER else None
+        return Sharing(shared, previous, self._habits_of(prompt).usually_continues(turn))
+
+    def _ends(self, cut: Cut) -> Sighting | None:
+        return found if (found := self.sightings.get(cut.name)) and found.ends else None
+
+    def _habits_of(self, prompt: Outline) -> Habits:
+        return self.habits.setdefault(name_of_habits(prompt), Habits())
+
+    def _previous_turn(self, prompt: Outline) -> Cut | None:
+        return next(filter(self._ends, reversed(prompt.cuts[:-1])), None)
+
+    def _continue(self, previous: Sighting, habits: Habits, now: float) -> float:
+        """Count a turn as continued. The nearer its entry's expiry, the sooner its sequel goes."""
+        previous.is_continued = True
+        if (age := now - previous.seen_at) >= RECENT_S:
+            return now
+        habits.continued[previous.turn] += 1
+        return now - MAX_JUMP_S * age / RECENT_S
+
+    def _join_group(self, prompt: Outline, now: float) -> float:
+        """Put a job behind the others with its longest known prefix, unless much of it is new."""
+        known = next((cut for cut in reversed(prompt.cuts) if cut.name in self.sightings), None)
+        if not known or prompt.cuts[-1].size - known.size >= MIN_BYTES:
+            return now
+        group = self.sightings[known.name]
+        group.turn_at = group.turn_at + TICK_S if now - group.turn_at < MAX_JUMP_S else now
+        return group.turn_at
+
+
+def name_of_habits(prompt: Outline) -> bytes:
+    return sha256(prompt.scope.encode()).digest()[:10]
