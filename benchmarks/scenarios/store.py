@@ -1,6 +1,5 @@
 """The ceiling of one PostgreSQL: the store alone, with no Celery, Redis or provider."""
 
-import json
 import multiprocessing
 import time
 import uuid
@@ -104,8 +103,8 @@ def _one_batch(services: Services, size: int) -> dict[str, float]:
 
 
 def _hold(job: ClaimedJob) -> ledger.Hold:
-    body = json.dumps({"model": "simulated", "messages": job.request.messages})
-    return ledger.Hold(job.id, job.lease, 1, job.request, "main", "simulated", body.encode(), HOLD)
+    body = {"model": "simulated", "messages": job.request.messages}
+    return ledger.Hold(job.id, job.lease, 1, job.request, "main", "simulated", body, HOLD)
 
 
 def _settlement(job: ClaimedJob) -> settling.Settlement:

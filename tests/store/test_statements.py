@@ -56,7 +56,7 @@ class Store:
         return self.claim(self.add(count, **fields), "first")
 
     def hold(self, jobs, amount=PENNY):
-        holds = [Hold(job.id, job.lease, 1, job.request, "p", "m", b"{}", amount) for job in jobs]
+        holds = [Hold(job.id, job.lease, 1, job.request, "p", "m", {}, amount) for job in jobs]
         reservations, alerts = ledger.hold(self.db, holds, self.budget)
         self.alerts += alerts
         return reservations
@@ -148,7 +148,7 @@ def test_a_batchs_line_counts_in_the_day_of_its_hold(store):
     store.settle([Settlement(job, None, Wait("batch", Backlog("batch", "p")))])
     (job,) = batches.read_jobs(db, [job.id], Backlog("batch", "p"), "packing")
     batches.create(db, "b", "", "p", "m", b"{}")
-    hold = Hold(job.id, job.lease, 1, job.request, "p", "m", b"{}", 2 * PENNY, batch="b")
+    hold = Hold(job.id, job.lease, 1, job.request, "p", "m", {}, 2 * PENNY, batch="b")
     assert batches.add_lines(db, "b", [(0, job, hold)], 100, settings)[0] == ["yes"]
 
     store.set_time("2030-04-01T12:00:00Z")

@@ -59,6 +59,7 @@ DEFINITIONS = ("tools", "functions", "response_format")
 SYSTEM_PROMPTS = ("system", "instructions")  # Where Messages and Responses have theirs.
 BESIDE_CONTENT = ("tool_calls", "arguments", "input", "tools")  # Of a message, or of an item.
 IN_CONTENTS = {"role", "content", "output"}  # What `_contents` and the framing cover.
+MORE_MEDIA = ("extra_content", "output", "audio")  # Where a message has media besides its content.
 NESTING = ("content", "source", "output", "tool_calls", "function")  # Members that hold parts.
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
@@ -186,13 +187,20 @@ def _text_size(content: Any) -> int:
 
 def _media_of(message: Json) -> list[MediaTokens]:
     """The media at any depth: also in a tool's result, and in the blocks of a vendor's turn."""
-    if len(message) == 2 and isinstance(message.get("content"), str):  # The usual case.
+    if message.keys().isdisjoint(MORE_MEDIA) and _is_text(message.get("content")):  # As is usual.
         return []
     extra = message.get("extra_content")
     vendors = extra.values() if isinstance(extra, dict) else ()
     parts = _parts([message.get("content"), message.get("output"), *vendors])
     media = [found for part in parts if (found := _as_media(part))]
     return [*media, AUDIO] if message.get("audio") else media
+
+
+def _is_text(content: Any) -> bool:
+    match content:
+        case None | str() | [{"type": "text", "text": str()}]:
+            return True
+    return False
 
 
 def _as_media(part: Json) -> MediaTokens | None:

@@ -52,8 +52,9 @@ class Hold:
     request: Request
     provider: str
     model: str
-    body: bytes  # JSON.
+    body: Json
     amount: int
+    size: int = 0  # Roughly that of the body, in bytes.
     batch: str | None = None
     is_released: bool = False  # The dispatcher counts it as yet to take its quota.
     is_optional: bool = False  # It is for a generous cap, and granted only from room to spare.

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from sluiceway.requests import prefixes
-from sluiceway.schemas import Request
+from sluiceway.schemas import Json, Request
 
 LONG = 100
 _OPENING = r"\u005bthe job's text "
@@ -27,16 +27,16 @@ def shorten(body: Any, kept: str) -> bytes:
     return _encode(body, _long_strings(_parse(kept), set()))
 
 
-def shorten_call(body: bytes, request: Request) -> prefixes.Split:
+def shorten_call(body: Json, request: Request) -> prefixes.Split:
     """Shorten a call's body by its job's texts. What is left of a long one is cut into prefixes.
 
     That is the frame around the texts, which the conversation's later calls will repeat.
     """
     asked = [request.messages, request.params, request.json_schema, request.texts]
     kept = _long_strings(asked, set())
-    if len(body) < prefixes.LONG_BYTES or request.kind != "chat":
-        return prefixes.Split(_encode(_parse(body), kept) if kept else body, [])
-    return prefixes.split(_parse(body), request.account, lambda value: _encode(value, kept))
+    if request.kind != "chat" or not prefixes.is_long(body):
+        return prefixes.Split(_encode(body, kept), [])
+    return prefixes.split(body, request.account, lambda value: _encode(value, kept))
 
 
 def restore(body: str, kept: str | None) -> str:
@@ -49,7 +49,7 @@ def restore(body: str, kept: str | None) -> str:
     return _REFERENCE.sub(lambda found: texts.get(found[1], b"").decode() or found[0], body)
 
 
-def _parse(text: str | bytes) -> Any:
+def _parse(text: str) -> Any:
     try:
         return from_json(text)
     except ValueError:  # It reads fewer levels of nesting than `to_json` writes.
@@ -57,7 +57,7 @@ def _parse(text: str | bytes) -> Any:
 
 
 def _encode(value: Any, kept: set[str]) -> bytes:
-    encoded = to_json(_with_stand_ins(value, kept))
+    encoded = to_json(_with_stand_ins(value, kept) if kept else value)
     return encoded.replace(_STAND_IN.encode(), _OPENING.encode())
 
 

@@ -57,6 +57,7 @@ class ClaimedJob:
     cache_key: str | None
     trace: str | None = None
     is_released: bool = False  # By the dispatcher, rather than published as it was stored.
+    size: int = 0  # Of its request, in bytes.
     unloaded_bytes: int = 0
     chosen_cap: int | None = None  # The least that its next call needs, if we choose its cap.
     is_readable: bool = True  # False if its request has been erased or is not valid.
@@ -123,6 +124,7 @@ def job_of(row: AnyRow) -> ClaimedJob:
         cache_key=row.cache_key,
         trace=row.trace,
         is_released=row.released_at is not None,
+        size=row.size or 0,
     )
     if row.size and row.request is None:
         job.unloaded_bytes = row.size

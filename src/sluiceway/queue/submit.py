@@ -137,7 +137,7 @@ def job_rows(services: Services, new: Iterable[NewJob], *, whole: bool = False) 
 
 def _stored(request: Request, whole: bool) -> Json:
     """The request as its row holds it, with the chains of prefixes that the row refers to."""
-    if whole or not prefixes.is_long([request.params, *request.messages]):
+    if whole or not prefixes.is_long({"messages": request.messages, "params": request.params}):
         return {"request": request.stored_bytes()}
     others = request.model_dump(by_alias=True, exclude_defaults=True, exclude={"messages"})
     rest, chains = prefixes.split({"messages": request.messages} | others, request.account)

@@ -45,9 +45,11 @@ class Split(NamedTuple):
     chains: list[list[Prefix]]
 
 
-def is_long(parts: Iterable[Any]) -> bool:
-    """Whether these parts of a request are worth a chain. It reads no further than it must."""
-    return any(size >= LONG_BYTES for size in accumulate(len(to_json(part)) for part in parts))
+def is_long(request: Json) -> bool:
+    """Whether a request or a body is worth a chain. It is read no further than is needed."""
+    lists = (each if isinstance(each, list) else [each] for each in request.values())
+    sizes = (len(to_json(item)) for items in lists for item in items)
+    return any(size >= LONG_BYTES for size in accumulate(sizes))
 
 
 def chain(owner: str, items: Iterable[bytes], step: int = 0) -> list[Prefix]:
@@ -67,7 +69,7 @@ def without_marks(items: Iterable[bytes]) -> tuple[list[bytes], list[Mark]]:
     plain, marks, offset = [], list[Mark](), 0
     for item in items:
         kept, position = [], 0
-        for found in _MARK.finditer(item):
+        for found in _MARK.finditer(item) if b"cache_" in item else ():
             start, end = found.span()
             if start > position and item.startswith(b",", start - 1):
                 start -= 1

@@ -7,8 +7,6 @@ from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
-from pydantic_core import to_json
-
 from sluiceway.calls.call import NO_OVERRUN, Fault, Overrun, Response, Unsupported
 from sluiceway.limits.limiter import BreakerUpdate, Permit
 from sluiceway.money.ledger import AttemptRecord, Hold, Quote
@@ -28,6 +26,7 @@ from sluiceway.worker.routes import Model
 from sluiceway.worker.sending import send
 
 WORKER_FAILED = Response("uncertain", Fault("unknown", "the worker failed during the call"))
+BYTES_A_TOKEN = 4  # As `input_estimate` counts them, which covers history and repair messages.
 LONG_WAIT_S = 0.5  # For a turn to check an answer. Only slow checks take so long.
 
 # By event loop and account.
@@ -149,7 +148,8 @@ def prepare(
         job.request,
         model.name,
         model.settings.model,
-        body=to_json(body),
+        body=body,
+        size=max(job.size, BYTES_A_TOKEN * job.input_estimate),
         is_released=job.is_released,
         amount=quote.price(call),
         quote=quote,

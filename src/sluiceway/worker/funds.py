@@ -95,7 +95,7 @@ class Funds:
     ) -> Hold:
         """Price a long prompt's hold by what the provider counted for an earlier turn."""
         job, execution.prompt = execution.job, None
-        if hold.amount and len(hold.body) >= LONG_BYTES and job.request.kind == "chat":
+        if hold.amount and hold.size >= LONG_BYTES and job.request.kind == "chat":
             execution.prompt = await self._counts.look_up(job, model, body)
         if not (tokens := execution.prompt and execution.prompt.tokens):
             return hold

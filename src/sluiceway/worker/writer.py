@@ -67,7 +67,7 @@ class Writer:
         return await self._run(self._count_running, account)
 
     async def hold(self, hold: Hold) -> Reservation | BudgetState:
-        return await self._run(self._hold, hold, len(hold.body), hold.request.priority == "high")
+        return await self._run(self._hold, hold, hold.size, hold.request.priority == "high")
 
     async def settle(self, settlement: Settlement) -> bool:
         is_high = settlement.job.request.priority == "high"

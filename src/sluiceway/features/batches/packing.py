@@ -7,6 +7,8 @@ from functools import partial
 from tempfile import TemporaryFile
 from typing import IO, Any
 
+from pydantic_core import to_json
+
 from sluiceway.calls.call import NO_OVERRUN
 from sluiceway.calls.caps import SMALLEST_CAP
 from sluiceway.config.sections import UNINFORMED_CAP
@@ -159,14 +161,16 @@ class Packer:
         try:
             cap = self._choose_cap(execution)
             body, hold = prepare(execution, context.model, cap, self._overrun, "batch")
+            encoded = to_json(body)
         except Exception:  # noqa: BLE001 - Live, this job alone fails of it, and says why.
             return None
         path = context.api.adapter.wire_for(body).path
         if not (draft := self._by_path.get(path)):
             draft = self._by_path[path] = Draft(path)
             self._drafts[draft.id] = draft
-        line = context.api.line(f"{draft.id}-{draft.positions}", path, hold.body)
-        return draft, _Offer(job, draft.positions, replace(hold, batch=draft.id), line)
+        line = context.api.line(f"{draft.id}-{draft.positions}", path, encoded)
+        hold = replace(hold, batch=draft.id, size=len(encoded))
+        return draft, _Offer(job, draft.positions, hold, line)
 
     def _choose_cap(self, execution: Execution) -> int:
         """Choose a line's cap, so that all the jobs which wait can go at once if possible."""

@@ -419,7 +419,7 @@ def add_lines(
             moves.append(job)
             if fits[job.id] == "yes":
                 moves[-1] = replace(job, backlog=batch.backlog, attempts=job.attempts + bool(hold))
-                number, size = (hold.number, len(hold.body)) if hold else (None, 0)
+                number, size = (hold.number, hold.size) if hold else (None, 0)
                 line = (batch.id, position, job.id, number, size)
                 added.append(dict(zip(_LINE, line, strict=True)))
                 paid += [job] if hold else []
