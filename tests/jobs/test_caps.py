@@ -117,7 +117,7 @@ def test_under_a_token_quota_short_answers_get_a_tight_cap_and_a_stream_a_tenth(
     stack.advance_until(lambda: len(stack.sim.requests) == 21, 1)
 
     assert {job.result(20).finish_reason for job in jobs} == {"stop"}
-    assert caps(stack)[:2] == [20_000, 1_666]
+    assert caps(stack)[:2] == [20_000, 833]
     assert caps(stack)[-10:] == [256] * 10
 
 

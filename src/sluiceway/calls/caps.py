@@ -84,8 +84,8 @@ class Caps:
             tight = max(UNINFORMED_CAP, GROWTH * (needed or 0))
         else:
             if tpm := self._counted_tpm():
-                # A call that takes the whole bucket meets a 429 if it arrives a moment early.
-                unknown = min(unknown, max(4 * SMALLEST_CAP, int(tpm / 60 / 2)))
+                # A call that takes half of the bucket meets a 429 if it arrives a moment early.
+                unknown = min(unknown, max(2 * SMALLEST_CAP, int(tpm / 60 / 4)))
             # Asking again pays for the prompt again, so a long prompt is worth a larger cap.
             tight = max(needed or unknown, min(input_tokens // 2, UNINFORMED_CAP))
         return CapRange(min(tight + self._thinking(request), generous), generous, is_only_try)
