@@ -15,7 +15,7 @@ from benchmarks.chaos.traffic import TIMEOUT_S, Traffic
 from tests.support.waiting import wait_until
 
 ACCOUNT = "batched"
-OPEN = "SELECT id, state FROM sluiceway_batches WHERE ended_at IS NULL"
+OPEN = "SELECT id, state FROM sluiceway_batches WHERE provider = 'main' AND ended_at IS NULL"
 USD_PER_TOKEN = Decimal("0.000005")
 
 

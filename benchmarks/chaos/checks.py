@@ -15,6 +15,8 @@ from sluiceway.testing.simulator import Record
 USD_PER_TOKEN = Decimal("0.00001")
 # A call is a fault's to cut off until its answer is stored, which an earlier fault can put off.
 REACH_S = 20
+# A request whose stream broke is a new job when it is sent again. This ends the first job's prompt.
+BROKEN = " (broken)"
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,12 @@ def one_outcome_each(seen: Evidence) -> Iterator[str]:
 
 
 def no_needless_failure(seen: Evidence) -> Iterator[str]:
+    broken = {job_id for fault in seen.faults for job_id in fault.harm.breaks}
     for job in seen.jobs.values():
+        if job.id in broken:
+            if job.error != "stream_broken":
+                yield f"{job.id} ended as {job.error or job.state}, though its stream broke"
+            continue
         is_over_budget = job.error == "budget" and job.account == CAPPED
         if (
             job.error

@@ -38,6 +38,7 @@ class Harm:
 
     cuts_off: tuple[str, ...] = ()  # These workers' calls may be bought again.
     stops_calls: bool = False  # No worker can use both servers while it lasts.
+    breaks: tuple[str, ...] = ()  # These jobs' streams broke, so they must fail.
 
 
 OUTAGE = Harm(stops_calls=True)

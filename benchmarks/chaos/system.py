@@ -25,6 +25,7 @@ class System(Stack):
     def __init__(self, folder: Path, redis: RedisServer, postgres: PostgresServer) -> None:
         self.redis_server, self.postgres_server = redis, postgres
         self.workers: list[Worker] = []
+        self.sims: dict[str, SimulatorProcess] = {}  # Of the providers beside `main`.
         self.slots = 25
         self.sabotage: Callable[[], None] = nothing
         super().__init__(folder, redis.url, postgres.new_database())

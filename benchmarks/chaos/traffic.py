@@ -3,7 +3,6 @@
 import itertools
 import random
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -22,7 +21,7 @@ TIMEOUT_S = 60
 CAPPED = "capped"
 
 
-class Traffic(ABC):
+class Traffic:
     """One way of sending work. To add one, list it in `trial.TRAFFIC`.
 
     Each job has a prompt of its own that begins with its account's name, and is put in `accepted`.
@@ -33,17 +32,19 @@ class Traffic(ABC):
     faults: ClassVar[tuple[str, ...]] = ()
     # Top-level settings that it needs.
     settings: ClassVar[dict[str, Any]] = {}
+    # Providers of its own, with their settings. Each has a simulator in `system.sims`, and a route
+    # NAME-first that goes on to the main provider.
+    providers: ClassVar[dict[str, dict[str, Any]]] = {}
 
     def __init__(self, system: System, dice: random.Random) -> None:
         """The settings are written and the workers run. Start any other processes here."""
         self.system, self.dice = system, dice
         self.accepted: dict[str, str] = {}  # Prompt: job id.
 
-    @abstractmethod
     def step(self) -> None:
         """Send a little more. A thread of its own calls this five times a second."""
 
-    def finish(self) -> None:  # noqa: B027
+    def finish(self) -> None:
         """Called after the last step. Its jobs must then end with no more help."""
 
     def problems(self, seen: "Evidence") -> Iterable[str]:

@@ -7,21 +7,25 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
 
 from benchmarks.chaos import checks, faults
 from benchmarks.chaos.batches import BatchedJobs
 from benchmarks.chaos.callers import HttpCallers
-from benchmarks.chaos.checks import Evidence
+from benchmarks.chaos.checks import BROKEN, Evidence
 from benchmarks.chaos.faults import LEASE_S, Fault, Faults, Harm, schedule
+from benchmarks.chaos.providers import SickProviders
 from benchmarks.chaos.sabotage import nothing
+from benchmarks.chaos.stock_sdk import StockCallers
 from benchmarks.chaos.system import System, private_system
 from benchmarks.chaos.traffic import CAPPED, TIMEOUT_S, LiveJobs, Traffic
 from sluiceway import Client, JobFailed
 from tests.support.stack import PENNY
 
-TRAFFIC: tuple[type[Traffic], ...] = (HttpCallers, BatchedJobs)  # Beside the live jobs.
+# Beside the live jobs.
+TRAFFIC: tuple[type[Traffic], ...] = (HttpCallers, StockCallers, BatchedJobs, SickProviders)
 KINDS = (*faults.KINDS, *(kind for each in TRAFFIC for kind in each.faults))
 WORKERS = 3
 SLOTS = (8, 25)  # By the seed. With few, the slots are scarce too, and not only the quota.
@@ -85,8 +89,15 @@ def run_trial(
 def _prepare(system: System, seed: int, cap_usd: Decimal, traffic: Sequence[type[Traffic]]) -> None:
     system.sql(COUNT_ENDINGS)
     system.sim.configure(latency=1.2, use_whole_cap=True, faults={"server": 0.02}, seed=seed)
+    main = PENNY | {"max_attempts": 10, "timeout": TIMEOUT_S, "rpm": 60 * CALLS_A_SECOND}
+    providers, routes = {"main": system.provider(**main)}, {"default": ["main"]}
+    for name, settings in (item for each in traffic for item in each.providers.items()):
+        system.sims[name] = system.simulator()
+        providers[name] = system.provider(system.sims[name], **PENNY | settings)
+        routes[f"{name}-first"] = [name, "main"]
     system.configure(
-        PENNY | {"max_attempts": 10, "timeout": TIMEOUT_S, "rpm": 60 * CALLS_A_SECOND},
+        providers=providers,
+        routes=routes,
         budget={"daily_usd": "unlimited", "accounts": {CAPPED: {"monthly_usd": cap_usd}}},
         worker={"lease": LEASE_S},
         **{name: value for each in traffic for name, value in each.settings.items()},
@@ -137,7 +148,10 @@ def _collect(
         endings=Counter(job_id for (job_id,) in system.sql("SELECT job_id FROM endings")),
         attempts=system.sql("SELECT job_id, billing FROM sluiceway_attempts"),
         budgets=system.sql("SELECT scope, held FROM sluiceway_budgets"),
-        requests=system.sim.requests,
+        requests=[
+            replace(each, prompt=each.prompt + BROKEN) if each.fault == "cut" else each
+            for each in system.sim.requests
+        ],
         cap_usd=cap_usd,
         faults=happened,
         span=span,
