@@ -630,7 +630,7 @@ def test_no_worker_fetches_an_image(api, shared_stack):
             "/v1/responses",
             {"model": "main", "input": "Hi", "tools": [{"type": "mcp"}]},
             400,
-            "tools.0",
+            "tools",
         ),
         ("/v1/chat/completions", says("Hello", model="mini"), 400, "model"),
         ("/v1/embeddings", {"model": "main", "input": "Hi"}, 400, "model"),

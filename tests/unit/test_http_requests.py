@@ -2,16 +2,26 @@
 
 import base64
 import json
+from contextlib import suppress
 
 import pytest
 
 from sluiceway import InvalidRequest, Reply, Settings
-from sluiceway.openai_format import chat, responses
+from sluiceway.anthropic_format.streams import MessageStream
+from sluiceway.calls.call import Unsupported
+from sluiceway.calls.recovery import NEW
+from sluiceway.config.sections import ProviderSettings
+from sluiceway.openai_format.responses import Response
 from sluiceway.openai_format.streams import ChatStream, ResponseStream
+from sluiceway.providers.adapter import Adapter
 from sluiceway.requests.build import build_request
+from sluiceway.requests.kinds import kind_of
 from sluiceway.requests.templates import Templates
 from sluiceway.schemas import Event
 from sluiceway.server import guards
+from sluiceway.server.chat import request as chat
+from sluiceway.server.messages import request as messages
+from sluiceway.server.responses import request as responses
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOL = {"type": "function", "function": {"name": "look", "parameters": {}}}
@@ -43,10 +53,68 @@ FULL_RESPONSES = {
     "reasoning": {"effort": "low"},
     "include": [],
 }
+FULL_MESSAGES = {
+    "max_tokens": 100,
+    "system": [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}],
+    "messages": [
+        {
+            "role": "user",
+            "content": [
+                {"type": "image", "source": {"type": "base64", "media_type": "a/b", "data": "AA"}},
+                {"type": "document", "source": {"type": "text", "data": "Notes"}, "title": "A"},
+            ],
+        },
+        {
+            "role": "assistant",
+            "content": [
+                {"type": "thinking", "thinking": "So", "signature": "sluiceway:"},
+                {"type": "tool_use", "id": "c1", "name": "look", "input": {}},
+            ],
+        },
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "c1", "content": "Rain"}],
+        },
+    ],
+    "tools": [{"name": "look", "input_schema": {}}],
+    "tool_choice": {"type": "tool", "name": "look", "disable_parallel_tool_use": True},
+    "stop_sequences": ["END"],
+    "output_config": {"effort": "low"},
+    "service_tier": "standard_only",
+}
+ON_LOOPBACK = {"model": "m", "base_url": "http://127.0.0.1:1/v1"}  # Nothing is sent to it.
+OTHER_SERVER = ProviderSettings(kind="compatible", **ON_LOOPBACK)
+EVERY_WIRE = [
+    OTHER_SERVER,
+    ProviderSettings(kind="openai", vendor="openai", **ON_LOOPBACK),
+    ProviderSettings(kind="compatible", api="responses", **ON_LOOPBACK),
+    ProviderSettings(kind="anthropic", **ON_LOOPBACK),
+]
+SHORTEST = [
+    (chat, {"messages": HELLO}),
+    (responses, {"input": "Hello"}),
+    (messages, {"messages": HELLO, "max_tokens": 9}),
+]
 
 
 def accepted(form, body):
-    return build_request(guards.checked(form.fields(body)), Templates([]))
+    return build_request(form.fields(body), Templates([]), is_http=True)
+
+
+def call_for(provider, request):
+    return kind_of(request).call(request, request.messages, NEW, provider)
+
+
+def in_chat_form(form, body):
+    """The call that a server of Chat Completions gets."""
+    call = call_for(OTHER_SERVER, accepted(form, body))
+    if call.unsupported:
+        raise InvalidRequest(call.unsupported)
+    return call
+
+
+def block(**members):
+    return part(**members) | {"max_tokens": 9}
 
 
 def part(**members):
@@ -65,16 +133,35 @@ def state(members, by_call):
 @pytest.mark.parametrize(
     "name",
     [
-        *("account", "priority", "route", "key", "run", "entity", "history", "cache", "fallback"),
-        *("template", "system_template", "replay", "params", "schema", "texts", "batch"),
-        *("models", "provider", "plugins", "best_of", "web_search_options", "audio"),
-        *("api_base", "base_url", "chat_template", "n_predict", "functions", "modalities"),
+        *("account", "route", "key", "run", "entity", "history", "cache", "fallback", "template"),
+        *("system_template", "replay", "params", "schema", "texts", "batch"),
+        *("models", "best_of", "n_predict", "conversation", "prompt"),
     ],
 )
-def test_our_own_fields_and_unlisted_parameters_are_refused_by_name(name):
-    for form, body in ((chat, {"messages": HELLO}), (responses, {"input": "Hello"})):
-        with pytest.raises(InvalidRequest, match=f"^{name}: "):
+def test_our_own_fields_and_those_that_a_hold_needs_are_refused_by_name(name):
+    for form, body in SHORTEST:
+        with pytest.raises(InvalidRequest, match=f"^{name}: |may not set {name}"):
             accepted(form, body | {name: "x"})
+
+
+@pytest.mark.parametrize("name", ["priority", "provider", "plugins", "base_url", "chat_template"])
+def test_another_servers_own_parameters_never_reach_it(name):
+    for form, body in SHORTEST:
+        call = in_chat_form(form, body | {name: "x", "left_out": ["stop"]})
+        assert call.params == {"left_out": [name]}
+
+
+def test_nor_do_the_members_of_a_message_a_part_or_a_tool_that_it_might_act_on():
+    content = [{"type": "text", "text": "Hello", "uuid": "x"}]
+    turn = {"role": "user", "content": content, "prefix": True}
+    call = in_chat_form(chat, {"messages": [turn], "tools": [TOOL | {"google_search": {}}]})
+    assert call.messages == [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
+    assert call.params == {"tools": [TOOL], "left_out": ["google_search", "prefix", "uuid"]}
+    call = in_chat_form(responses, state({"audio": {"id": "a"}}, {}))
+    assert (call.messages, call.params["left_out"]) == (
+        [{"role": "assistant", "content": ""}],
+        ["audio"],
+    )
 
 
 @pytest.mark.parametrize(
@@ -82,39 +169,94 @@ def test_our_own_fields_and_unlisted_parameters_are_refused_by_name(name):
     [
         ({"n": 2}, "n"),
         ({"service_tier": "priority"}, "service_tier"),
-        ({"tools": [TOOL, {"type": "web_search"}]}, "tools.1.type"),
-        ({"tools": [TOOL | {"google_search": {}}]}, "tools.0.google_search"),
+        *(
+            ({name: "x"}, name)
+            for name in ("web_search_options", "audio", "functions", "modalities")
+        ),
+        ({"tools": [{"type": "web_search"}]}, "hosted tool 'web_search'"),
+        (part(type="image_embeds", image_embeds="AA=="), "image_embeds"),
         ({"tools": [{"type": "function", "function": {"type": "mcp"}}]}, "tools.0.function.type"),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice"),
         ({"response_format": {"type": "regex"}}, "response_format"),
         ({"messages": [HELLO[0] | {"audio": {"id": "a"}}]}, "messages.0.audio"),
         (part(type="file", file={"file_id": "file-1"}), "file_id"),
         (part(type="file", file={"file_data": "https://example.com/a.pdf"}), "base64"),
-        (part(type="video_url", video_url={"url": "data:,"}), "video_url"),
+        (part(type="video_url", video_url={"url": "data:,"}), "content.0"),
         (schema(enum=["x" * 256_000]), "256 KB"),
     ],
 )
 def test_what_a_hold_cannot_bound_or_could_stall_a_worker_is_refused(body, named):
     with pytest.raises(InvalidRequest, match=named):
-        accepted(chat, {"messages": HELLO} | body)
+        in_chat_form(chat, {"messages": HELLO} | body)
 
 
 @pytest.mark.parametrize(
     ("body", "named"),
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
-        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "item_reference"),
+        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input.0: names what is stored"),
+        ({"input": [{"id": "msg_1"}]}, "input.0: names what is stored"),
+        ({"reasoning": {"mode": "pro"}}, "reasoning.mode"),
+        ({"input": [{"type": "configuration_update", "reasoning": {"mode": "pro"}}]}, "mode"),
+        ({"input": [{"type": "tool_search_output", "tools": [{"type": "mcp"}]}]}, "hosted"),
+        ({"tools": [{"type": "namespace", "tools": [{"type": "web_search"}]}]}, "hosted"),
+        ({"tools": [{"type": "code_interpreter", "container": "cntr_1"}]}, "stored"),
+        ({"input": [{"type": "function_call_output", "output": [{"file_id": "f"}]}]}, "file_id"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_file", "file_url": "x"}]}]},
-            "file_url",
+            "the data itself",
         ),
         (state({"role": "system"}, {}), "damaged"),
-        (state({"audio": {"id": "a"}}, {}), "audio"),
     ],
 )
 def test_what_responses_keeps_at_the_provider_is_refused(body, named):
     with pytest.raises(InvalidRequest, match=named):
-        accepted(responses, {"input": "Hello"} | body)
+        in_chat_form(responses, {"input": "Hello"} | body)
+
+
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [
+        *(({name: "x"}, name) for name in ("container", "mcp_servers", "fallbacks", "thread")),
+        ({"speed": "fast"}, "speed"),
+        ({"service_tier": "priority"}, "service_tier"),
+        ({"max_tokens": None}, "max_tokens"),
+        (block(type="document", source={"type": "file", "file_id": "f"}), "file_id"),
+        (block(type="document", source={"type": "url", "url": "https://example.com"}), "itself"),
+        (block(type="container_upload"), "stored"),
+        (block(type="tool_addition", tool={"definition": {"type": "web_search"}}), "hosted"),
+        (
+            block(type="tool_result", content=[{"type": "image", "source": {"url": "file:///a"}}]),
+            "public host",
+        ),
+    ],
+)
+def test_what_messages_keeps_at_the_provider_or_bills_apart_is_refused(body, named):
+    with pytest.raises(InvalidRequest, match=named):
+        accepted(messages, {"messages": HELLO, "max_tokens": 9} | body)
+
+
+def test_a_messages_request_becomes_the_same_request_in_chat_form():
+    call = in_chat_form(messages, FULL_MESSAGES)
+    image = {"type": "image_url", "image_url": {"url": "data:a/b;base64,AA"}}
+    notes = [{"type": "text", "text": text} for text in ("A", "Notes")]
+    assert call.messages == [
+        {"role": "system", "content": FULL_MESSAGES["system"]},
+        {"role": "user", "content": [image, *notes]},
+        {"role": "assistant", "content": None, "tool_calls": [CALL], "reasoning_content": "So"},
+        {"role": "tool", "tool_call_id": "c1", "content": "Rain"},
+    ]
+    assert (call.max_tokens, call.params) == (
+        100,
+        {
+            "tools": [TOOL],
+            "tool_choice": {"type": "function", "function": {"name": "look"}},
+            "parallel_tool_calls": False,
+            "stop": ["END"],
+            "output_config": {"effort": "low"},
+            "service_tier": "default",
+        },
+    )
 
 
 def test_an_image_is_inline_or_on_a_public_host():
@@ -143,7 +285,7 @@ def test_a_model_server_in_a_private_network_is_given_no_address_to_fetch():
 
 
 def test_a_responses_request_becomes_the_same_request_in_chat_form():
-    request = accepted(responses, FULL_RESPONSES)
+    request = in_chat_form(responses, FULL_RESPONSES)
     assert request.messages == [
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": [{"type": "file", "file": {"file_data": "AA=="}}]},
@@ -165,9 +307,9 @@ def test_a_turn_comes_back_from_responses_items_as_it_was(order):
     calls = [CALL | {"extra_content": {"google": {"thought_signature": "s"}}}, CUSTOM_CALL]
     turn = {"role": "assistant", "content": "Hm.", "tool_calls": calls, "reasoning_content": "So"}
     reply = Reply(job_id="j", text="Hm.", tool_calls=calls, message=turn, source="provider")
-    reasoning, *others = responses.Response("j", {}, 0).items(reply)
+    reasoning, *others = Response("j", {}, 0).items(reply)
     items = [item for some in order([[reasoning], others]) for item in some]
-    assert accepted(responses, {"input": [*HELLO, *items]}).messages == [*HELLO, turn]
+    assert in_chat_form(responses, {"input": [*HELLO, *items]}).messages == [*HELLO, turn]
 
 
 def test_turns_whose_calls_have_one_id_each_keep_their_own_signature():
@@ -175,9 +317,9 @@ def test_turns_whose_calls_have_one_id_each_keep_their_own_signature():
     for signature in ("first", "second"):
         calls = [CALL | {"extra_content": {"google": {"thought_signature": signature}}}]
         reply = Reply(job_id="j", text="", tool_calls=calls, source="provider")
-        items += [*HELLO, *responses.Response("j", {}, 0).items(reply)]
+        items += [*HELLO, *Response("j", {}, 0).items(reply)]
         turns += [*HELLO, reply.message]
-    assert accepted(responses, {"input": items}).messages == turns
+    assert in_chat_form(responses, {"input": items}).messages == turns
 
 
 def test_only_reasoning_goes_back_to_a_vendor_in_its_own_form():
@@ -188,7 +330,7 @@ def test_only_reasoning_goes_back_to_a_vendor_in_its_own_form():
         "content": "Hm.",
         "extra_content": {"a": {"content": [hosted, *own]}},
     }
-    (sent,) = accepted(chat, {"messages": [turn]}).messages
+    (sent,) = in_chat_form(chat, {"messages": [turn]}).messages
     assert sent["extra_content"] == {"a": {"content": own}}
 
 
@@ -200,7 +342,7 @@ def test_a_custom_tools_call_streams_as_one():
     }
     event = Event(type="tool_call", text="SELECT", index=0, id="c2", name="sql")
     assert b'"custom":{"input":"SELECT","name":"sql"}' in ChatStream("j", fields, False).add(event)
-    events = ResponseStream(responses.Response("j", fields, 0)).add(event)
+    events = ResponseStream(Response("j", fields, 0)).add(event)
     assert b"response.custom_tool_call_input.delta" in events
 
 
@@ -212,11 +354,20 @@ def places(node):
 
 
 def can_be_answered(form, body):
+    """Whether the request is accepted. If so, no wire format and no stream may stumble on it."""
     try:
-        fields = {"route": "main", "params": {}} | accepted(form, body).stored()
+        request = accepted(form, body)
     except InvalidRequest:
         return False
-    streams = ChatStream("j", fields, False), ResponseStream(responses.Response("j", fields, 0))
+    for provider in EVERY_WIRE:
+        if not (call := call_for(provider, request)).unsupported:
+            with suppress(Unsupported):
+                Adapter(provider).prepare(call)
+    fields = {"route": "main", "params": {}} | request.stored()
+    if form is messages:
+        return bool(MessageStream("j", fields).opening)
+    fields = responses.in_chat_form(fields) if form is responses else fields
+    streams = ChatStream("j", fields, False), ResponseStream(Response("j", fields, 0))
     return all(stream.opening for stream in streams)
 
 
@@ -224,7 +375,7 @@ def can_be_answered(form, body):
     "wrong", [None, 0, True, "", "function", [], [1], [{}], {}, {"type": []}, {"tools": 1}], ids=str
 )
 def test_a_wrong_value_anywhere_is_refused_or_harmless(wrong):
-    for form, body in ((chat, FULL_CHAT), (responses, FULL_RESPONSES)):
+    for form, body in ((chat, FULL_CHAT), (responses, FULL_RESPONSES), (messages, FULL_MESSAGES)):
         assert can_be_answered(form, body)
         outcomes = set()
         for node, name in places(body):

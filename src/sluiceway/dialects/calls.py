@@ -40,7 +40,7 @@ def for_provider(call: Call, request: Request, provider: ProviderSettings) -> Ca
     left_out += [name for name in NEVER_SENT if params.pop(name, None)]
     try:
         allowed = provider.hosted_tools if passes else ()
-        messages = _leave_out_hosted_tools(params, call.messages, allowed, left_out)
+        messages = leave_out_hosted_tools(params, call.messages, allowed, left_out)
         if passes or request.dialect == "chat":
             rules = DIALECTS[request.dialect]
             messages = history.for_provider(request.dialect, messages, provider)
@@ -76,7 +76,7 @@ def _in_chat_form(
     return params, _KnownOnly(DIALECTS["chat"], left_out).parts(rules.conversation, messages)
 
 
-def _leave_out_hosted_tools(
+def leave_out_hosted_tools(
     params: Json, messages: list[Json], allowed: Collection[str], left_out: list[str]
 ) -> list[Json]:
     """Remove the hosted tools that the operator has not allowed from `params`, in place.

@@ -71,11 +71,8 @@ def _is_foreign_thinking(block: Any, provider: ProviderSettings) -> bool:
     match block:
         case {"type": "thinking"} if not block.get("signature"):
             return provider.vendor == "anthropic"
-        case {"type": "thinking", "signature": state} | {
-            "type": "redacted_thinking",
-            "data": state,
-        }:
-            return is_ours(state)
+        case {"type": "thinking" | "redacted_thinking"}:
+            return is_ours(block.get("signature") or block.get("data"))
     return False
 
 

@@ -6,12 +6,13 @@ from typing import NamedTuple
 from sluiceway.errors import JobFailed, Kind
 from sluiceway.schemas import Json
 
-# A URL, an IP address, a host with its port, or the id of an organization or project at OpenAI.
-_PRIVATE = re.compile(
+# A URL, an IP address, or a host with its port.
+_ADDRESS = re.compile(
     r"\b[a-z][a-z0-9+]{1,15}://\S+|\b\d{1,3}(?:\.\d{1,3}){3}(?::\d+)?"
-    r"|\b[a-z][\w.-]{0,252}:\d{2,5}\b|\b(?:org-|proj_)\w+",
+    r"|\b[a-z][\w.-]{0,252}:\d{2,5}\b",
     re.IGNORECASE,
 )
+_ACCOUNT = re.compile(r"\b(?:org-|proj_|wrkspc_)\w+", re.IGNORECASE)  # At OpenAI or Anthropic.
 
 
 class ApiError(Exception):
@@ -84,10 +85,20 @@ def of_failure(failure: JobFailed) -> ApiError:
     """A job's message may name a provider's address or account, or the operator's budget."""
     other = _Translation(502, failure.kind, "The job failed. The operator can look up why.")
     status, code, message = _FAILURES.get(failure.kind, other)
-    return ApiError(status, code, message or _PRIVATE.sub("[hidden]", failure.message))
+    return ApiError(status, code, message or without_private(failure.message))
 
 
-def in_response(error: ApiError) -> Json:
-    """The `error` of a failed response object, where clients accept only a few codes."""
+def without_private(text: str, keep_addresses: bool = False) -> str:
+    """Hide the operator's accounts and addresses. Those that a vendor names are its own pages."""
+    return _ACCOUNT.sub("[hidden]", text if keep_addresses else _ADDRESS.sub("[hidden]", text))
+
+
+def in_response(error: ApiError, is_streamed: bool = False) -> Json:
+    """The `error` of a failed response object, where strict clients accept only a few codes.
+
+    OpenAI's streams have two more, at which Codex stops or shortens its history.
+    """
     code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(error.status, "server_error")
+    if is_streamed and error.code in ("insufficient_quota", "context_length_exceeded"):
+        code = error.code
     return {"code": code, "type": error.code, "message": error.message}

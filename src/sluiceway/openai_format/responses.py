@@ -296,7 +296,7 @@ def _part(name: str, part: Json) -> Json:
     raise InvalidRequest(f"{name}: {_type_of(part)} is not supported, or lacks its content")
 
 
-def _write_state(message: Json) -> str | None:
+def write_state(message: Json) -> str | None:
     members, by_call = vendor_members(message)
     if not members and not by_call:
         return None
@@ -323,9 +323,8 @@ def _nested(flat: Json) -> Json:
 def _flat(nested: Any) -> Any:
     match nested:
         case {"type": str(kind)} if isinstance(members := nested.get(kind), dict):
-            inner: Json = (
-                {"tools": list(map(_flat, members["tools"]))} if "tools" in members else {}
-            )
+            tools = members.get("tools")
+            inner: Json = {"tools": list(map(_flat, tools))} if isinstance(tools, list) else {}
             inner |= {"format": _flat(members["format"])} if "format" in members else {}
             return members | inner | {"type": kind}
     return nested
@@ -378,7 +377,7 @@ class Response:
         }
 
     def items(self, reply: Reply) -> Iterator[Json]:
-        state = _write_state(reply.message)
+        state = write_state(reply.message)
         if reply.reasoning or state:
             yield self.reasoning(reply.reasoning) | without_nulls({"encrypted_content": state})
         status = "incomplete" if reply.finish_reason in INCOMPLETE else "completed"

@@ -126,18 +126,23 @@ class ResponseStream(Stream):
 
     def __init__(self, response: Response) -> None:
         super().__init__(response.fields)
-        self._response, self._numbers = response, count()
+        self._response, self.numbers = response, count()
         self._positions: dict[str, int] = {}  # Of the items that have been added, by id.
         first = response.unanswered("queued" if response.background else "in_progress")
         self.opening = self._event("created", response=first)
         self.opening += self._event("in_progress", response=first | {"status": "in_progress"})
 
+    def waiting(self) -> bytes:
+        """An event that says nothing new. It leaves out the large parts of the request."""
+        brief: Json = self._response.unanswered("in_progress") | {"instructions": None, "tools": []}
+        return self._event("in_progress", response=brief)
+
     def fail(self, error: errors.ApiError) -> bytes:
         """Some clients look for an `error` event, and others for a failed response."""
         details = error.body()["error"]
-        event = details | {"type": "error", "sequence_number": next(self._numbers)}
+        event = details | {"type": "error", "sequence_number": next(self.numbers)}
         status = "cancelled" if error.code == "cancelled" else "failed"
-        failed = self._response.unanswered(status, errors.in_response(error))
+        failed = self._response.unanswered(status, errors.in_response(error, is_streamed=True))
         told = b"event: error\n" + _data(event | {"error": details})
         return told + self._event("failed", response=failed)
 
@@ -218,7 +223,7 @@ class ResponseStream(Stream):
         )
 
     def _event(self, name: str, /, **members: Any) -> bytes:
-        event = {"type": f"response.{name}", "sequence_number": next(self._numbers), **members}
+        event = {"type": f"response.{name}", "sequence_number": next(self.numbers), **members}
         return f"event: response.{name}\n".encode() + _data(event)
 
 

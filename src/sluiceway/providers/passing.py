@@ -37,8 +37,7 @@ def passed_body(call: Call, origin: Origin, wire: WireFormat) -> PassedBody:
         members = _members(call, origin, wire)
     if "stream" in order:
         members["stream"] = call.stream
-    ordered = {name: members[name] for name in order if name in members}
-    return PassedBody(ordered | members, origin.headers)
+    return PassedBody(_in_order(members, order), origin.headers)
 
 
 def with_betas(ours: Mapping[str, str], callers: Mapping[str, str]) -> dict[str, str]:
@@ -55,6 +54,16 @@ def operators_part(call: Call, origin: Origin) -> Call:
     """The call with only the provider's own `params`, which are in chat form."""
     params = {name: call.params[name] for name in call.params if name not in origin.params}
     return replace(call, messages=ANY_MESSAGES, params=params, schema=None, origin=None)
+
+
+def _in_order(members: Json, order: list[str]) -> Json:
+    """Sort an object's members. A name with a dot in it gives the place of an inner member."""
+    ordered = {name: members[name] for name in order if name in members} | members
+    for outer in ordered.keys() & {"response_format", "json_schema"}:
+        inner = [name.partition(".")[2] for name in order if name.startswith(f"{outer}.")]
+        if inner and isinstance(ordered[outer], dict):
+            ordered[outer] = _in_order(ordered[outer], inner)
+    return ordered
 
 
 def _members(call: Call, origin: Origin, wire: WireFormat) -> Json:

@@ -34,8 +34,12 @@ ELSEWHERE = {
 )
 
 
-def build_request(fields: Mapping[str, Any], templates: Templates) -> Request:
-    given = as_json(fields)
+def build_request(
+    fields: Mapping[str, Any], templates: Templates, is_http: bool = False
+) -> Request:
+    """Check the fields and render their templates. Only the server may give `HTTP_FIELDS`."""
+    http = {name: fields[name] for name in HTTP_FIELDS if is_http and name in fields}
+    given = as_json({name: fields[name] for name in fields if name not in http}) | http
     if "texts" in given:
         given = _embedding(given)
     else:
@@ -169,7 +173,7 @@ def _messages(given: Json, templates: Templates) -> Any:
 def _check_request(request: Request) -> None:
     if request.dimensions and not request.texts:
         raise InvalidRequest("dimensions: is only for texts to embed")
-    for index, message in enumerate(request.messages):
+    for index, message in enumerate(request.messages if request.dialect in (None, "chat") else ()):
         if problem := _message_problem(message):
             raise InvalidRequest(f"messages.{index}: {problem}")
     if reserved := RESERVED_PARAMS.intersection(request.params):

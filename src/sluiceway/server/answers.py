@@ -1,26 +1,29 @@
 """Waiting for a job on a caller's connection, and sending its answer whole or as a stream."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from urllib.parse import quote
 
 from pydantic_core import to_json
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from sluiceway.anthropic_format.replies import error_body
 from sluiceway.client.streaming import follow_on_loop
 from sluiceway.client.waiting import wait_on_loop
 from sluiceway.errors import JobFailed, StreamRestarted, Unavailable
 from sluiceway.features.callers.registry import REPEAT_S
 from sluiceway.openai_format import errors
 from sluiceway.openai_format.errors import ApiError
-from sluiceway.openai_format.streams import Stream
 from sluiceway.queue.services import Services
 from sluiceway.schemas import Json, Reply
 from sluiceway.server import unusable
+from sluiceway.server.events import Events
 from sluiceway.server.limits import SMALL, Share
 from sluiceway.server.repeats import Attendance
 from sluiceway.server.request_log import entry_of
@@ -35,7 +38,7 @@ PIECE_BYTES = 64_000
 TEXT_COPIES = 8  # As read, parsed and written. The end of a Responses stream has a text four times.
 EVENT_COPIES = 4
 LOGPROB_BYTES = 1000  # For each token and each alternative, parsed and written.
-COMMENT = b": waiting\n\n"
+MAX_IGNORED = 40  # In a header, which proxies keep small.
 JOB_HEADER = "x-sluiceway-job"
 STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -83,19 +86,24 @@ async def _send_body(send: Send, body: bytes, more: bool) -> None:
 
 
 class ErrorReply(JsonReply):
-    """An error, which also goes in the request log."""
+    """An error in the shape of its caller's dialect. It also goes in the request log."""
 
-    def __init__(self, error: ApiError, headers: dict[str, str] | None = None) -> None:
-        super().__init__(error.body(), error.status, error.headers() | (headers or {}))
-        self._error = error
+    def __init__(self, scope: Scope, error: ApiError, job_id: str | None = None) -> None:
+        body = error_body(error) if is_anthropics(scope) else error.body()
+        headers = error.headers() | ({JOB_HEADER: job_id} if job_id else {})
+        super().__init__(body, error.status, headers)
+        entry_of(scope).error = error
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        entry_of(scope).error = self._error
-        await super().__call__(scope, receive, send)
+
+def is_anthropics(scope: Scope) -> bool:
+    """Whether a request is from one of Anthropic's clients, and so expects its forms."""
+    return "/v1/messages" in scope["path"] or "anthropic-version" in Headers(scope=scope)
 
 
 def job_headers(reply: Reply) -> dict[str, str]:
-    return {
+    # The names of unknown members are the caller's own, and may be anything.
+    ignored = ", ".join(quote(name[:60], errors="replace") for name in reply.ignored[:MAX_IGNORED])
+    return ({"x-sluiceway-ignored": ignored} if ignored else {}) | {
         JOB_HEADER: reply.job_id,
         "x-sluiceway-source": reply.source,
         "x-sluiceway-degraded": str(reply.degraded).lower(),
@@ -112,6 +120,7 @@ class Accepted:
     conversation: Conversation
     job_id: str
     attendance: Attendance
+    passing: unusable.Passing
 
     async def reply(self) -> Reply:
         """Wait for the job's reply, and count it against the account.
@@ -133,10 +142,22 @@ class Accepted:
         if failure.kind in unusable.ENDINGS:
             with suppress(Unavailable, ApiError):  # The failure still says what happened.
                 if reply := await self.share.run(
-                    partial(unusable.reply_of, self.services, failure)
+                    partial(unusable.reply_of, self.services, failure, self.passing)
                 ):
                     return reply
         raise failure
+
+    async def error_for(self, failure: JobFailed) -> ApiError:
+        """Clients recover by matching a vendor's words, so its own body is passed on."""
+        error = errors.of_failure(failure)
+        if (
+            failure.kind in unusable.ABOUT_THE_REQUEST
+            and failure.provider in self.passing.providers
+        ):
+            with suppress(Unavailable, ApiError):
+                read = partial(unusable.error_of, self.services, failure, self.passing)
+                error.original = await self.share.run(read)
+        return error
 
     async def _result(self) -> Reply:
         (watch,) = await wait_on_loop(self.services.watcher, [self.job_id], None)
@@ -150,7 +171,7 @@ def _memory_of(reply: Reply) -> int:
         return 2 * len(reply.embedding.float32)
     tokens = (reply.logprobs or {}).get("content") or ()
     logprobs = sum(1 + len(token.get("top_logprobs") or ()) for token in tokens)
-    return TEXT_COPIES * len(to_json(reply.message)) + LOGPROB_BYTES * logprobs
+    return TEXT_COPIES * len(to_json(reply.original or reply.message)) + LOGPROB_BYTES * logprobs
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,20 +186,21 @@ class WholeAnswer:
                 await self.accepted.conversation.note(reply)
                 response = JsonReply(self.translate(reply), headers=job_headers(reply))
         except ApiError as error:
-            await ErrorReply(error, {JOB_HEADER: self.accepted.job_id})(scope, receive, send)
+            await ErrorReply(scope, error, self.accepted.job_id)(scope, receive, send)
             return
         await response(scope, receive, send)
         self.accepted.attendance.answered()
 
 
 class StreamedAnswer:
-    """The status line waits for the first event or comment, so an early failure has its status."""
+    """The status line waits for the first thing to send, so an early failure has its status."""
 
-    def __init__(self, accepted: Accepted, stream: Stream, at_once: bool = False) -> None:
+    def __init__(self, accepted: Accepted, stream: Events, at_once: bool = False) -> None:
         self._accepted, self._stream, self._at_once = accepted, stream, at_once
-        self._writing = asyncio.Lock()  # So that no comment lands between an event's pieces.
+        self._writing = asyncio.Lock()  # So that no keep-alive lands between an event's pieces.
         self._has_started = False
-        self._has_sent_answer = False  # Any part of it, as against comments.
+        self._written_at = float("-inf")
+        self._has_sent_answer = False  # Any part of it, as against keep-alives.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         job_id, stream = self._accepted.job_id, self._stream
@@ -191,7 +213,7 @@ class StreamedAnswer:
         except ApiError as error:
             keep_alive.cancel()
             if not self._has_started:
-                await ErrorReply(error, {JOB_HEADER: job_id})(scope, receive, send)
+                await ErrorReply(scope, error, job_id)(scope, receive, send)
                 return
             entry_of(scope).error = error
             await self._write(send, stream.fail(error), more=False)
@@ -211,14 +233,14 @@ class StreamedAnswer:
         while True:
             self._stream.begin_answer()
             following = follow_on_loop(
-                accepted.services, accepted.job_id, on_failure=accepted.unusable_reply
+                accepted.services, accepted.job_id, on_failure=accepted.unusable_reply, raw=True
             )
             try:
                 async with aclosing(following) as items:
                     async for item in items:
                         if isinstance(item, Reply):
                             return item if _memory_of(item) <= SMALL else None
-                        size = EVENT_COPIES * len(item.text)
+                        size = len(item.text) * (1 if item.type == "raw" else EVENT_COPIES)
                         if not (self._has_sent_answer or has_waited) and share.must_wait(size):
                             break  # The job has a whole answer already, as after a cache hit.
                         share.add(0 if has_waited else size)
@@ -236,8 +258,10 @@ class StreamedAnswer:
     async def _keep_alive(self, send: Send) -> None:
         await asyncio.sleep(0 if self._at_once else KEEP_ALIVE_S)
         while True:
-            await self._write(send, COMMENT)
-            await asyncio.sleep(KEEP_ALIVE_S)
+            if (silence := time.monotonic() - self._written_at) >= KEEP_ALIVE_S:
+                await self._write(send, self._stream.keep_alive())
+                silence = 0
+            await asyncio.sleep(KEEP_ALIVE_S - silence)
 
     async def _write(self, send: Send, events: bytes, more: bool = True) -> None:
         async with self._writing:
@@ -245,8 +269,8 @@ class StreamedAnswer:
                 self._has_started = True
                 headers = Headers(STREAM_HEADERS | {JOB_HEADER: self._accepted.job_id})
                 await send({"type": "http.response.start", "status": 200, "headers": headers.raw})
-                events = self._stream.opening + events
             await _send_body(send, events, more)
+            self._written_at = time.monotonic()
 
 
 @asynccontextmanager
@@ -264,9 +288,9 @@ async def _while_connected(
                 watching.cancel()
     except JobFailed as failure:
         await attendance.failed("stream_broken" if is_mid_answer() else failure.kind)
-        raise (
-            _restarted() if failure.kind == "stream_broken" else errors.of_failure(failure)
-        ) from None
+        if failure.kind == "stream_broken":
+            raise _restarted() from None
+        raise await accepted.error_for(failure) from None
     except StreamRestarted:
         attendance.broke()
         raise _restarted() from None

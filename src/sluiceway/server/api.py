@@ -2,32 +2,40 @@
 
 import asyncio
 import time
+from datetime import UTC, datetime
 from functools import partial
-from typing import Any
 
 from pydantic_core import from_json
 from starlette.types import ASGIApp
 
+from sluiceway.anthropic_format.replies import shows_thinking
 from sluiceway.errors import InvalidRequest, JobFailed, JobNotFound
 from sluiceway.features.accounts.keys import ApiKey
 from sluiceway.features.accounts.manage import budgets_for
 from sluiceway.money.budgets import account_scope
 from sluiceway.openai_format import chat, embeddings, errors, responses
 from sluiceway.openai_format.errors import ApiError
-from sluiceway.openai_format.streams import ChatStream, ResponseStream
 from sluiceway.queue import actions, finished, queries
-from sluiceway.schemas import Json, Reply
+from sluiceway.schemas import Json, Reply, Request
 from sluiceway.server import guards, unusable
 from sluiceway.server.answers import (
     JOB_HEADER,
     JsonReply,
     StreamedAnswer,
     WholeAnswer,
+    is_anthropics,
     job_headers,
 )
 from sluiceway.server.backend import Backend
+from sluiceway.server.chat import reply as chat_reply
+from sluiceway.server.chat import request as chat_request
 from sluiceway.server.intake import Caller, Intake
+from sluiceway.server.messages import reply as messages_reply
+from sluiceway.server.messages import request as messages_request
+from sluiceway.server.messages.reply import MessageEvents
 from sluiceway.server.repeats import Repeats
+from sluiceway.server.responses import request as responses_request
+from sluiceway.server.responses.reply import ResponseEvents, Writer
 
 
 class Api:
@@ -35,27 +43,35 @@ class Api:
         self._intake, self._services = Intake(backend, repeats), backend.services
 
     async def chat(self, caller: Caller) -> ASGIApp:
-        asked, accepted = await self._intake.accept(
-            caller, lambda body: guards.checked(chat.fields(body))
-        )
+        asked, accepted = await self._intake.accept(caller, chat_request.fields)
         if not asked.fields["stream"]:
-            return WholeAnswer(accepted, partial(chat.completion, created=time.time()))
-        stream = ChatStream(accepted.job_id, asked.fields, asked.include_usage)
-        return StreamedAnswer(accepted, stream)
+            return WholeAnswer(accepted, partial(chat_reply.whole, created=time.time()))
+        events = chat_reply.ChatEvents(accepted.job_id, asked.fields, asked.include_usage)
+        return StreamedAnswer(accepted, events)
 
     async def respond(self, caller: Caller) -> ASGIApp:
         asked, accepted = await self._intake.accept(
-            caller, lambda body: guards.checked(responses.fields(body)), responses.echoed
+            caller, responses_request.fields, responses.echoed
         )
-        job_id, echoed = accepted.job_id, responses.echoed(asked.fields)
-        response = responses.Response(job_id, echoed, time.time(), asked.background)
+        job_id, background = accepted.job_id, asked.background
+        writer = Writer.of(job_id, asked.fields, asked.chat_form, time.time(), background)
         if asked.fields["stream"]:
-            return StreamedAnswer(accepted, ResponseStream(response), at_once=asked.background)
-        if not asked.background:
-            return WholeAnswer(accepted, lambda reply: response.answered(reply, time.time()))
+            return StreamedAnswer(accepted, ResponseEvents(writer), at_once=background)
+        if not background:
+            return WholeAnswer(accepted, writer.whole)
         if "key" in asked.fields:  # The job may be an earlier one, which has ended.
             return await self._fetch(caller, job_id)
-        return JsonReply(response.unanswered("queued"), headers={JOB_HEADER: job_id})
+        return JsonReply(writer.translation.unanswered("queued"), headers={JOB_HEADER: job_id})
+
+    async def message(self, caller: Caller) -> ASGIApp:
+        asked, accepted = await self._intake.accept(caller, messages_request.fields)
+        if asked.fields["stream"]:
+            return StreamedAnswer(accepted, MessageEvents(accepted.job_id, asked.fields))
+        with_thinking = shows_thinking(asked.fields["params"])
+        return WholeAnswer(accepted, partial(messages_reply.whole, with_thinking=with_thinking))
+
+    async def count_tokens(self, caller: Caller) -> ASGIApp:
+        return JsonReply(await self._intake.read(caller, messages_request.count_tokens))
 
     async def embed(self, caller: Caller) -> ASGIApp:
         asked, accepted = await self._intake.accept(
@@ -91,12 +107,16 @@ class Api:
 
     async def models(self, caller: Caller) -> ASGIApp:
         names = guards.usable_routes(caller.key, self._services.settings)
-        return JsonReply({"object": "list", "data": [_model(name, caller.key) for name in names]})
+        models = [_model(name, caller) for name in names]
+        if not is_anthropics(caller.http.scope):
+            return JsonReply({"object": "list", "data": models})
+        first, last = (names[0], names[-1]) if names else (None, None)
+        return JsonReply({"data": models, "has_more": False, "first_id": first, "last_id": last})
 
     async def model(self, caller: Caller) -> ASGIApp:
         name = caller.http.path_params["model"]
         guards.route_for(name, caller.key, self._services.settings)
-        return JsonReply(_model(name, caller.key))
+        return JsonReply(_model(name, caller))
 
     def _own_job(self, key: ApiKey, job_id: str, *texts: str) -> queries.JobRow:
         """Another account's job is as unknown as one that does not exist."""
@@ -117,13 +137,19 @@ class Api:
             raise ApiError(404, "erased", "The job's texts have been erased.")
         if not (fields := from_json(row.request))["messages"]:  # A job of embeddings.
             raise JobNotFound(job_id)
+        is_own_dialect = fields.get("dialect") == "responses"
+        if is_own_dialect:
+            chat_form = responses_request.in_chat_form(fields)
+        else:
+            chat_form = fields | {"params": {}} if fields.get("dialect") == "messages" else fields
         # A job from Python may have a system prompt of the operator's, from a template.
-        fields["messages"] = []
-        response = responses.Response(job_id, fields, row.created_at, background=True)
+        writer = Writer.of(job_id, fields, chat_form | {"messages": []}, row.created_at, True)
+        response = writer.translation
         if row.finished_at is None:
             body = response.unanswered("in_progress" if row.state == "running" else "queued")
         elif isinstance(result := self._result_of(row), Reply):
-            body = response.answered(result, row.finished_at)
+            reply = result if is_own_dialect else result.model_copy(update={"original": None})
+            body = writer.whole(reply, row.finished_at)
             return JsonReply(body, headers=job_headers(result))
         elif row.state == "cancelled":
             body = response.unanswered("cancelled")
@@ -133,7 +159,9 @@ class Api:
 
     def _result_of(self, row: queries.JobRow) -> Reply | JobFailed:
         if isinstance(result := finished.result_of(row), JobFailed):
-            return unusable.reply_of(self._services, result) or result
+            request = Request.model_validate_json(row.request or "")
+            passing = unusable.Passing.of(request, self._services.settings)
+            return unusable.reply_of(self._services, result, passing) or result
         return result
 
 
@@ -153,5 +181,9 @@ def _job_id(caller: Caller) -> str:
     return given.removeprefix(responses.ID_PREFIX).removeprefix(chat.completion_id(""))
 
 
-def _model(name: str, key: ApiKey) -> dict[str, Any]:
-    return {"id": name, "object": "model", "created": int(key.created_at), "owned_by": "sluiceway"}
+def _model(name: str, caller: Caller) -> Json:
+    created = int(caller.key.created_at)
+    if not is_anthropics(caller.http.scope):
+        return {"id": name, "object": "model", "created": created, "owned_by": "sluiceway"}
+    created_at = datetime.fromtimestamp(created, UTC)
+    return {"type": "model", "id": name, "display_name": name, "created_at": created_at}

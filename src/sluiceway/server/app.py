@@ -1,4 +1,4 @@
-"""The ASGI app: its routes, what every request passes first, and errors in OpenAI's shape."""
+"""The ASGI app: its routes, what every request passes first, and the reply to each error."""
 
 import asyncio
 import logging
@@ -69,6 +69,8 @@ def create_app(services: Services) -> ASGIApp:
     routes = [
         route("POST", "/v1/chat/completions", api.chat),
         route("POST", "/v1/responses", api.respond),
+        route("POST", "/v1/messages", api.message),
+        route("POST", "/v1/messages/count_tokens", api.count_tokens),
         route("POST", "/v1/embeddings", api.embed),
         route("GET", "/v1/responses/{id}", api.retrieve),
         route("POST", "/v1/responses/{id}/cancel", api.cancel),
@@ -103,10 +105,13 @@ class RequestChecker:
         return Caller(key, request, body, share)
 
     async def authenticate(self, request: Request) -> ApiKey:
-        scheme, _, secret = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not secret.strip():
-            raise ApiError(401, "invalid_api_key", "Send a key, as `Authorization: Bearer KEY`.")
-        key = await self._backend.key(secret.strip())
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        given = [bearer * (scheme.lower() == "bearer"), request.headers.get("x-api-key", "")]
+        if not (secrets := [each.strip() for each in given if each.strip()]):
+            message = "Send a key, as `Authorization: Bearer KEY` or as `x-api-key: KEY`."
+            raise ApiError(401, "invalid_api_key", message)
+        # Claude Code sends both if it also has a login of its own.
+        key = await self._backend.key(secrets[0]) or await self._backend.key(secrets[-1])
         if key:
             entry_of(request.scope).key_id = key.id
         state = key.state(self._backend.services.db.now()) if key else "not known"
@@ -135,7 +140,7 @@ def _count_body(share: Share, size: int) -> None:
 
 
 async def _reply_to_error(request: Request, error: Exception) -> Response:
-    return ErrorReply(_translated(request, error))
+    return ErrorReply(request.scope, _translated(request, error))
 
 
 def _translated(request: Request, error: Exception) -> ApiError:
@@ -154,6 +159,8 @@ def _translated(request: Request, error: Exception) -> ApiError:
         case HTTPException():
             message = f"{request.method} {request.url.path[:100]} is not supported."
             hint = "" if request.url.path.startswith("/v1/") else " The base URL ends in /v1."
+            if request.url.path.startswith("/v1/v1/"):
+                hint = " For Anthropic's clients, the base URL does not end in /v1."
             return ApiError(404, "unknown_url", message + hint)
         case ClientDisconnect():
             return ApiError(499, "hung_up", "The caller closed the connection.")

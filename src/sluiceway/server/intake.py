@@ -16,16 +16,18 @@ from sluiceway.openai_format.common import an_object
 from sluiceway.openai_format.errors import ApiError
 from sluiceway.queue import queries
 from sluiceway.queue.submit import NewJob, current_trace, new_id, submit
-from sluiceway.requests.bounds import MAX_VALUES
+from sluiceway.requests.bounds import MAX_REQUEST_BYTES, MAX_VALUES
 from sluiceway.requests.build import build_request, check_route
 from sluiceway.schemas import Json, Request
-from sluiceway.server import guards
+from sluiceway.server import guards, references
 from sluiceway.server.answers import Accepted
 from sluiceway.server.backend import Backend
 from sluiceway.server.limits import HUGE, SMALL, Share
 from sluiceway.server.repeats import Attendance, Repeats, digest_of
 from sluiceway.server.request_log import entry_of
+from sluiceway.server.responses.request import in_chat_form
 from sluiceway.server.signatures import Conversation
+from sluiceway.server.unusable import Passing
 
 VALUE_BYTES = 100  # What a value of JSON takes once it is parsed, besides its text.
 ASSUMED_DIMENSIONS = 3072  # Until a route has shown its own.
@@ -47,6 +49,7 @@ class Asked:
     """A request as a job's `fields`, and what it says about the form of its reply."""
 
     fields: Json
+    chat_form: Json  # The same fields, or their translation if they are those of Responses.
     digest: str
     conversation: Conversation
     background: bool
@@ -70,11 +73,14 @@ class Intake:
         Only those stay counted while the job waits, so keep no others. A large request takes one
         turn for all its steps, so that an account has one such request parsed at a time.
         """
-        share, size = caller.share, len(caller.body)
-        if size <= HUGE:  # Counting the values of a longer body would itself be slow work.
-            size = _parsed_size(caller.body)
+        share, size = caller.share, _size_of(caller.body)
         async with share.turn(size):
-            asked = await share.run(partial(self._translate, caller, to_fields), size > SMALL)
+            body = await share.run(partial(_parse, caller.body), size > SMALL)
+            if caller.http.url.path == "/v1/responses" and references.has_any(body):
+                body, size = await share.run(partial(self._expanded, caller.key, body))
+                share.take(size)
+            asked = await share.run(partial(self._translate, caller, body, to_fields), size > SMALL)
+            del body
             is_large = size + await asked.conversation.restore() > SMALL
             request, kept = await share.run(
                 partial(self._build, asked, echoed), is_large or "schema" in asked.fields
@@ -89,6 +95,17 @@ class Intake:
             raise ClientDisconnect
         async with share.turn(size):
             return asked, await self._job_for(caller, asked, request, is_large)
+
+    async def read(self, caller: Caller, answer: Callable[[Json], Json]) -> Json:
+        """Answer a request that needs no job, in its account's turn."""
+
+        def checked() -> Json:
+            body = _parse(caller.body)
+            guards.route_for(body.get("model"), caller.key, self._services.settings)
+            return answer(body)
+
+        async with caller.share.turn(size := _size_of(caller.body)):
+            return await caller.share.run(checked, size > SMALL)
 
     async def _job_for(
         self, caller: Caller, asked: Asked, request: Request, is_large: bool
@@ -110,7 +127,8 @@ class Intake:
             attendance.left()
             raise
         entry_of(caller.http.scope).job_id = found_id
-        return Accepted(self._services, share, asked.conversation, found_id, attendance)
+        passing = Passing.of(request, self._services.settings)
+        return Accepted(self._services, share, asked.conversation, found_id, attendance, passing)
 
     async def _store(self, share: Share, request: Request, job_id: str, is_large: bool) -> str:
         # With an id of its own, a job that is tried again after its batch fails is stored once.
@@ -129,39 +147,54 @@ class Intake:
             row = await share.run(partial(queries.one, self._services.db, job_id, "reply"))
             share.add(len(row.reply or ""))
 
-    def _translate(self, caller: Caller, to_fields: Callable[[Json], Json]) -> Asked:
-        body = _parse(caller.body)
+    def _expanded(self, key: ApiKey, body: Json) -> tuple[Json, int]:
+        """Return a body with the items that it refers to, and the memory that it then takes."""
+        body = references.expanded(self._services.db, key.account, body, MAX_REQUEST_BYTES)
+        return body, _parsed_size(to_json(body))
+
+    def _translate(self, caller: Caller, body: Json, to_fields: Callable[[Json], Json]) -> Asked:
         route = guards.route_for(body.get("model"), caller.key, self._services.settings)
-        fields, is_streamed = to_fields(body) | {"route": route}, _flag(body, "stream")
-        if "messages" in fields:
-            fields["stream"] = is_streamed
-        # OpenAI's clients expect a new answer each time, unless they ask for none.
-        fields["cache"] = fields.get("temperature") == 0
+        fields: Json = to_fields(body) | {"route": route}
+        is_streamed = _flag(body, "stream")
+        if dialect := fields.get("dialect"):
+            headers = guards.passed_headers(dialect, caller.http.headers)
+            fields |= {"stream": is_streamed, "headers": headers}
+        # Vendors' clients expect a new answer each time, unless they ask for none.
+        fields["cache"] = dialect is not None and body.get("temperature") == 0
         fields |= guards.header_fields(caller.http.headers, caller.key)
         options = an_object("stream_options", body.get("stream_options", {}))
         digest = digest_of(caller.http, caller.key, caller.body, fields.get("entity"))
         caller.body.clear()
+        chat_form = in_chat_form(fields) if dialect == "responses" else fields
         return Asked(
             fields,
+            chat_form,
             digest,
-            Conversation(self._services, fields),
+            self._conversation(fields, chat_form),
             background=_flag(body, "background"),
             include_usage=_flag(options, "include_usage"),
             encoding_format=body.get("encoding_format"),
         )
 
+    def _conversation(self, fields: Json, chat_form: Json) -> Conversation:
+        if fields.get("dialect") == "messages":  # Its clients send thinking blocks back.
+            return Conversation(self._services, fields | {"messages": []})
+        items = fields["messages"] if fields.get("dialect") == "responses" else None
+        return Conversation(self._services, chat_form, items)
+
     def _build(self, asked: Asked, echoed: Callable[[Json], Json]) -> tuple[Request, int]:
         """Return the checked request, and the bytes to count for it while its job waits."""
-        request = build_request(asked.fields, self._services.templates)
-        request = request.model_copy(update={"http_digest": asked.digest})
+        fields = asked.fields | {"http_digest": asked.digest}
+        request = build_request(fields, self._services.templates, is_http=True)
         check_route(request, self._services.settings)
         guards.check_cap(request, self._services.settings)
         guards.check_images(request, self._services.settings)
+        guards.check_some_model_takes(request, self._services.settings)
         guards.check_token_arrays(request, self._services.settings)
         # Vectors are far larger than their texts, and once they are paid for they must be sent.
         numbers = request.dimensions or self.dimensions.get(request.route, ASSUMED_DIMENSIONS)
         vectors = len(request.texts) * numbers * NUMBER_BYTES
-        return request, vectors or _parsed_size(to_json(echoed(asked.fields)))
+        return request, vectors or _parsed_size(to_json(echoed(asked.chat_form)))
 
 
 def _count_values(json: bytes | bytearray) -> int:
@@ -172,6 +205,11 @@ def _count_values(json: bytes | bytearray) -> int:
 def _parsed_size(json: bytes | bytearray) -> int:
     """Roughly the memory that this JSON takes once it is parsed."""
     return len(json) + VALUE_BYTES * _count_values(json)
+
+
+def _size_of(body: bytearray) -> int:
+    """Counting the values of a huge body would itself be slow work."""
+    return _parsed_size(body) if len(body) <= HUGE else len(body)
 
 
 def _parse(body: bytearray) -> Json:

@@ -34,6 +34,7 @@ from sluiceway.server.backend import Backend
 PASSING: frozenset[Kind] = frozenset(
     {"budget", "deadline", "stream_broken", "shed", "cancelled", "erased"}
 )
+TELLING_HEADERS = ("x-sluiceway-", "anthropic-", "openai-beta")  # How their names begin.
 SUBSCRIBE_S = 2  # How long a starting server waits for Redis.
 SWEEP_S = 0.5
 
@@ -41,9 +42,9 @@ SWEEP_S = 0.5
 def digest_of(http: HttpRequest, key: ApiKey, body: bytes | bytearray, entity: str | None) -> str:
     """Hash what a repeat shares. The end user is named in the body, a header of ours or `entity`.
 
-    Other headers are left out, since SDKs number their retries in them.
+    Betas count too. Other headers are left out, since SDKs number their retries in them.
     """
-    ours = sorted(each for each in http.headers.items() if each[0].startswith("x-sluiceway-"))
+    ours = sorted(each for each in http.headers.items() if each[0].startswith(TELLING_HEADERS))
     digest = blake2b(to_json([key.id, http.url.path, ours, entity]), digest_size=16)
     digest.update(body)
     return digest.hexdigest()

@@ -13,6 +13,7 @@ from sluiceway.openai_format.errors import ApiError
 log = logging.getLogger(__name__)
 
 ID_HEADER = "x-request-id"
+_ID_HEADERS = (ID_HEADER.encode(), b"request-id")  # Anthropic's clients read the second.
 _ENTRY = "sluiceway.log_entry"
 _NAME = re.compile(r"[\w./-]{0,100}", re.ASCII)
 
@@ -56,7 +57,10 @@ class RequestLog:
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (ID_HEADER.encode(), entry.id.encode())]
+                message["headers"] = [
+                    *message["headers"],
+                    *((n, entry.id.encode()) for n in _ID_HEADERS),
+                ]
             await send(message)
 
         try:

@@ -11,11 +11,13 @@ give every end user the same ids. A turn is named by those ids and the whole con
 import asyncio
 from contextlib import suppress
 from hashlib import blake2b
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 from redis import RedisError
 
+from sluiceway.openai_format import responses
 from sluiceway.openai_format.common import vendor_members
 from sluiceway.queue import finished
 from sluiceway.queue.services import Services
@@ -27,18 +29,38 @@ MAX_TURNS = 200
 NOTHING = b""  # The note of a turn that has nothing to put back.
 
 
+class _Turn(NamedTuple):
+    message: Json
+    items: list[Json]  # The whole conversation, if the request is one of Responses.
+    first_call: Json | None  # The turn's own among those items.
+
+    def complete(self, members: Json, by_call: Json) -> None:
+        """Add the vendor's members in place. What the caller sent stays as it is."""
+        self.message.update(members | self.message)
+        for call in self.message["tool_calls"]:
+            call |= by_call.get(call["id"], {}) | call
+        if self.first_call is not None:
+            position = next(n for n, item in enumerate(self.items) if item is self.first_call)
+            state = {"encrypted_content": responses.write_state(self.message)}
+            self.items.insert(position, {"type": "reasoning", "summary": [], **state})
+
+
 class Conversation:
     """The names of a request's turns with tool calls, and of the turn that will answer it."""
 
-    def __init__(self, services: Services, fields: Json) -> None:
-        self._services = services
+    def __init__(self, services: Services, fields: Json, items: list[Json] | None = None) -> None:
+        """`fields` are in chat form. A request of Responses also gives its own `items`."""
+        self._services, self._is_responses = services, items is not None
         params = fields["params"]
         whose = (fields["account"], fields.get("entity"))
         self._so_far = blake2b(to_json([*whose, *map(params.get, ("user", "safety_identifier"))]))
-        self._unsigned: dict[str, Json] = {}  # By their keys in Redis.
+        self._unsigned: dict[str, _Turn] = {}  # By their keys in Redis.
+        call_items = (item for item in items or () if item.get("type") in responses.CALL_TYPES)
         for message in fields.get("messages", ()):
+            own_items = list(islice(call_items, len(message.get("tool_calls", ()))))
             if "tool_calls" in message and not _is_signed(message):
-                self._unsigned[self._key_of_next(message)] = message
+                turn = _Turn(message, items or [], own_items[0] if own_items else None)
+                self._unsigned[self._key_of_next(message)] = turn
             self._so_far.update(to_json(_what_was_said(message)))
 
     async def restore(self) -> int:
@@ -59,8 +81,8 @@ class Conversation:
         If an identical conversation got the same ids with other reasoning, nothing tells the two
         turns apart, and neither is completed.
         """
-        if not reply.tool_calls:
-            return
+        if not reply.tool_calls or (self._is_responses and reply.original is not None):
+            return  # The Responses API itself takes a turn that has lost its reasoning.
         redis, key = self._services.redis, self._key_of_next(reply.message)
         members = vendor_members(reply.message)
         reasoning = f"{digest(members)} ".encode()
@@ -72,14 +94,12 @@ class Conversation:
             if note and earlier is not None and not earlier.startswith(reasoning):
                 await redis.call(("SET", key, NOTHING, "EX", KEEP_S))
 
-    def _complete(self, found: list[tuple[Json, str]]) -> int:
+    def _complete(self, found: list[tuple[_Turn, str]]) -> int:
         replies, added = finished.read(self._services.db, {job_id for _, job_id in found}), 0
         for turn, job_id in found:
             if isinstance(reply := replies.get(job_id), Reply):  # Unless it has been erased.
                 members, by_call = vendor_members(reply.message)
-                turn |= members | turn  # What the caller sent stays as it is.
-                for call in turn["tool_calls"]:
-                    call |= by_call.get(call["id"], {}) | call
+                turn.complete(members, by_call)
                 added += len(to_json([members, by_call]))
         return added
 
@@ -100,4 +120,9 @@ def _what_was_said(message: Json) -> Any:
     content = message["content"] or []
     parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
     calls = [(call.get("id"), call[call["type"]]) for call in message.get("tool_calls", ())]
-    return message.get("role"), message.get("name"), [part[part["type"]] for part in parts], calls
+    return (
+        message.get("role"),
+        message.get("name"),
+        [part.get(part["type"]) for part in parts],
+        calls,
+    )

@@ -44,7 +44,8 @@ class Chat:
         is_translated = call.origin is None  # Otherwise we could not put the reply right again.
         call = fitted(call, takes_all=self.is_openai) if is_translated else call
         in_place = history.with_results_in_place(call.messages, CALL_ID if self.is_openai else None)
-        messages = [self._message(each) for each in history.with_media_after_results(in_place)]
+        arranged = history.with_media_after_results(in_place)
+        messages = [self._message(each, is_translated) for each in arranged]
         body = {"model": self.model, "messages": messages, **hints.for_openai(call.params)}
         body[self.cap_name] = call.max_tokens
         body.pop("reasoning_summary", None)  # Only Responses has to be asked to show reasoning.
@@ -100,14 +101,15 @@ class Chat:
             parsed.fault = BROKEN_CALL
         return parsed
 
-    def _message(self, message: Json) -> Json:
+    def _message(self, message: Json, is_translated: bool) -> Json:
         sent: Json = self._understood(message)
         sent.pop("is_error", None)  # Only Anthropic marks a result so. Its text says as much.
         if sent.get("role") == "developer" and not self.is_openai:
             sent["role"] = "system"
         if isinstance(sent.get("content"), list):
             sent["content"] = [self._understood(part) for part in sent["content"]] or ""
-        if calls := [self._call(call) for call in as_objects(sent.get("tool_calls"))]:
+        copy_call = self._call if is_translated else self._understood
+        if calls := [copy_call(call) for call in as_objects(sent.get("tool_calls"))]:
             calls[0] |= _missing(self.vendor.call_defaults, calls[0])
             sent |= _missing(self.vendor.turn_defaults, sent) | {"tool_calls": calls}
         else:
