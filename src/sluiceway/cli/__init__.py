@@ -16,6 +16,7 @@ COMMANDS = {
     **dict.fromkeys(("dev", "simulate"), "local"),
     **dict.fromkeys(("worker", "beat", "migrate"), "processes"),
     **dict.fromkeys(("serve", "keys"), "serve"),
+    "connect": "connect",
     "dashboard": "dashboard",
     "flower": "flower",
     "status": "status",
