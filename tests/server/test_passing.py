@@ -57,11 +57,12 @@ def api(shared_stack):
         "responses": base | {"kind": "compatible", "vendor": "vllm", "api": "responses"},
     }
     searching = {"hosted_tools": ["web_search"]}
+    tuning = {"params": {"reasoning_effort": "low", "stop": "END"}, "tpm": 100_000}
     stack.start(
         providers=vendors
         | {f"other-{name}": each for name, each in others.items()}
         | {f"searching-{name}": vendors[name] | searching for name in others}
-        | {"tuned": vendors["messages"] | {"params": {"reasoning_effort": "low", "stop": "END"}}},
+        | {"tuned": vendors["messages"] | tuning},
         routes={"default": ["chat"]},
         budget={"accounts": {"broke": {"daily_usd": 0}}},
     )
@@ -201,6 +202,25 @@ def test_a_hold_covers_the_system_prompt_and_an_image_from_a_tool(
     job_id = post(api, dialect, body).headers["x-sluiceway-job"]
     (attempt,) = shared_stack.client.job(job_id).attempts()
     assert attempt.hold_usd * 10_000_000 > 100_000 + 50_000  # At $0.10 a million tokens.
+
+
+def test_a_stored_reply_does_not_repeat_the_instructions(api, provider, shared_stack):
+    instructions = {"instructions": "Be brief. " * 5000}
+    provider.reply(example("responses").whole | instructions)
+    response = post(api, "responses", SHORTEST["responses"] | instructions)
+    assert json.load(response).items() >= instructions.items()
+    job_id = response.headers["x-sluiceway-job"]
+    assert shared_stack.sql(
+        "SELECT length(reply) FROM sluiceway_jobs WHERE id = :id", id=job_id
+    ) < [(5000,)]
+
+
+def test_a_cap_above_the_quota_is_taken_where_only_used_tokens_count(api, provider):
+    provider.reply(example("messages").whole)
+    assert (
+        post(api, "messages", {"model": "tuned", "messages": HELLO, "max_tokens": 128_000}).status
+        == 200
+    )
 
 
 def test_the_operators_params_go_beneath_the_callers_own(api, provider):

@@ -141,7 +141,8 @@ class Generator(random.Random):
         item = self.mixed(say("assistant", "output_text"))
         usage = {"input_tokens": 9, "output_tokens": 4}
         head = {"id": "resp_theirs", "object": "response", "model": "theirs"}
-        whole = self.mixed(head | {"status": "completed", "output": [item], "usage": usage})
+        echo = {name: body.get(name) for name in ("instructions", "tools")}
+        whole = self.mixed(head | echo | {"status": "completed", "output": [item], "usage": usage})
         delta = {"item_id": item["id"], "delta": item["content"][0]["text"]}
         events = [
             {"type": "response.created", "response": self.mixed(head | {"output": []})},

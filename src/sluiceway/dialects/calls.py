@@ -12,7 +12,7 @@ from sluiceway.dialects import history
 from sluiceway.dialects.table import DIALECTS, Rules, passes_through
 from sluiceway.errors import InvalidRequest
 from sluiceway.openai_format import responses
-from sluiceway.schemas import Dialect, Json, Request
+from sluiceway.schemas import LEFT_OUT, Dialect, Json, Request
 
 TO_CHAT: dict[Dialect, Callable[[Json], Json]] = {
     "responses": responses.fields,
@@ -36,7 +36,7 @@ def for_provider(call: Call, request: Request, provider: ProviderSettings) -> Ca
     if request.dialect is None:
         return call
     passes, params = passes_through(request, provider), dict(request.params)
-    left_out: list[str] = [*params.pop("left_out", ())]
+    left_out: list[str] = [*params.pop(LEFT_OUT, ())]
     left_out += [name for name in NEVER_SENT if params.pop(name, None)]
     try:
         allowed = provider.hosted_tools if passes else ()
@@ -54,7 +54,7 @@ def for_provider(call: Call, request: Request, provider: ProviderSettings) -> Ca
         params["temperature"] = request.temperature
     origin = Origin(request.dialect, request.body_order, request.headers, frozenset(params))
     if left_out:
-        params["left_out"] = list(dict.fromkeys(left_out))
+        params[LEFT_OUT] = list(dict.fromkeys(left_out))
     return replace(
         call, messages=messages, params=provider.params | params, origin=origin if passes else None
     )
@@ -68,7 +68,7 @@ def _in_chat_form(
     params, messages = _KnownOnly(rules, left_out, checks_types=False).body(params, messages)
     fields = TO_CHAT[dialect](params | {rules.conversation: messages})
     params = fields["params"]
-    left_out += params.pop("left_out", ())
+    left_out += params.pop(LEFT_OUT, ())
     if fields["temperature"] is not None:
         params["temperature"] = fields["temperature"]
     # Members that came back in a reasoning item or a thinking block are the caller's word too.
@@ -99,8 +99,8 @@ def leave_out_hosted_tools(
     for tool in removed:
         if _is_forced(tool, params.get("tool_choice")) or all(map(is_hosted, offered)):
             raise InvalidRequest(
-                f"tools: the hosted tool {name_of(tool)[:60]!r} is not allowed on this model. The"
-                " operator can list it in the provider's `hosted_tools`."
+                f"tools: the hosted tool {name_of(tool)[:60]!r} is not allowed on this model. It"
+                " needs a provider of the same API that lists it in `hosted_tools`."
             )
         left_out.append(name_of(tool))
     return messages

@@ -95,6 +95,9 @@ DIALECTS: dict[Dialect, Rules] = {
         ),
     ),
 }
+# A reply of Responses repeats these members of its request, which an agent sends in every turn.
+# Where they are the same, a stored reply has `True` in their place.
+ECHOED = ("instructions", "tools")
 OPENAIS_HOSTS = (
     "openai",
     "azure",
@@ -109,6 +112,8 @@ def passes_through(request: Request, provider: ProviderSettings) -> bool:
     """
     if request.json_schema is not None and provider.schema_mode != "native":
         return False  # The schema has to be written into the prompt.
+    if request.batch:
+        return False  # The lines of a batch have no headers of their own, and share one endpoint.
     is_openai = provider.kind in ("openai", "compatible")
     match request.dialect:
         case "messages":

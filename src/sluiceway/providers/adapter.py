@@ -19,7 +19,7 @@ from sluiceway.providers.lenient import as_object, as_objects, as_text, parse
 from sluiceway.providers.openai.chat import Chat
 from sluiceway.providers.openai.embeddings import Embeddings
 from sluiceway.providers.openai.responses import Responses
-from sluiceway.providers.passing import PassedBody, operators_part, passed_body
+from sluiceway.providers.passing import PassedBody, operators_part, passed_body, without_echo
 from sluiceway.providers.redaction import Redactor, api_key, configured_headers, storable
 from sluiceway.providers.refusals import Refusals
 from sluiceway.providers.tools import Rewritten
@@ -115,7 +115,7 @@ class Adapter:
         # A dialect has replies with neither text nor calls, and its clients know them.
         if unusable is EMPTY and parsed.finish_reason:
             response = replace(response, fault=None)
-        return replace(response, original=storable(body))
+        return replace(response, original=storable(without_echo(body, request)))
 
     def failed(
         self,

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from sluiceway.calls.call import Call, Origin
 from sluiceway.calls.tools import TAKES_MAX_USES, is_hosted, most_uses, name_of, offered
-from sluiceway.dialects.table import DIALECTS
+from sluiceway.dialects.table import DIALECTS, ECHOED
 from sluiceway.providers.wire import WireFormat
 from sluiceway.schemas import Json
 
@@ -38,6 +38,12 @@ def passed_body(call: Call, origin: Origin, wire: WireFormat) -> PassedBody:
     if "stream" in order:
         members["stream"] = call.stream
     return PassedBody(_in_order(members, order), origin.headers)
+
+
+def without_echo(reply: Json, request: Json) -> Json:
+    """A reply in the form that is stored. See `ECHOED`."""
+    same = (name for name in ECHOED if request.get(name) and request[name] == reply.get(name))
+    return reply | dict.fromkeys(same, True)
 
 
 def with_betas(ours: Mapping[str, str], callers: Mapping[str, str]) -> dict[str, str]:

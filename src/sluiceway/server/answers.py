@@ -45,6 +45,7 @@ STREAM_HEADERS = {
     "cache-control": "no-store",
     "x-accel-buffering": "no",  # Or nginx would hold the events back.
 }
+STATUSES = {"not_found_error": 404, "request_too_large": 413}  # Of Anthropic's types of error.
 RESTARTED = "The call failed in mid-answer. Discard what has come, and send the request again."
 
 
@@ -157,6 +158,8 @@ class Accepted:
             with suppress(Unavailable, ApiError):
                 read = partial(unusable.error_of, self.services, failure, self.passing)
                 error.original = await self.share.run(read)
+        if error.original:
+            error.status = STATUSES.get(str(error.original["error"].get("type")), error.status)
         return error
 
     async def _result(self) -> Reply:

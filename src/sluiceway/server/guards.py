@@ -105,8 +105,9 @@ def checked_embedding(fields: Json) -> Json:
 
 
 def check_cap(request: Request, settings: Settings) -> None:
-    """The quota is charged the whole cap, so a huge one would make every account wait it off."""
-    limit = min([MAX_CAP, *(each.tpm for each in _providers(request, settings) if each.tpm)])
+    """Where the quota is charged the whole cap, a huge one would make every account wait it off."""
+    charging = (p for p in _providers(request, settings) if p.tpm_counts in ("sum", "larger"))
+    limit = min([MAX_CAP, *(each.tpm for each in charging if each.tpm)])
     if (request.max_tokens or 0) > limit:
         raise InvalidRequest(f"max_tokens: over the limit of {limit:,.0f} for this model")
 
@@ -124,7 +125,7 @@ def check_images(request: Request, settings: Settings) -> None:
 
 
 def check_some_model_takes(request: Request, settings: Settings) -> None:
-    """Refuse at once what every provider of the route would be spared, such as a hosted tool."""
+    """Refuse at once a request that no provider of its route can take, as for a hosted tool."""
     problems = []
     for provider in _providers(request, settings) if request.dialect else ():
         call = kind_of(request).call(request, request.messages, NEW, provider)

@@ -53,7 +53,8 @@ def _is_reference(item: Any) -> bool:
     """The API lets a reference leave out its type."""
     if not isinstance(item, dict):
         return False
-    return item.get("type") == "item_reference" or item.keys() - {"type"} == {"id"}
+    is_bare_id = item.get("type") is None and item.keys() - {"type"} == {"id"}
+    return is_bare_id or item.get("type") == "item_reference"
 
 
 class _EarlierJobs:

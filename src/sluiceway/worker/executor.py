@@ -65,7 +65,8 @@ class Executor:
             feature.ended(execution, outcome if is_stored else None)
         if is_stored and isinstance(outcome, Done | Failed):
             self._observer.job_ended(job, outcome)
-            if job.request.stream and job.request.dialect:
+            is_translated = isinstance(outcome, Done) and outcome.reply.original is None
+            if job.request.stream and job.request.dialect and not is_translated:
                 # The reply cannot stand in for raw events, so the server gets time to read them.
                 for key in stream_keys(job.id):
                     self._services.redis.send(("EXPIRE", key, LAST_EVENTS_S))

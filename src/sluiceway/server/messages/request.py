@@ -6,7 +6,7 @@ from sluiceway.anthropic_format.requests import schema_in
 from sluiceway.calls.tokens import estimate_input
 from sluiceway.errors import InvalidRequest
 from sluiceway.openai_format.common import without_nulls
-from sluiceway.schemas import Json
+from sluiceway.schemas import LEFT_OUT, Json
 from sluiceway.server import denials
 
 DENIED = {
@@ -14,7 +14,7 @@ DENIED = {
     **dict.fromkeys(("speed", "billing_policy", "mcp_servers", "resumption"), denials.PRICE),
     **dict.fromkeys(("fallbacks", "fallback_credit_token"), denials.OTHER_MODEL),
 }
-NOT_PARAMS = ("model", "stream", "left_out")
+NOT_PARAMS = ("model", "stream", LEFT_OUT)
 ROLES = ("user", "assistant", "system")
 
 

@@ -7,6 +7,7 @@ from itertools import count
 from typing import Self
 
 from sluiceway.dialects.history import with_job
+from sluiceway.dialects.table import ECHOED
 from sluiceway.openai_format import responses
 from sluiceway.openai_format.errors import ApiError
 from sluiceway.openai_format.streams import ResponseStream
@@ -21,6 +22,7 @@ class Writer:
 
     translation: responses.Response
     is_stored: bool  # Whether the caller may refer to the response's items by their ids.
+    echoed: Json  # The members of the request that a stored reply leaves out.
 
     @classmethod
     def of(
@@ -29,7 +31,9 @@ class Writer:
         translation = responses.Response(
             job_id, responses.echoed(chat_form), created_at, background
         )
-        return cls(translation, fields.get("params", {}).get("store") is not False)
+        params = fields.get("params", {})
+        echoed = {name: params.get(name) for name in ECHOED}
+        return cls(translation, params.get("store") is not False, echoed)
 
     def whole(self, reply: Reply, completed_at: float | None = None) -> Json:
         if reply.original is None:
@@ -38,6 +42,7 @@ class Writer:
 
     def response(self, theirs: Json) -> Json:
         ours: Json = {"id": responses.ID_PREFIX + self.translation.job_id}
+        ours |= {name: given for name, given in self.echoed.items() if theirs.get(name) is True}
         if "output" in theirs:
             ours["output"] = [self.item(each) for each in as_objects(theirs["output"])]
         return theirs | ours | ({"background": True} if self.translation.background else {})

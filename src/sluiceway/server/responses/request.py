@@ -7,7 +7,7 @@ from sluiceway.dialects.calls import leave_out_hosted_tools
 from sluiceway.errors import InvalidRequest
 from sluiceway.openai_format import responses
 from sluiceway.openai_format.common import an_object, schema_fields, without_nulls
-from sluiceway.schemas import Json
+from sluiceway.schemas import LEFT_OUT, Json
 from sluiceway.server import denials
 
 DENIED = {
@@ -15,7 +15,7 @@ DENIED = {
     **dict.fromkeys(("access_programs", "background_options", "storage_routing"), denials.PRICE),
     "moderation": denials.OTHER_MODEL,
 }
-NOT_PARAMS = ("model", "stream", "stream_options", "background", "left_out")
+NOT_PARAMS = ("model", "stream", "stream_options", "background", LEFT_OUT)
 
 
 def fields(body: Json) -> Json:
