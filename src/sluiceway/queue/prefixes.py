@@ -54,7 +54,10 @@ _STORED = select(prefixes.c.name).join(_given, prefixes.c.name == _given.c.name)
 _chains = _with_ancestors(select(_given.c.name), "chains")
 _READ = select(prefixes).join(_chains, prefixes.c.name == _chains.c.name)
 
-_child, _in_chains = prefixes.alias("child"), select(_chains.c.name).where(_chains.c.name != "")
+_child, _in_chains = (
+    prefixes.alias("child"),
+    select(_chains.c.name).where(_chains.c.name.is_not(None)),
+)
 _is_used = exists().where(prefix_uses.c.name == _chains.c.name)
 _has_other_child = exists().where(
     _child.c.parent == _chains.c.name, _child.c.name.not_in(_in_chains.correlate(None))
