@@ -9,6 +9,7 @@ import pytest
 from sluiceway.tasks import periodic
 from sluiceway.testing.simulator import Answer, Raw
 from tests.support import batches
+from tests.support.api import ServerThread
 from tests.support.operator import await_state, report, sluiceway
 from tests.support.waiting import wait_until
 
@@ -178,3 +179,23 @@ def test_a_turn_that_arrives_while_the_last_is_erased_stays_whole(stack, first):
 
     assert running["erase"].result() == {"erased": 1}
     assert request_of(running["submit"].result())["messages"] == turn("a", "b", "c")
+
+
+@pytest.mark.parametrize("dialect", ["messages", "responses"])
+def test_an_agents_own_body_is_stored_once_and_sent_as_it_came(stack, dialect):
+    is_messages = dialect == "messages"
+    stack.sim.configure(default=Answer("Done"))
+    stack.start({"kind": "anthropic"} if is_messages else {"api": "responses"})
+    api, member = ServerThread(stack), "messages" if is_messages else "input"
+    for count in (2, 3, 4):
+        messages = turn(*range(count))
+        body = {"max_tokens": 99, member: messages, "system": text("system")}
+        if not is_messages:
+            items = [{"role": "user", "content": text(number)} for number in range(count)]
+            body = {member: items, "instructions": text("system"), "store": False}
+        assert api.call(f"/v1/{dialect}", body | {"model": "default"})[0] == 200
+
+    assert [stored(stack).count(f"<{name}>") for name in ("system", 0, 2, 3)] == [1, 1, 1, 1]
+    assert stack.sim.requests[-1].body[member] == body[member]
+    (attempt,) = stack.client.job(stack.client.jobs(limit=1)[0].id).attempts()
+    assert str(attempt.request) == str(stack.sim.requests[-1].body)

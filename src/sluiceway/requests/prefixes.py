@@ -69,7 +69,7 @@ def without_marks(items: Iterable[bytes]) -> tuple[list[bytes], list[Mark]]:
     plain, marks, offset = [], list[Mark](), 0
     for item in items:
         kept, position = [], 0
-        for found in _MARK.finditer(item) if b"cache_" in item else ():
+        for found in _MARK.finditer(item):
             start, end = found.span()
             if start > position and item.startswith(b",", start - 1):
                 start -= 1

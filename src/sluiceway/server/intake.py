@@ -214,7 +214,7 @@ def _size_of(body: bytearray) -> int:
 
 def _parse(body: bytearray) -> Json:
     # Tiny values take thirty times their size once parsed. No model reads a text with this many.
-    if _count_values(body) > MAX_VALUES:
+    if len(body) > MAX_VALUES and _count_values(body) > MAX_VALUES:
         message = f"The body is over the limit of {MAX_VALUES:,} commas and brackets."
         raise ApiError(413, "request_too_large", message)
     if body.startswith(BOM_UTF8):  # Windows tools put a byte order mark before what they save.

@@ -1,5 +1,6 @@
 """Running the app under uvicorn: as processes of its own, or in a thread of `sluiceway dev`."""
 
+import gc
 import os
 import resource
 import signal
@@ -78,7 +79,11 @@ def _new_app(start_logging: Callable[[], None], metrics: MetricsAddress | None) 
     start_logging()
     return_large_blocks()
     services = open_services()
-    return Observed(create_app(services), services, metrics)
+    app = Observed(create_app(services), services, metrics)
+    # Parsing a long conversation makes many objects, and the collector would walk them repeatedly.
+    gc.freeze()
+    gc.set_threshold(20_000)
+    return app
 
 
 def _config(app: Any, limits: ServerSettings, **options: Any) -> uvicorn.Config:

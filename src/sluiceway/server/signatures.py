@@ -21,12 +21,15 @@ from sluiceway.openai_format import responses
 from sluiceway.openai_format.common import vendor_members
 from sluiceway.queue import finished
 from sluiceway.queue.services import Services
+from sluiceway.redis.client import Script
 from sluiceway.requests.identity import digest
 from sluiceway.schemas import Json, Reply
 
 KEEP_S = 3600  # Since the turn was last sent back.
 MAX_TURNS = 200
 NOTHING = b""  # The note of a turn that has nothing to put back.
+
+_READ = Script("sluiceway.redis", "get_and_renew")
 
 
 class _Turn(NamedTuple):
@@ -66,12 +69,16 @@ class Conversation:
     async def restore(self) -> int:
         """Complete the request's messages in place, and return how many bytes that added."""
         turns, self._unsigned = list(self._unsigned.items())[-MAX_TURNS:], {}
-        lookups = (self._services.redis.call(("GETEX", key, "EX", KEEP_S)) for key, _ in turns)
-        notes = await asyncio.gather(*lookups, return_exceptions=True)
+        if not turns:
+            return 0
+        try:
+            notes = await self._services.redis.call(_READ([key for key, _ in turns], KEEP_S))
+        except RedisError:
+            return 0
         found = [
             (turn, note.decode().partition(" ")[2])
             for (_, turn), note in zip(turns, notes, strict=True)
-            if note and isinstance(note, bytes)
+            if note
         ]
         return await asyncio.to_thread(self._complete, found) if found else 0
 
