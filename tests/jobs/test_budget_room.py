@@ -7,6 +7,7 @@ from sluiceway import JobFailed
 from sluiceway.models import jobs
 from sluiceway.testing.simulator import Answer, Usage
 from tests.support import batches
+from tests.support.faults import HANG
 from tests.support.stack import PENNY
 from tests.support.waiting import wait_until
 
@@ -79,3 +80,16 @@ def test_a_job_that_waits_for_a_batchs_holds_keeps_no_room_from_others(stack):
     for n in range(5):
         assert stack.client.submit(f"job {n}").result(20).source == "provider"
     assert large.status() == "waiting"
+
+
+def test_an_account_that_has_most_of_the_holds_keeps_no_room_from_others(stack):
+    stack.sim.on("Large", HANG)
+    client = stack.start(PENNY, budget={"daily_usd": 0.1})
+    wait_until(client.submit("Large", max_tokens=6000, account="big").attempts)
+    second = client.submit("Large too", max_tokens=6000, account="big")
+    wait_until(lambda: (waiting := second.info().waiting) and waiting.reason == "holds")
+
+    for n in range(5):
+        stack.tick()
+        assert client.submit(f"job {n}", account="small").result(20).source == "provider"
+    assert second.status() == "waiting"

@@ -7,7 +7,7 @@ weeks away, and is woken early if the budget gains room.
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 
 from sqlalchemy import func, select, tuple_
@@ -31,11 +31,15 @@ class BudgetCapacity(Capacity):
 
     budgets: list[BudgetState]
     held_live: Callable[[], int] = lambda: 0  # The rest of the holds are for batches.
+    held_by: Callable[[str], int] = lambda account: 0  # Live, if accounts share this budget.
     taken: int = 0
+    over_share: dict[str, int] = field(default_factory=dict)  # Accounts, each with its priority.
 
     def fits(self, job: WaitingJob) -> bool:
         if not self._could_ever_fit(job):
             return True
+        if any(priority < job.priority for priority in self.over_share.values()):
+            return False
         needed = self.taken + job.hold_needed
         return super().fits(job) and all(budget.fits(needed) for budget in self.budgets)
 
@@ -46,11 +50,18 @@ class BudgetCapacity(Capacity):
         return hold / NANO
 
     def is_worth_reserving(self, job: WaitingJob) -> bool:
-        """A job that must wait for a batch's holds may wait for hours, so others may pass it."""
+        """Whether room is kept for this job, or others may pass it.
+
+        They may if it waits for a batch's holds, which can take hours. Other accounts of its
+        priority also may while its own account has most of the holds.
+        """
         live = self.held_live()
-        return all(
-            each.could_fit(job.hold_needed + max(0, each.held - live)) for each in self.budgets
-        )
+        if not all(b.could_fit(job.hold_needed + max(0, b.held - live)) for b in self.budgets):
+            return False
+        if 2 * self.held_by(job.account) > live:
+            self.over_share.setdefault(job.account, job.priority)
+            return False
+        return True
 
     def _could_ever_fit(self, job: WaitingJob) -> bool:
         return all(budget.could_fit(job.hold_needed) for budget in self.budgets)
@@ -60,11 +71,17 @@ class BudgetGate(Gate):
     kinds = ("budget",)
 
     def capacity(self, backlog: Backlog) -> Sequence[Capacity]:
-        held_live = cache(partial(self._held_live, backlog.subject))
-        return [BudgetCapacity(budgets=self._budgets[backlog.subject], held_live=held_live)]
+        return [self._capacities[backlog.subject]]
 
     def note_held_back(self, held_back: Mapping[Backlog, int]) -> None:
-        if waiting := {each.subject: held_back[each] for each in held_back.keys() & self.backlogs}:
+        waiting = {}
+        for scope, capacity in self._capacities.items():
+            for account, priority in capacity.over_share.items():
+                waiting[turns.of_account(scope, account)] = priority
+                waiting.setdefault(scope, priority + 1)  # Lower priorities still yield to it.
+            if (highest := held_back.get(budget_backlog(scope))) is not None:
+                waiting[scope] = min(highest, waiting.get(scope, highest))
+        if waiting:
             turns.announce(self.services, waiting, 2 * self.snapshot.look_ahead)
 
     def restrict(self, resources: Resources) -> None:
@@ -93,14 +110,23 @@ class BudgetGate(Gate):
         return Explanation("holds", "room in the budget", self._has_holds)
 
     @cached_property
-    def _budgets(self) -> dict[str, list[BudgetState]]:
-        return self._read([backlog.subject for backlog in self.backlogs])
+    def _capacities(self) -> dict[str, BudgetCapacity]:
+        held_live = cache(self._held_live)
+        capacities = {
+            scope: BudgetCapacity(budgets=budgets, held_live=partial(held_live, scope))
+            for scope, budgets in self._read([each.subject for each in self.backlogs]).items()
+        }
+        if OVERALL in capacities:
+            capacities[OVERALL].held_by = lambda account: held_live(account_scope(account))
+        return capacities
 
     @cached_property
     def _has_holds(self) -> bool:
         return any(budget.held for budget in self._read([OVERALL])[OVERALL])
 
     def _read(self, scopes: list[str]) -> dict[str, list[BudgetState]]:
+        if not scopes:
+            return {}
         day, found = self.services.today(), defaultdict(list)
         keys = [key for scope in scopes for key in periods_of(scope, day)]
         for budget in counters.read(self.services.db, keys, self.services.settings.budget):

@@ -22,6 +22,11 @@ def budget_backlog(scope: str) -> Backlog:
     return Backlog("budget", scope)
 
 
+def of_account(scope: str, account: str) -> str:
+    """Name the wait for a budget to which only this account's other jobs have to yield."""
+    return f"{scope}\0{account}"
+
+
 def announce(services: Services, waiting: Mapping[str, int], seconds: float) -> None:
     """Tell the workers the highest priority that waits for each scope, valid for `seconds`."""
     roster.tell(services.redis, _CHANNEL, [json.dumps([waiting, seconds])])
@@ -42,9 +47,13 @@ class Turns:
         # Otherwise two full budgets could pass it back and forth.
         has_had_turn = job.waited_for == "holds"
         for scope in Payer.of(job.request).scopes:
-            priority, until = waiting.get(scope, (0, 0))
-            if until < time.monotonic() or job.backlog == budget_backlog(scope):
+            names, now = (scope, of_account(scope, job.request.account)), time.monotonic()
+            ahead = [
+                waiting[name][0] for name in names if name in waiting and waiting[name][1] > now
+            ]
+            if not ahead or job.backlog == budget_backlog(scope):
                 continue
+            priority = min(ahead)
             if priority < job.priority or (priority == job.priority and not has_had_turn):
                 return scope
         return None
