@@ -73,6 +73,9 @@ def outline(request: Request, messages: list[Json]) -> Outline | None:
         if place:
             cutter.add_text(place, inside=is_near_end or is_opening)
             has_marks |= any(name in block for name in MARKS)
+        elif (text := text_of(block)) is not None:  # A tool's result, or an earlier answer.
+            cutter.add(text.encode())
+            has_marks |= any(name in block for name in MARKS)
         else:
             (plain,), marks = without_marks([to_json(block)])
             cutter.add(plain)

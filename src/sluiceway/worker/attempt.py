@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
-from sluiceway.calls.call import NO_OVERRUN, Fault, Overrun, Response, Unsupported
+from sluiceway.calls.call import NO_OVERRUN, Call, Fault, Overrun, Response, Unsupported
 from sluiceway.limits.limiter import BreakerUpdate, Permit
 from sluiceway.money.ledger import AttemptRecord, Hold, Quote
 from sluiceway.money.settling import Settlement
@@ -41,6 +41,7 @@ class Attempted:
     record: AttemptRecord
     data: Any = None
     breaker: BreakerUpdate = field(default_factory=BreakerUpdate)
+    call: Call | None = None  # None for a batch's line, whose call another process may have built.
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +100,7 @@ class Attempts:
         self._observer.attempt_ended(job, model.name, record, hold.amount - record.unreached)
         if breaker.opened and record.response.fault:
             self._observer.breaker_opened(model.name, record.response.fault, breaker.account)
-        return Attempted(model, record, data, breaker)
+        return Attempted(model, record, data, breaker, hold.quote.call if hold.quote else None)
 
     async def _reserve(
         self, execution: Execution, model: Model, permit: Permit
@@ -209,6 +210,7 @@ def _with_fault(record: AttemptRecord, fault: Fault) -> AttemptRecord:
 def reply_of(job: ClaimedJob, attempted: Attempted, degraded: bool) -> Reply:
     """Build the job's reply from its successful attempt."""
     model, response = attempted.model, attempted.record.response
+    call = attempted.call or model.call(job.request, job.request.messages)
     fields = {
         "job_id": job.id,
         "data": attempted.data,
@@ -216,7 +218,7 @@ def reply_of(job: ClaimedJob, attempted: Attempted, degraded: bool) -> Reply:
         "source": "provider",
         "degraded": degraded,
         "cause": job.retry_state.detour if degraded else None,
-        "ignored": model.provider.ignored(model.call(job.request, job.request.messages)),
+        "ignored": model.provider.ignored(call),
         "input_tokens": response.tokens.input,
         "cached_tokens": response.tokens.cached,
         "cache_write_tokens": response.tokens.cache_write,
