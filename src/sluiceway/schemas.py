@@ -19,7 +19,9 @@ Dialect = Literal["chat", "responses", "messages"]  # OpenAI's two APIs, and Ant
 Priority = Literal["high", "medium", "low"]
 State = Literal["queued", "waiting", "running", "succeeded", "failed", "cancelled"]
 Source = Literal["provider", "cache", "shared", "stale", "offline", "fallback", "replay"]
-Grouping = Literal["day", "account", "run", "entity", "provider", "model", "prompt_version"]
+Grouping = Literal[
+    "day", "account", "api_key", "user", "run", "entity", "provider", "model", "prompt_version"
+]
 Billing = Literal[
     "held",  # The call is in flight, and its maximum cost is reserved in the budgets.
     "billed",  # The provider reported its usage.
@@ -85,6 +87,7 @@ class Request(FrozenModel):
     schema_options: Json | None = None
     fallback: Any = None
     account: Name = "default"
+    user: Name | None = None  # The end user, within the account.
     run: Name | None = None
     key: Name | None = None
     entity: Name | None = None
@@ -98,7 +101,8 @@ class Request(FrozenModel):
     replay: Name | None = None
     texts: list[Text] = Field(default_factory=list)  # To embed. Then `messages` is empty.
     dimensions: int | None = Field(None, gt=0, le=100_000)
-    # Only the HTTP API sets these four.
+    # Only the HTTP API sets these five.
+    api_key: Name | None = None  # The id of the key that sent it.
     dialect: Dialect | None = None
     body_order: list[str] = Field(default_factory=list)  # The names of the body's members.
     headers: dict[str, str] = Field(default_factory=dict)  # Those for the provider, such as betas.
@@ -284,6 +288,8 @@ class JobInfo(FrozenModel):
     run: str | None
     key: str | None
     entity: str | None
+    api_key: str | None = None  # The id of the key that sent it over HTTP.
+    user: str | None = None
     retry_of: str | None
     created_at: datetime
     finished_at: datetime | None
@@ -345,8 +351,8 @@ class Usage(FrozenModel):
 class Budget(FrozenModel):
     """One budget in its current period."""
 
-    scope: str  # "overall", "account:NAME" or "run:NAME".
-    period: str  # A day "2030-01-31", a month "2030-01", or a run's "total".
+    scope: str  # "overall", "account:NAME", "api_key:ID", "user:ACCOUNT/NAME" or "run:NAME".
+    period: str  # A day "2030-01-31", a week "2030-W05", a month "2030-01", or a run's "total".
     limit_usd: Usd | None
     cost_usd: Usd
     uncertain_usd: Usd

@@ -142,7 +142,7 @@ def test_the_budget_reset_job_fixes_the_counters_also_when_doubled(stack):
     for _ in range(2):
         app.tasks["sluiceway.reset_budgets"].delay()
 
-    wait_until(lambda: stack.logs.count("Corrected the budget") == 4)
+    wait_until(lambda: stack.logs.count("Corrected the budget") == 9)
     assert stack.sql("SELECT * FROM sluiceway_budgets ORDER BY scope, period") == right
 
 

@@ -35,6 +35,8 @@ def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
 
 ledger_filters = together(
     click.option("--account", type=name),
+    click.option("--api-key", type=name, metavar="ID", help="A key's id, as in `keys list`."),
+    click.option("--user", type=name, help="An end user."),
     click.option("--run", type=name),
     click.option("--since", type=time, help="A date, a time, or 30m, 12h or 7d ago."),
     click.option("--until", type=time, help="The same; the moment itself is left out."),

@@ -215,12 +215,17 @@ class ResultsSettings(Section):
     max_bytes: Count = 16_000_000
 
 
-class AccountBudget(Section):
+class Allowances(Section):
     daily_usd: Allowance = "unlimited"
+    weekly_usd: Allowance = "unlimited"
     monthly_usd: Allowance = "unlimited"
 
 
-class BudgetSettings(AccountBudget):
+class AccountBudget(Allowances):
+    each_user: Allowances = Field(default_factory=Allowances)
+
+
+class BudgetSettings(Allowances):
     daily_usd: Allowance = Decimal(10)
     timezone: str = "UTC"
     warn_at: Decimal = Field(Decimal("0.8"), gt=0, le=1)

@@ -84,7 +84,7 @@ def set_account_paused(paused: bool, services: Services, given: Query) -> str:
 
 
 def set_budget(services: Services, given: Query) -> str:
-    caps = _values(given, "daily_usd", "monthly_usd")
+    caps = _values(given, "daily_usd", "weekly_usd", "monthly_usd")
     caps = {span: cap.removeprefix("$") for span, cap in caps.items()}
     if "name" in given:
         accounts.configure(services, given["name"], caps)

@@ -23,12 +23,14 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0014"  # The oldest migration that this code can run on.
+REVISION = "0016"  # The oldest migration that this code can run on.
 VERSION_TABLE = "sluiceway_version"
 UNSTARTED = "state IN ('queued', 'waiting')"
 IN_BACKLOG = "turn IS NOT NULL"
 TROUBLED = "(error IS NOT NULL OR degraded)"
 FLAGGED = "(warned OR exhausted)"
+# The overall budgets, and those of accounts and runs. Keys and end users may have millions more.
+SHARED = "substr(scope, 1, 4) IN ('over', 'acco', 'run:')"
 
 metadata = MetaData()
 
@@ -39,6 +41,14 @@ def _counter(name: str, key: str | None = None) -> Column[int]:
 
 def _flag(name: str) -> Column[bool]:
     return Column(name, Boolean, nullable=False, server_default=false())
+
+
+def _sender() -> tuple[Column[str], Column[str]]:
+    """The id of the API key that sent a job, and the name of its end user. "" is none."""
+    return (
+        Column("api_key", Text, nullable=False, server_default=""),
+        Column("end_user", Text, key="user", nullable=False, server_default=""),
+    )
 
 
 def _partial(name: str, *columns: str, where: str, **options: Any) -> Index:
@@ -79,7 +89,6 @@ jobs = Table(
     # a `due_at`.
     Column("line", Text, key="backlog", nullable=False),
     Column("turn", BigInteger, key="position"),
-    Column("turn_at", Double),  # If set, its position is that of a job that arrived then.
     Column("due_at", Double),
     Column("waiting_for", Text),
     Column("input_estimate", Integer, nullable=False),
@@ -111,6 +120,8 @@ jobs = Table(
     Column("has_fallback", Boolean),  # Whether the request has a `fallback`.
     Column("vectors", LargeBinary),  # An embedding job's, as float32. `reply` has their shape.
     Column("request_size", Integer),  # Roughly, with its prefixes. NULL if it refers to none.
+    Column("turn_at", Double),  # If set, its position is that of a job that arrived then.
+    *_sender(),
     _rule(
         "state_is_known",
         "CASE WHEN finished_at IS NULL THEN state IN ('queued', 'waiting', 'running') "
@@ -146,6 +157,8 @@ jobs = Table(
     # For the filters of the dashboard and the commands.
     Index("sluiceway_accounts", "account", "created_at"),
     _partial("entities", "entity", "created_at", where="entity IS NOT NULL"),
+    _partial("api_key_jobs", "api_key", "created_at", where="api_key <> ''"),
+    _partial("user_jobs", "user", "created_at", where="end_user <> ''"),
     _partial("troubled", "created_at", where=TROUBLED),
     _partial("unerased", "created_at", where="finished_at IS NOT NULL AND request IS NOT NULL"),
 )
@@ -182,6 +195,7 @@ attempts = Table(
     Column("request_id", Text),  # The provider's own.
     Column("batch", Text),  # The provider batch that it is a line of.
     _counter("discount"),  # What that saved against the live price.
+    *_sender(),
     _rule(
         "only_billed_costs",
         "billing = 'billed' "
@@ -189,6 +203,8 @@ attempts = Table(
     ),
     Index("sluiceway_ledger", "started_at"),
     _partial("run_ledgers", "run", where="run <> ''"),
+    _partial("api_key_ledgers", "api_key", "started_at", where="api_key <> ''"),
+    _partial("user_ledgers", "user", "started_at", where="end_user <> ''"),
     _partial("batched", "batch", where="batch IS NOT NULL"),
     Index("sluiceway_account_ledgers", "account", "started_at"),
 )
@@ -213,7 +229,7 @@ prefix_uses = Table(
 )
 
 # The sums of deleted jobs and attempts, for each day and set of names.
-TOTAL_NAMES = ("day", "account", "run", "provider", "model", "prompt_version")
+TOTAL_NAMES = ("day", "account", "run", "provider", "model", "prompt_version", "api_key", "user")
 TOTAL_SUMS = (
     *("calls", "input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens"),
     *("cost", "uncertain", "saved", "batched_calls", "batch_saved"),
@@ -223,8 +239,10 @@ totals = Table(
     metadata,
     Column("day_start", Double, primary_key=True),
     Column("digest", Text, primary_key=True),  # Of the names, which are too long for an index.
-    *(Column(name, Text, nullable=name not in ("day", "account")) for name in TOTAL_NAMES),
+    *(Column(name, Text, nullable=name not in ("day", "account")) for name in TOTAL_NAMES[:-2]),
     *map(_counter, TOTAL_SUMS),
+    Column("api_key", Text),
+    Column("end_user", Text, key="user"),
     Index("sluiceway_account_totals", "account", "day_start"),
     Index("sluiceway_run_totals", "run"),
 )
@@ -242,6 +260,7 @@ budgets = Table(
     _flag("warned"),
     _flag("exhausted"),
     _partial("spent_budgets", "period", where=FLAGGED),
+    _partial("shared_budgets", "period", where=SHARED),
 )
 
 # What operators set while the system runs: budgets, and paused providers.

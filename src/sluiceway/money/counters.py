@@ -15,8 +15,16 @@ from sqlalchemy import Connection, Executable, select, text, update
 
 from sluiceway.config.sections import BudgetSettings
 from sluiceway.models import budgets
-from sluiceway.models.tables import FLAGGED
-from sluiceway.money.budgets import TOTAL, Alert, BudgetKey, BudgetState, blocker, cap_of
+from sluiceway.models.tables import FLAGGED, SHARED
+from sluiceway.money.budgets import (
+    TOTAL,
+    Alert,
+    BudgetKey,
+    BudgetState,
+    blocker,
+    cap_of,
+    periods_on,
+)
 from sluiceway.queue import overrides
 from sluiceway.sql.database import Database
 from sluiceway.sql.rows import given_rows, insert_rows, rows
@@ -26,6 +34,7 @@ _SUMS = ("spent", "uncertain", "held")
 _keys = given_rows(budgets.c.scope, budgets.c.period)
 _is_given = (budgets.c.scope == _keys.c.scope, budgets.c.period == _keys.c.period)
 _is_flagged = text(FLAGGED)  # Spelt as its partial index is.
+IS_SHARED = text(SHARED)  # The same.
 _READ = select(*_STATE).where(*_is_given)
 _REOPEN = update(budgets).where(*_is_given, _is_flagged).values(warned=False, exhausted=False)
 
@@ -148,8 +157,9 @@ def read_in(
 
 
 def in_use(db: Database, day: str) -> list[BudgetKey]:
-    """The budgets of this day and its month that have a row."""
-    query = select(budgets.c.scope, budgets.c.period).where(budgets.c.period.in_([day, day[:7]]))
+    """The overall and accounts' budgets of this day, its week and its month that have a row."""
+    query = select(budgets.c.scope, budgets.c.period)
+    query = query.where(IS_SHARED, budgets.c.period.in_(periods_on(day)))
     with db.transaction(read_only=True) as connection:
         return sorted(BudgetKey(*row) for row in connection.execute(query))
 
@@ -182,7 +192,12 @@ def _move(dialect: str) -> Executable:
 
 
 def spent_scopes(db: Database, day: str) -> frozenset[str]:
-    """The scopes that have a budget which is spent, in its current period."""
-    is_spent = (_is_flagged, budgets.c.exhausted)
-    query = select(budgets.c.scope).where(budgets.c.period.in_([day, day[:7], TOTAL]), *is_spent)
+    """The scopes that have a budget which is spent, in its current period.
+
+    Keys and end users are left out, since every worker reads this at each heartbeat.
+    """
+    is_spent = (IS_SHARED, _is_flagged, budgets.c.exhausted)
+    query = select(budgets.c.scope).where(
+        budgets.c.period.in_([*periods_on(day), TOTAL]), *is_spent
+    )
     return frozenset(row.scope for row in db.execute(query))

@@ -93,7 +93,7 @@ class BudgetGate(Gate):
         )
 
         def will_fail(job: WaitingJob) -> bool:
-            is_spent = bool(spent) and not spent.isdisjoint(Payer.of(job).scopes)
+            is_spent = bool(spent) and not spent.isdisjoint(Payer(job.account, job.run).scopes)
             # A worker has let a job through if it comes back, so what is left may be enough for it.
             return (is_spent and not job.executions and is_paid(job.backlog)) or is_overdue(job)
 

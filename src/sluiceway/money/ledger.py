@@ -26,9 +26,10 @@ from sluiceway.calls.call import Call, Response
 from sluiceway.config.sections import BudgetSettings
 from sluiceway.models import attempts, jobs
 from sluiceway.money import counters, texts
-from sluiceway.money.budgets import Alert, BudgetKey, BudgetState, Payer, cap_of
+from sluiceway.money.budgets import Alert, BudgetKey, BudgetState, Payer, cap_of, names_in
 from sluiceway.queue import edits, overrides, prefixes, transitions
 from sluiceway.queue.job import Lease
+from sluiceway.queue.queries import JobFilter
 from sluiceway.schemas import Json, Request
 from sluiceway.sql.database import Database
 from sluiceway.sql.rows import given_rows, insert, json_text, rows
@@ -201,14 +202,16 @@ def close(
 
 def paid_by(scope: str) -> list[ColumnElement[bool]]:
     """Match the attempts that count against this scope's budgets."""
-    kind, _, name = scope.partition(":")
-    return [attempts.c[kind] == name] if name else []
+    return [attempts.c[field] == name for field, name in names_in(scope).items()]
 
 
 def _usual_hold(connection: Connection, scope: str) -> float:
     """The median hold of the scope's latest paid calls that have ended. With none, infinity."""
+    # No index finds the calls that name no user, so all of their account's calls stand for them.
+    names: Json = {field: name for field, name in names_in(scope).items() if name}
     query = select(attempts.c.hold).where(attempts.c.billing != "held", attempts.c.hold > 0)
-    latest = query.where(*paid_by(scope)).order_by(attempts.c.started_at.desc()).limit(21)
+    query = query.where(*JobFilter(**names).payer_conditions(attempts.c))
+    latest = query.order_by(attempts.c.started_at.desc()).limit(21)
     holds: Sequence[float] = connection.scalars(latest).all()
     return median_high(holds or [math.inf])
 

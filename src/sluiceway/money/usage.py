@@ -56,15 +56,11 @@ class Source:
         return query.group_by(*(literal_column(str(n + 1)) for n in range(len(fields))))
 
     def matching(self, among: JobFilter) -> list[ColumnElement[bool]]:
-        found = []
+        found = among.payer_conditions(self.names)
         if among.since is not None:
             found.append(self.time >= among.since)
         if among.until is not None:
             found.append(self.time < among.until)
-        if among.account is not None:
-            found.append(self.names["account"] == among.account)
-        if among.run is not None:
-            found += [self.names["run"] == among.run, self.names["run"] != literal_column("''")]
         return found
 
 
@@ -99,7 +95,7 @@ TOTALS = Source(totals.c.day_start, dict(totals.c.items()), dict(totals.c.items(
 
 
 def add_up(db: Database, among: JobFilter, by: By, timezone: str) -> dict[Any, Usage]:
-    """Sum the ledger. Of the filter, only the account, the run and the times apply.
+    """Sum the ledger. Of the filter, only the names of who pays and the times apply.
 
     The keys have the shape of `by`: a name, a tuple of names, or None for the one total.
     """

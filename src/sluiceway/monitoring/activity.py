@@ -55,18 +55,20 @@ class Spender:
 
     account: str | None
     today: BudgetState
+    week: BudgetState
     month: BudgetState
     hourly: int  # Nano-dollars, at the rate of the last ten minutes.
     seconds_left: float | None  # Set if at that rate a budget runs out before its period ends.
 
     @property
     def has_limit(self) -> bool:
-        return self.today.cap is not None or self.month.cap is not None
+        return any(each.cap is not None for each in (self.today, self.week, self.month))
 
     @property
     def is_spent(self) -> bool:
         return any(
-            each.cap is not None and each.used >= each.cap for each in (self.today, self.month)
+            each.cap is not None and each.used >= each.cap
+            for each in (self.today, self.week, self.month)
         )
 
 
@@ -144,16 +146,17 @@ class Activity:
         rates = self._memo.get("rates", self._hourly_rates, RATE_FRESH_S)
         keys = [key for account in accounts for key in periods_of(_scope(account), today)]
         budgets, found = read_budgets(self._services, keys), []
-        for account, day, month in zip(accounts, budgets[::2], budgets[1::2], strict=True):
+        for number, account in enumerate(accounts):
+            day, week, month = budgets[3 * number : 3 * number + 3]
             hourly = sum(rates.values()) if account is None else rates.get(account, 0)
             lasts = [
                 seconds
-                for budget in (day, month)
+                for budget in (day, week, month)
                 if hourly and budget.cap is not None
                 for seconds in [3600 * max(0, budget.cap - budget.used) / hourly]
                 if now + seconds < (period_end(budget.period, self._timezone) or 0)
             ]
-            found.append(Spender(account, day, month, hourly, min(lasts, default=None)))
+            found.append(Spender(account, day, week, month, hourly, min(lasts, default=None)))
         return found
 
     def daily_chart(self, account: str | None) -> Chart | None:

@@ -138,7 +138,7 @@ def _backlog(status: Status, reading: Reading) -> Iterator[Metric]:
 
 def _budgets(budgets: list[BudgetState]) -> Iterator[Metric]:
     def period(budget: BudgetState) -> str:
-        return "day" if budget.period.count("-") == 2 else "month"
+        return {"daily_usd": "day", "weekly_usd": "week"}.get(budget.span, "month")
 
     overall = {period(budget): budget for budget in budgets if budget.scope == OVERALL}
     used = {name: budget.used / NANO for name, budget in overall.items()}

@@ -148,7 +148,8 @@ def fullest_budgets(services: Services) -> list[BudgetState]:
     fullest = stats.fullest_budgets(services.db, today, MAX_BUDGETS)
     keys = [BudgetKey(each.scope, each.period) for each in fullest if each.scope != OVERALL]
     found = read_budgets(services, periods_of(OVERALL, today) + keys)
-    return [budget for budget in found if budget.scope == OVERALL or budget.cap is not None]
+    always = {(OVERALL, "daily_usd"), (OVERALL, "monthly_usd")}
+    return [each for each in found if each.cap is not None or (each.scope, each.span) in always]
 
 
 def _read_roster(reading: Reading) -> None:

@@ -17,7 +17,8 @@ from sqlalchemy import (
 
 from sluiceway.models import attempts, budgets, jobs
 from sluiceway.models.tables import TROUBLED, UNSTARTED
-from sluiceway.money.budgets import OVERALL, BudgetState
+from sluiceway.money.budgets import OVERALL, BudgetState, periods_on
+from sluiceway.money.counters import IS_SHARED
 from sluiceway.queue.queries import HAS_RUN
 from sluiceway.queue.unfinished import IS_RUNNING
 from sluiceway.sql.database import Database
@@ -129,12 +130,12 @@ def lock_holder(db: Database) -> LockHolder | None:
 
 
 def fullest_budgets(db: Database, day: str, limit: int) -> list[BudgetState]:
-    """The day's and month's budgets, overall and then fullest first, capped as at the last hold."""
+    """The overall budgets and then the fullest accounts', capped as at the last hold."""
     used = cast(budgets.c.spent + budgets.c.uncertain, Double)
     share = case((budgets.c.cap == 0, 1), else_=func.coalesce(used / budgets.c.cap, 0))
     query = (
         select(*budgets.c["scope", "period", "cap", "spent", "uncertain", "held"])
-        .where(budgets.c.period.in_([day, day[:7]]))
+        .where(IS_SHARED, budgets.c.period.in_(periods_on(day)))
         .order_by(budgets.c.scope != OVERALL, share.desc(), used.desc(), budgets.c.period.desc())
     )
     return [BudgetState(*row) for row in db.report(query.limit(limit))]
@@ -143,7 +144,7 @@ def fullest_budgets(db: Database, day: str, limit: int) -> list[BudgetState]:
 def spend_by_account(db: Database, period: str) -> dict[str, int]:
     """What each account has used in a day or a month, from the budgets' running sums."""
     query = select(budgets.c.scope, budgets.c.spent + budgets.c.uncertain).where(
-        budgets.c.period == period, budgets.c.scope.startswith("account:")
+        IS_SHARED, budgets.c.period == period, budgets.c.scope.startswith("account:")
     )
     return {scope.removeprefix("account:"): used for scope, used in db.report(query)}
 

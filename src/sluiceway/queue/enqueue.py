@@ -44,6 +44,7 @@ _NEW = (
         "max_tokens",
     ),
     *("published_at", "prompt_version", "trace", "has_fallback", "request_size", "turn_at"),
+    *("api_key", "user"),
 )
 _LOW = PRIORITIES.index("low")
 _keys = given_rows(jobs.c.live_key)

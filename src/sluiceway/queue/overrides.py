@@ -2,7 +2,7 @@
 
 They are in SQL because Redis may come back empty. Each is a row of subject, name and value:
 
-    a budget's scope    daily_usd, monthly_usd or total_usd    dollars, or "unlimited"
+    a budget's scope    a span, such as daily_usd              dollars, or "unlimited"
     a limit's name      an account                             a number, or "unlimited"
     "paused"            a provider                             "yes", or "failover"
     "paused_account"    an account                             "yes"

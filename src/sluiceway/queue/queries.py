@@ -50,6 +50,8 @@ class JobFilter:
     state: State | None = None
     priority: Priority | None = None
     account: Name | None = None
+    api_key: Name | None = None
+    user: Name | None = None
     run: Name | None = None
     entity: Name | None = None
     error: Kind | None = None
@@ -58,10 +60,9 @@ class JobFilter:
     until: float | None = None
 
     def conditions(self) -> list[ColumnElement[bool]]:
-        equal = ("id", "state", "account", "run", "entity", "error", "degraded")
+        equal = ("id", "state", "entity", "error", "degraded")
         found = [jobs.c[n] == value for n in equal if (value := getattr(self, n)) is not None]
-        if self.run:
-            found.append(HAS_RUN)
+        found += self.payer_conditions(jobs.c)
         # These follow from the others. They are spelt out so that the partial indexes are used.
         if self.state in ("queued", "waiting"):
             found.append(literal_column(UNSTARTED))
@@ -75,6 +76,15 @@ class JobFilter:
             found.append(jobs.c.created_at >= self.since)
         if self.until is not None:
             found.append(jobs.c.created_at < self.until)
+        return found
+
+    def payer_conditions(self, columns: Any) -> list[ColumnElement[bool]]:
+        """Match the names of who pays, among the columns of jobs, attempts or daily totals."""
+        found = [] if self.account is None else [columns["account"] == self.account]
+        for name in ("api_key", "user", "run"):
+            if (value := getattr(self, name)) is not None:
+                # The second follows from the first. It is spelt out for the partial index.
+                found += [columns[name] == value, columns[name] != literal_column("''")]
         return found
 
 
@@ -208,7 +218,7 @@ def info(row: JobRow) -> JobInfo:
         row._asdict()
         | {
             "priority": PRIORITIES[row.priority],
-            "run": row.run or None,
+            **{name: getattr(row, name) or None for name in ("api_key", "user", "run")},
             "created_at": datetime.fromtimestamp(row.created_at, UTC),
             "finished_at": row.finished_at and datetime.fromtimestamp(row.finished_at, UTC),
             "cost_usd": to_usd(row.cost),

@@ -104,6 +104,8 @@ def job_rows(services: Services, new: Iterable[NewJob], *, whole: bool = False) 
             "namespace": services.namespace,
             "priority": PRIORITIES.index(request.priority),
             "account": account,
+            "api_key": request.api_key or "",
+            "user": request.user or "",
             "run": run or "",
             "key": key,
             "entity": entity,

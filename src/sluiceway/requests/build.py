@@ -17,7 +17,7 @@ from sluiceway.schemas import MAX_TEXTS, Json, Request
 from sluiceway.validation import check_schema
 
 TEXT_FIELDS = ("prompt", "system", "template", "system_template")
-HTTP_FIELDS = frozenset({"dialect", "body_order", "headers", "http_digest"})
+HTTP_FIELDS = frozenset({"api_key", "dialect", "body_order", "headers", "http_digest"})
 STORED_FIELDS = frozenset(field.alias or name for name, field in Request.model_fields.items())
 FIELDS = STORED_FIELDS.union(TEXT_FIELDS, ["variables"]) - HTTP_FIELDS
 CHAT_FIELDS = frozenset(

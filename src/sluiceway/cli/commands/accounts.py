@@ -24,6 +24,7 @@ HEADINGS = (
 @click.command()
 @click.argument("account", type=name, required=False, metavar="[NAME]")
 @click.option("--daily-usd", metavar="X", help='Its budget for a day, or "unlimited".')
+@click.option("--weekly-usd", metavar="X", help='Its budget for a week, or "unlimited".')
 @click.option("--monthly-usd", metavar="X", help='Its budget for a month, or "unlimited".')
 @click.option("--weight", metavar="N", help="Its share of what is scarce. The default is 1.")
 @click.option("--max-concurrency", metavar="N", help='Its jobs running at once, or "unlimited".')

@@ -9,7 +9,15 @@ from pydantic import TypeAdapter, ValidationError
 from sluiceway.config.sections import Allowance, Dollars, Limit, Weight
 from sluiceway.errors import InvalidRequest
 from sluiceway.money import counters, uncertain
-from sluiceway.money.budgets import SPANS, BudgetKey, BudgetState, Payer, account_scope, periods_of
+from sluiceway.money.budgets import (
+    SPANS,
+    BudgetKey,
+    BudgetState,
+    Payer,
+    account_scope,
+    periods_of,
+    user_scope,
+)
 from sluiceway.queue import overrides, queries, roster
 from sluiceway.queue.overrides import LIMITS, Override
 from sluiceway.queue.queries import JobFilter
@@ -24,8 +32,7 @@ _VALUES: dict[str, tuple[Any, str]] = {
     "weight": (Weight, "a number from 0.001 to 1,000,000"),
     "max_concurrency": _COUNT,
     "max_depth": _COUNT,
-    "account": (Name, "text of 1 to 255 characters"),
-    "run": (Name, "text of 1 to 255 characters"),
+    **dict.fromkeys(Payer._fields, (Name, "text of 1 to 255 characters")),
     "usd": (Dollars, "dollars, 0 or more"),
 }
 
@@ -42,6 +49,8 @@ class AccountInfo(FrozenModel):
     max_depth: int | None
     today_usd: Usd  # Cost and uncertain spend, as the budgets count them.
     daily_usd: Usd | None
+    week_usd: Usd
+    weekly_usd: Usd | None
     month_usd: Usd
     monthly_usd: Usd | None
 
@@ -102,15 +111,26 @@ def settle(
 
 
 def budgets_for(
-    services: Services, account: str | None = None, run: str | None = None, unlimited: bool = False
+    services: Services,
+    account: str | None = None,
+    run: str | None = None,
+    unlimited: bool = False,
+    *,
+    api_key: str | None = None,
+    user: str | None = None,
 ) -> list[Budget]:
-    """List the overall budgets, then the account's and the run's, each day before its month.
+    """List the overall budgets, then the account's, key's, user's and run's, shortest first.
 
     Those with no cap are left out, unless `unlimited` is set.
     """
-    name = "" if account is None else checked_account(account)
-    keys = Payer(name, "" if run is None else _checked("run", run)).budgets(services.today())
-    found = read_budgets(services, [key for key in keys if key.scope != account_scope("")])
+    if user is not None and account is None:
+        raise InvalidRequest("user: name the user's `account` too")
+    given = {"run": run, "api_key": api_key, "user": user}
+    names = {field: _checked(field, name) for field, name in given.items() if name is not None}
+    payer = Payer("" if account is None else checked_account(account), **names)
+    nobody = (account_scope(""), user_scope("", ""))
+    keys = [key for key in payer.budgets(services.today()) if key.scope not in nobody]
+    found = read_budgets(services, keys)
     return [
         Budget(
             scope=each.scope,
@@ -161,10 +181,14 @@ def overview(services: Services, only: str | None = None) -> list[AccountInfo]:
             **controls.limits(name, settings)._asdict(),
             today_usd=to_usd(day.used),
             daily_usd=_usd(day.cap),
+            week_usd=to_usd(week.used),
+            weekly_usd=_usd(week.cap),
             month_usd=to_usd(month.used),
             monthly_usd=_usd(month.cap),
         )
-        for name, day, month in zip(names, states[::2], states[1::2], strict=True)
+        for name, day, week, month in zip(
+            names, states[::3], states[1::3], states[2::3], strict=True
+        )
     ]
     return sorted(found, key=lambda each: (-each.waiting, -each.month_usd, each.account))
 
