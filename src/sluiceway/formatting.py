@@ -15,6 +15,8 @@ FORMULA_MARKS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 def dollars(usd: Decimal, places: int | None = None) -> str:
     """Show cents, or up to three significant digits of an amount below a dollar."""
+    if usd < 0:
+        return f"-{dollars(-usd, places)}"
     if places is not None:
         return f"${usd:,.{places}f}"
     whole, fraction = f"{usd:,.{max(2, 2 - usd.adjusted())}f}".split(".")

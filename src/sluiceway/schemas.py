@@ -338,7 +338,8 @@ class Usage(FrozenModel):
     calls: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
-    cached_tokens: int = 0  # Part of the input.
+    cached_tokens: int = 0  # The part of the input that was read from a prompt cache.
+    cache_write_tokens: int = 0  # The part that was written to one.
     reasoning_tokens: int = 0  # Part of the output.
     cost_usd: Usd = Decimal(0)
     uncertain_usd: Usd = Decimal(0)
@@ -346,6 +347,7 @@ class Usage(FrozenModel):
     saved_usd: Usd = Decimal(0)
     batched_calls: int = 0  # Part of the calls.
     batch_saved_usd: Usd = Decimal(0)  # What those would have cost more if made live.
+    prompt_cache_saved_usd: Usd = Decimal(0)  # Net of writes, so it may be negative.
 
 
 class Budget(FrozenModel):

@@ -40,6 +40,8 @@ def test_json_without_grouping_is_one_object_with_exact_money():
         "saved_usd": "0",
         "batched_calls": 0,
         "batch_saved_usd": "0",
+        "cache_write_tokens": 0,
+        "prompt_cache_saved_usd": "0",
     }
 
 
@@ -57,7 +59,7 @@ def test_a_name_is_text_in_a_spreadsheet(name):
 
 
 def test_csv_without_grouping_has_one_row():
-    assert usage_csv(spent(1)).splitlines()[1:] == ["2,1500,0,1,0,0,0,0,0,0,0"]
+    assert usage_csv(spent(1)).splitlines()[1:] == ["2,1500,0,1,0,0,0,0,0,0,0,0,0"]
 
 
 def test_a_name_is_text_on_a_terminal():

@@ -85,6 +85,8 @@ def test_a_dry_run_gives_count_cost_and_time(analyst, limits, seconds):
         "seconds": seconds,
         "batched": 0,
         "batch_saved_usd": "0",
+        "likely_cached_tokens": 0,
+        "prompt_cache_saved_usd": "0",
     }
     assert {path.name for path in analyst.folder.iterdir()} == {"in.jsonl", "settings.json"}
     assert analyst.sim.totals.calls == 0

@@ -23,7 +23,7 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0016"  # The oldest migration that this code can run on.
+REVISION = "0017"  # The oldest migration that this code can run on.
 VERSION_TABLE = "sluiceway_version"
 UNSTARTED = "state IN ('queued', 'waiting')"
 IN_BACKLOG = "turn IS NOT NULL"
@@ -196,6 +196,7 @@ attempts = Table(
     Column("batch", Text),  # The provider batch that it is a line of.
     _counter("discount"),  # What that saved against the live price.
     *_sender(),
+    _counter("prompt_cache_saved"),  # Net of writes, so it may be negative.
     _rule(
         "only_billed_costs",
         "billing = 'billed' "
@@ -233,6 +234,7 @@ TOTAL_NAMES = ("day", "account", "run", "provider", "model", "prompt_version", "
 TOTAL_SUMS = (
     *("calls", "input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens"),
     *("cost", "uncertain", "saved", "batched_calls", "batch_saved"),
+    *("cache_write_tokens", "prompt_cache_saved"),
 )
 totals = Table(
     "sluiceway_totals",

@@ -90,6 +90,7 @@ class AttemptRecord:
     latency_ms: int | None = None
     batch: str | None = None
     discount: int = 0
+    prompt_cache_saved: int = 0
     unreached: int = 0  # The part of its hold that an uncertain call is known not to have cost.
 
 
@@ -107,6 +108,7 @@ _still_ours = (
 _CLOSED = (
     *("billing", "cost", "price", "latency_ms", "error", "input_tokens", "cached_tokens"),
     *("cache_write_tokens", "output_tokens", "reasoning_tokens", "request_id", "discount"),
+    "prompt_cache_saved",
 )
 _TEXTS = ("response", "error_message")
 _closing = given_rows(*attempts.c["job_id", "number", "batch", "model", "hold", *_CLOSED, *_TEXTS])
@@ -254,6 +256,7 @@ def _closed(record: AttemptRecord, reply: str | None) -> Json:
         "cost": record.cost,
         "batch": record.batch,
         "discount": record.discount,
+        "prompt_cache_saved": record.prompt_cache_saved,
         "price": json_text(record.price),
         "latency_ms": record.latency_ms,
         "error": fault and fault.kind,

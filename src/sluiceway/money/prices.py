@@ -221,6 +221,16 @@ class PriceList:
             rates["per_1000_calls"] = {name: _as_text(self.per_1000_calls[name]) for name in used}
         return cost + self._fees(response.counts), rates
 
+    def prompt_cache_saving(
+        self, tokens: Tokens, service_tier: str | None, surcharge: Decimal = Decimal(1)
+    ) -> int:
+        """What these tokens would have cost more with no prompt cache. Writes count against it."""
+        if not tokens.cached and not tokens.cache_write:
+            return 0
+        uncached = replace(tokens, cached=0, cache_write=0, cache_write_long=0)
+        without, paid = (self.charge(t, service_tier, surcharge)[0] for t in (uncached, tokens))
+        return without - paid
+
     def unpriced(self, response: Response) -> list[str]:
         """The keys that `price` lacks for what this response counted. `bill` leaves those out."""
         if self.free or response.cost is not None:

@@ -69,13 +69,16 @@ def _if(condition: ColumnElement[bool], amount: Any = 1) -> ColumnElement[int]:
 
 
 _WAS_SENT = attempts.c.billing != "unsent"
-_TOKENS = ("input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens")
+_TOKENS = (
+    *("input_tokens", "cached_tokens", "cache_write_tokens"),
+    *("output_tokens", "reasoning_tokens"),
+)
 LEDGER = Source(
     attempts.c.started_at,
     dict(attempts.c.items()),
     {
         "calls": _if(_WAS_SENT),
-        **{name: attempts.c[name] for name in (*_TOKENS, "cost")},
+        **{name: attempts.c[name] for name in (*_TOKENS, "cost", "prompt_cache_saved")},
         **{
             name: _if(attempts.c.billing == name, attempts.c.hold) for name in ("uncertain", "held")
         },

@@ -4,7 +4,7 @@ from collections import Counter as Tally
 from collections.abc import Iterator, Mapping
 from typing import Any, get_args
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, start_http_server
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, start_http_server
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -32,6 +32,9 @@ BUCKET_LABELS = {
 class Registry(CollectorRegistry):
     def counter(self, name: str, text: str, *labels: str) -> Counter:
         return Counter(name, text, labels, "sluiceway", registry=self)
+
+    def gauge(self, name: str, text: str, *labels: str) -> Gauge:
+        return Gauge(name, text, labels, "sluiceway", registry=self)
 
     def seconds(self, name: str, text: str, *labels: str) -> Histogram:
         return Histogram(name, text, labels, "sluiceway", registry=self, buckets=SECONDS)
@@ -68,6 +71,9 @@ class Metrics:
         self._calls = counter("calls", "Requests to providers", "provider", "result")
         self._tokens = counter("tokens", "Tokens billed", "provider", "direction")
         self._spend = counter("spend_usd", "Dollars billed or uncertain", "provider", "billing")
+        self._cached = counter("prompt_cache_tokens", "Input in a prompt cache", "provider", "use")
+        # Writes lower it, and a counter may only rise.
+        self._saved = registry.gauge("prompt_cache_saved_usd", "Net of writes", "provider")
         registry.register(_Pool(self._services))
         registry.serve(host, port)
         self._registry = registry
@@ -84,6 +90,9 @@ class Metrics:
         self._calls.labels(provider, response.fault.kind if response.fault else "ok").inc()
         self._tokens.labels(provider, "input").inc(response.tokens.input)
         self._tokens.labels(provider, "output").inc(response.tokens.output)
+        self._cached.labels(provider, "read").inc(response.tokens.cached)
+        self._cached.labels(provider, "write").inc(response.tokens.cache_write)
+        self._saved.labels(provider).inc(record.prompt_cache_saved / NANO)
         if amount := hold if response.billing == "uncertain" else record.cost:
             self._spend.labels(provider, response.billing).inc(amount / NANO)
 

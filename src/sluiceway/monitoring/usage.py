@@ -29,7 +29,10 @@ HEADINGS = {
     "saved_usd": "Saved",
 }
 # CSV and JSON have more than a table has room for. New columns go last, for readers by position.
-EXACT = (*HEADINGS, "cached_tokens", "reasoning_tokens", "batched_calls", "batch_saved_usd")
+EXACT = (
+    *(*HEADINGS, "cached_tokens", "reasoning_tokens", "batched_calls", "batch_saved_usd"),
+    *("cache_write_tokens", "prompt_cache_saved_usd"),
+)
 
 
 def usage_csv(usage: Usage | Groups, by: By = None) -> str:

@@ -21,6 +21,7 @@ from sluiceway.money.pricing import price_list
 from sluiceway.queue import queries
 from sluiceway.requests.kinds import kind_of
 from sluiceway.runs import store
+from sluiceway.runs.cache_forecast import CacheForecast
 from sluiceway.runs.embedding import pack
 from sluiceway.runs.options import RunOptions
 from sluiceway.runs.progress import Screen
@@ -51,6 +52,8 @@ class Estimate:
     seconds: float | None  # If every row went live.
     batched: int  # How many of the calls go into batches.
     batch_saved_usd: Decimal  # Of the likely cost, against the live price.
+    likely_cached_tokens: int  # Part of the input.
+    prompt_cache_saved_usd: Decimal  # Of the likely cost, net of writes.
 
     def as_json(self) -> Json:
         return {
@@ -75,6 +78,11 @@ class Estimate:
             yield (
                 f"        at most {dollars(self.most_usd)} for {counted(self.calls, 'call')}, "
                 f"or {dollars(self.most_with_retries_usd)} if every retry were used and billed"
+            )
+        if self.likely_cached_tokens:
+            yield (
+                f"Cached  likely {self.likely_cached_tokens:,} tokens in, which lowers the likely "
+                f"cost by {dollars(self.prompt_cache_saved_usd)}"
             )
         if self.batched:
             yield (
@@ -135,7 +143,7 @@ def estimate_requests(
     prices = {name: price_list(name, each) for name, each in providers.items()}
     sums: Counter[str] = Counter()
     taken: Counter[tuple[Pool, BucketName]] = Counter()
-    assumed = set()
+    assumed, forecast = set(), CacheForecast()
     for request in requests:
         route = settings.route(request.route) or []
         names = [name for pool in route for name in pool]
@@ -167,6 +175,10 @@ def estimate_requests(
                     holds[first] = prices[first].hold(
                         _call(providers[first], request), tier="batch"
                     )
+            else:  # A batch's lines run in any order, so their hits are not counted on.
+                for tokens in forecast.add(request, providers[first], likely):
+                    saved = prices[first].prompt_cache_saving(tokens, tier)
+                    sums.update(cached=tokens.cached, cache_saved=saved, likely=-saved)
             sums.update(likely=cost, most=max(holds.values()))
             tight = max(SMALLEST_CAP, 2 * likely.output)
             amounts = quota.amounts(
@@ -188,6 +200,8 @@ def estimate_requests(
         seconds=_seconds(settings, taken) if sums["calls"] else 0,
         batched=sums["batched"],
         batch_saved_usd=to_usd(sums["saved"]),
+        likely_cached_tokens=sums["cached"],
+        prompt_cache_saved_usd=to_usd(sums["cache_saved"]),
     )
 
 

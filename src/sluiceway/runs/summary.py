@@ -123,5 +123,8 @@ class Summary:
         if whole.batched_calls:
             saved = f"of the calls, which saved {dollars(whole.batch_saved_usd)} on the live price"
             yield "Batched", f"{whole.batched_calls:,}", saved, ""
+        if whole.cached_tokens or whole.cache_write_tokens:
+            saved = f"tokens in, which saved {dollars(whole.prompt_cache_saved_usd)} net of writes"
+            yield "Cached", f"{whole.cached_tokens:,}", saved, ""
         if whole.saved_usd:
             yield "Saved", dollars(whole.saved_usd), "by answers that were used again", ""

@@ -171,7 +171,13 @@ def charge(
         return AttemptRecord(job.id, job.attempts, response, 0, {"unpriced": keys}, latency_ms)
     cost, price = model.prices.bill(response)
     job.cost += cost
-    return AttemptRecord(job.id, job.attempts, response, cost, price, latency_ms)
+    saved = sum(
+        model.prices.prompt_cache_saving(tokens, response.service_tier, response.surcharge)
+        for tokens in (response.tokens, *response.compactions)
+    )
+    return AttemptRecord(
+        job.id, job.attempts, response, cost, price, latency_ms, prompt_cache_saved=saved
+    )
 
 
 async def validate_on_loop(

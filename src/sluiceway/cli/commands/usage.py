@@ -81,6 +81,12 @@ def usage(
         if (whole := total(groups.values())).batched_calls:
             calls, saved = counted(whole.batched_calls, "call"), dollars(whole.batch_saved_usd)
             say(f"{calls} went through batches, which saved {saved} on the live price.")
+        if whole.cached_tokens or whole.cache_write_tokens:
+            read, saved = (
+                counted(whole.cached_tokens, "token"),
+                dollars(whole.prompt_cache_saved_usd),
+            )
+            say(f"Prompt caches gave {read}, and saved {saved} net of writes.")
 
 
 def usage_table(usage: Usage | Groups, by: By = None) -> Table:
