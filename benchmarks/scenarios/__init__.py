@@ -19,6 +19,7 @@ from . import (
     http_api,
     money,
     order,
+    prompt_cache,
     quota,
     refusals,
     repeats,
@@ -35,6 +36,7 @@ TIMED = (
     *(worker.cpu, worker.latency, caller.submit, caller.imports),
     *(quota.quota, quota.learning, quota.distance, counting.counting, caps.caps),
     *(order.order, order.depth),
+    prompt_cache.prompt_cache_expiry,
     conversations.conversation_cpu,
     *(tenants.slots, tenants.shares, tenants.neighbours, tenants.large_jobs),
     *(blame.troublemakers, blame.flaky),
@@ -54,6 +56,7 @@ TIMED = (
 UNTIMED = (
     money.budget,
     holds.tight_holds,
+    *(prompt_cache.prompt_cache, prompt_cache.prompt_cache_agents, prompt_cache.prompt_cache_chat),
     faults.faults,
     faults.outage,
     repeats.killed_server,
