@@ -4,6 +4,7 @@
 """
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -45,7 +46,10 @@ def run(api, *command, **variables):
     variables = {"ANTHROPIC_BASE_URL": api.url.removesuffix("/v1")} | variables
     environment = clean_environment() | {"ANTHROPIC_API_KEY": api.key} | variables
     with Sealed(api.port, command, environment) as client:
-        return json.loads(client.output())
+        # Some clients print notices first.
+        found = re.search(r"^[{[](?=\n|[{\"]).*", client.output(), re.MULTILINE | re.DOTALL)
+        assert found, client.log
+        return json.loads(found[0])
 
 
 @pytest.fixture
@@ -105,7 +109,7 @@ def test_instructor(program, dialect, model):
 def test_llm_comply_on_messages(api, programs, model):
     options = ["--format", "anthropic", "-u", api.url, "-k", api.key, "-m", model, "--json"]
     results = run(api, programs / "llm-comply", *options)["results"]
-    assert results and [each for each in results if each["status"] != "passed"] == []
+    assert results and all(each["status"] == "passed" for each in results), json.dumps(results)
 
 
 @pytest.mark.parametrize("model", ["plain", REASONER])

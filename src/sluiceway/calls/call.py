@@ -31,6 +31,7 @@ class Call:
     schema_options: Json | None = None
     texts: list[Text] = field(default_factory=list)  # To embed, in place of `messages`.
     origin: Origin | None = None  # If it is set, `messages` are in that dialect's form.
+    is_translated: bool = False  # Whether its caller spoke another dialect than chat.
     unsupported: str | None = None  # Why it could not be put in a form that the provider takes.
     counted: int | None = None  # The tokens in its prompt, if the provider has counted them.
 

@@ -48,6 +48,7 @@ def for_provider(call: Call, request: Request, provider: ProviderSettings) -> Ca
                 params, messages = _KnownOnly(rules, left_out, allowed).body(params, messages)
         else:
             params, messages = _in_chat_form(request.dialect, params, messages, left_out)
+            call = replace(call, is_translated=True)
     except InvalidRequest as error:
         return replace(call, params=provider.params, unsupported=str(error))
     if request.temperature is not None:

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from sluiceway.calls.call import Call, Fault, Origin, Response, Tokens
 from sluiceway.config.sections import ProviderSettings
 from sluiceway.config.vendors import VENDORS
-from sluiceway.providers import hints, usage
+from sluiceway.providers import hints, history, usage
 from sluiceway.providers.anthropic.messages import VERSION, Messages
 from sluiceway.providers.http import limits
 from sluiceway.providers.http.errors import translate
@@ -141,6 +141,8 @@ class Adapter:
         if passing := self._passing(call):
             return passed_body(hints.without(call, self._left_out(call)), *passing)
         wire = self._wire_of(call)
+        if call.is_translated and not _is_openai(self._settings) and not isinstance(wire, Messages):
+            call = replace(call, messages=history.with_one_system_message(call.messages))
         call = self._with_schema_placed(replace(call, origin=None), wire)
         return wire.request(hints.without(call, wire.left_out(call.params)))
 

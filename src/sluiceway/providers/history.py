@@ -89,12 +89,27 @@ def split_instructions(messages: list[Json]) -> tuple[list[Json], list[Json]]:
     return messages[:start], [_as_users(message) for message in messages[start:]]
 
 
+def with_one_system_message(messages: list[Json]) -> list[Json]:
+    """Join the opening system messages, and make later ones the user's.
+
+    Agents send several, and the chat templates of many open models refuse any but the first.
+    """
+    instructions, rest = split_instructions(messages)
+    if len(instructions) < 2:
+        return [*instructions, *rest]
+    texts = (text_of(part) for each in instructions for part in _parts(each))
+    return [{"role": "system", "content": "\n\n".join(texts)}, *rest]
+
+
+def _parts(message: Json) -> list[Json]:
+    content = message.get("content")
+    return [{"type": "text", "text": content}] if isinstance(content, str) else as_objects(content)
+
+
 def _as_users(message: Json) -> Json:
     if message.get("role") not in INSTRUCTING_ROLES:
         return message
-    content = message.get("content")
-    parts = [{"type": "text", "text": content}] if isinstance(content, str) else as_objects(content)
-    return message | {"role": "user", "content": [_tagged(part) for part in parts]}
+    return message | {"role": "user", "content": [_tagged(part) for part in _parts(message)]}
 
 
 def _tagged(part: Json) -> Json:

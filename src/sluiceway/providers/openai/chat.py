@@ -41,15 +41,15 @@ class Chat:
     path: str = "chat/completions"
 
     def request(self, call: Call) -> Json:
-        is_translated = call.origin is None  # Otherwise we could not put the reply right again.
-        call = fitted(call, takes_all=self.is_openai) if is_translated else call
+        may_rewrite = call.origin is None  # A reply that passes through cannot be put right again.
+        call = fitted(call, takes_all=self.is_openai) if may_rewrite else call
         in_place = history.with_results_in_place(call.messages, CALL_ID if self.is_openai else None)
         arranged = history.with_media_after_results(in_place)
-        messages = [self._message(each, is_translated) for each in arranged]
+        messages = [self._message(each, may_rewrite) for each in arranged]
         body = {"model": self.model, "messages": messages, **hints.for_openai(call.params)}
         body[self.cap_name] = call.max_tokens
         body.pop("reasoning_summary", None)  # Only Responses has to be asked to show reasoning.
-        if self.is_openai and is_translated and len(stops := listed(body.get("stop"))) > MAX_STOPS:
+        if self.is_openai and may_rewrite and len(stops := listed(body.get("stop"))) > MAX_STOPS:
             body["stop"] = stops[:MAX_STOPS]  # The worker cuts the answer at the others.
         if isinstance(body.get("tools"), list):
             body["tools"] = [self._understood(tool) for tool in body["tools"]]
@@ -101,14 +101,14 @@ class Chat:
             parsed.fault = BROKEN_CALL
         return parsed
 
-    def _message(self, message: Json, is_translated: bool) -> Json:
+    def _message(self, message: Json, may_rewrite: bool) -> Json:
         sent: Json = self._understood(message)
         sent.pop("is_error", None)  # Only Anthropic marks a result so. Its text says as much.
         if sent.get("role") == "developer" and not self.is_openai:
             sent["role"] = "system"
         if isinstance(sent.get("content"), list):
             sent["content"] = [self._understood(part) for part in sent["content"]] or ""
-        copy_call = self._call if is_translated else self._understood
+        copy_call = self._call if may_rewrite else self._understood
         if calls := [copy_call(call) for call in as_objects(sent.get("tool_calls"))]:
             calls[0] |= _missing(self.vendor.call_defaults, calls[0])
             sent |= _missing(self.vendor.turn_defaults, sent) | {"tool_calls": calls}
