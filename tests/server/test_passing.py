@@ -63,7 +63,7 @@ def api(shared_stack):
         | {f"other-{name}": each for name, each in others.items()}
         | {f"searching-{name}": vendors[name] | searching for name in others}
         | {"tuned": vendors["messages"] | tuning},
-        routes={"default": ["chat"]},
+        routes={"default": ["chat"], "both": ["messages", "chat"]},
         budget={"accounts": {"broke": {"daily_usd": 0}}},
     )
     server = ServerThread(stack)
@@ -156,6 +156,31 @@ def test_the_providers_error_about_the_request_comes_as_it_was(api, provider, di
     provider.reply(error := {"request_id": "r", "error": details, "type": "error"}, 400)
     response = post(api, dialect, SHORTEST[dialect] | {"stream": is_streamed})
     assert (response.status, json.dumps(json.load(response))) == (400, json.dumps(error))
+
+
+def test_a_route_fails_over_from_passing_through_to_translating(api, provider):
+    provider.reply({"type": "error", "error": {"message": "prompt is too long"}}, 400)
+    provider.reply((exchange := example("chat")).events)
+    body = SHORTEST["messages"] | {"model": "both", "stream": True, "novel": 1}
+    events = list(events_in(post(api, "messages", body, headers=HEADERS["messages"])))
+    first, second = provider.received
+    assert (first.path, second.path) == (PATHS["messages"], PATHS["chat"])
+    assert "novel" in first.body.keys() - second.body.keys()
+    assert "anthropic-beta" not in second.headers
+    text = "".join(event.get("delta", {}).get("text", "") for event in events)
+    assert text == exchange.whole["choices"][0]["message"]["content"]
+    assert events[-1]["sluiceway"].items() >= {"degraded": True, "ignored": ["novel"]}.items()
+
+
+def test_a_stream_whose_events_redis_has_lost_ends_in_an_error(api, provider, shared_stack):
+    theirs, is_lost = example("messages").events, threading.Event()
+    provider.reply([*theirs[:4], lambda: is_lost.wait(60), *theirs[4:]])
+    response = post(api, "messages", SHORTEST["messages"] | {"stream": True})
+    events = events_in(response)
+    assert [next(events) for _ in range(4)] == theirs[:4]
+    shared_stack.redis.delete(f"sluiceway:events:{response.headers['x-sluiceway-job']}")
+    is_lost.set()
+    assert [event["error"]["code"] for event in events] == ["stream_restarted"]
 
 
 def test_an_error_shows_neither_the_operators_key_nor_a_private_address(api, provider):
