@@ -95,7 +95,14 @@ def example(dialect):
     return getattr(Generator(2), dialect)()
 
 
-def text_of(dialect, job_id, theirs):
+def text_in(event):
+    match event:
+        case {"delta": {"text": text} | str(text)} | {"choices": [{"delta": {"content": text}}]}:
+            return text
+    return ""
+
+
+def as_passed_on(job_id, theirs):
     """Their reply or event as JSON text, with the one change: an id of OpenAI's names our job."""
     return (
         json.dumps(theirs)
@@ -131,7 +138,7 @@ def test_each_side_receives_what_the_other_sent(api, provider, dialect, seed):
         origin = got[-2 if dialect == "chat" else -1].pop("sluiceway")
         assert (origin["source"], origin["ignored"]) == ("provider", [])
     sent = exchange.events if is_streamed else exchange.whole
-    assert json.dumps(got) == text_of(dialect, response.headers["x-sluiceway-job"], sent)
+    assert json.dumps(got) == as_passed_on(response.headers["x-sluiceway-job"], sent)
 
 
 @agents_dialects
@@ -142,7 +149,7 @@ def test_another_server_gets_only_the_members_that_the_dialect_has(api, provider
     body = known | {"priority": -9, "plugins": [{"id": "web"}], "é\r\n": 1}
     response = post(api, dialect, body | {conversation: [HELLO[0] | {"prefix": True}]})
     job_id = response.headers["x-sluiceway-job"]
-    assert json.dumps(json.load(response)) == text_of(dialect, job_id, whole)
+    assert json.dumps(json.load(response)) == as_passed_on(job_id, whole)
     assert response.headers["x-sluiceway-ignored"] == "plugins, prefix, priority, %C3%A9%0D%0A"
     provider.received[0].body.pop("max_output_tokens", None)
     assert provider.received[0].body == known | {"model": "theirs"}
@@ -167,20 +174,35 @@ def test_a_route_fails_over_from_passing_through_to_translating(api, provider):
     assert (first.path, second.path) == (PATHS["messages"], PATHS["chat"])
     assert "novel" in first.body.keys() - second.body.keys()
     assert "anthropic-beta" not in second.headers
-    text = "".join(event.get("delta", {}).get("text", "") for event in events)
-    assert text == exchange.whole["choices"][0]["message"]["content"]
+    assert "".join(map(text_in, events)) == exchange.whole["choices"][0]["message"]["content"]
     assert events[-1]["sluiceway"].items() >= {"degraded": True, "ignored": ["novel"]}.items()
 
 
-def test_a_stream_whose_events_redis_has_lost_ends_in_an_error(api, provider, shared_stack):
-    theirs, is_lost = example("messages").events, threading.Event()
-    provider.reply([*theirs[:4], lambda: is_lost.wait(60), *theirs[4:]])
-    response = post(api, "messages", SHORTEST["messages"] | {"stream": True})
+@each_dialect
+def test_a_stream_whose_events_redis_has_lost_goes_on_from_the_reply(
+    api, provider, shared_stack, dialect
+):
+    text, is_lost = "One, two, three", threading.Event()
+    theirs = getattr(Generator(2), dialect)(text).events
+    first = 1 + next(n for n, event in enumerate(theirs) if text_in(event))
+    provider.reply([*theirs[:first], lambda: is_lost.wait(60), *theirs[first:]])
+    response = post(api, dialect, SHORTEST[dialect] | {"stream": True})
     events = events_in(response)
-    assert [next(events) for _ in range(4)] == theirs[:4]
+    got = [next(events) for _ in range(first)]
     shared_stack.redis.delete(f"sluiceway:events:{response.headers['x-sluiceway-job']}")
     is_lost.set()
-    assert [event["error"]["code"] for event in events] == ["stream_restarted"]
+    got += events
+
+    assert [piece for piece in map(text_in, got) if piece] == [text[:2], text[2:]]
+    for opening in (
+        "message_start",
+        "content_block_start",
+        "response.created",
+        "output_item.added",
+    ):
+        assert json.dumps(got).count(opening) == json.dumps(theirs).count(opening)
+    assert dialect != "chat" or json.dumps(got).count("assistant") == 1
+    assert "sluiceway" in got[-2 if dialect == "chat" else -1]
 
 
 def test_an_error_shows_neither_the_operators_key_nor_a_private_address(api, provider):
@@ -297,7 +319,7 @@ def test_a_call_that_breaks_before_its_first_text_is_replaced_unnoticed(api, pro
     response = post(api, dialect, SHORTEST[dialect] | {"stream": True} | usage)
     got = list(events_in(response))
     del got[-2 if dialect == "chat" else -1]["sluiceway"]
-    assert json.dumps(got) == text_of(dialect, response.headers["x-sluiceway-job"], events)
+    assert json.dumps(got) == as_passed_on(response.headers["x-sluiceway-job"], events)
 
 
 @each_dialect
@@ -367,12 +389,12 @@ def test_a_cached_reply_is_streamed_whole_and_erasing_reaches_it(
     provider.reply(whole)
     key, body = new_key(f"erased-{dialect}"), SHORTEST[dialect] | {"temperature": 0}
     job_id = post(api, dialect, body, key=key).headers["x-sluiceway-job"]
-    said = json.dumps(shared_stack.client.job(job_id).result().text)
+    said = shared_stack.client.job(job_id).result().text
     wait_until(lambda: shared_stack.redis.keys("*cache*"))
 
     events = list(events_in(post(api, dialect, body | {"stream": True}, key=key)))
     assert len(provider.received) == 1
-    assert any(said in json.dumps(each.get("delta", each.get("choices"))) for each in events[:-1])
+    assert "".join(map(text_in, events)) == said
 
     provider.reply(example(dialect).events)
     with closing(post(api, dialect, SHORTEST[dialect] | {"stream": True}, key=key)) as response:

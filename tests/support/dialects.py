@@ -39,7 +39,7 @@ class Generator(random.Random):
         properties = {name: {"type": "string"} for name in self.sample("abcdef", 4)}
         return self.mixed({"type": "object", "properties": properties}, novel=False)
 
-    def messages(self):
+    def messages(self, answer=None):
         def say():
             return self.mixed(
                 {"type": "text", "text": self.text()} | self.some({"cache_control": MARK})
@@ -71,7 +71,7 @@ class Generator(random.Random):
         }
         body = {"max_tokens": 999, "messages": list(map(self.mixed, turns))} | self.some(optional)
 
-        text, usage = self.text(), {"input_tokens": 9, "output_tokens": 4}
+        text, usage = answer or self.text(), {"input_tokens": 9, "output_tokens": 4}
         head = {"id": "msg_1", "type": "message", "role": "assistant", "model": "theirs"}
         ending = {
             "stop_reason": self.choice(["end_turn", "stop_sequence", "pause_turn", "refusal"])
@@ -103,7 +103,7 @@ class Generator(random.Random):
         ]
         return Exchange(body, self.mixed(whole | {"usage": usage}), list(map(self.mixed, events)))
 
-    def responses(self):
+    def responses(self, answer=None):
         def say(role, kind="input_text"):
             content = [self.mixed({"type": kind, "text": self.text()})]
             return {
@@ -138,24 +138,32 @@ class Generator(random.Random):
         }
         body = {"input": list(map(self.mixed, items)), "store": False} | self.some(optional)
 
-        item = self.mixed(say("assistant", "output_text"))
+        item, text = self.mixed(say("assistant", "output_text")), answer or self.text()
+        item["content"][0]["text"] = text
         usage = {"input_tokens": 9, "output_tokens": 4}
         head = {"id": "resp_theirs", "object": "response", "model": "theirs"}
         echo = {name: body.get(name) for name in ("instructions", "tools")}
         whole = self.mixed(head | echo | {"status": "completed", "output": [item], "usage": usage})
-        delta = {"item_id": item["id"], "delta": item["content"][0]["text"]}
+        delta = {"item_id": item["id"], "output_index": 0, "content_index": 0}
         events = [
             {"type": "response.created", "response": self.mixed(head | {"output": []})},
-            {"type": "response.output_item.added", "item": item | {"content": []}},
-            {"type": "response.output_text.delta", **delta},
+            {
+                "type": "response.output_item.added",
+                "output_index": 0,
+                "item": item | {"content": []},
+            },
+            *(
+                {"type": "response.output_text.delta", **delta, "delta": t}
+                for t in (text[:2], text[2:])
+            ),
             {"type": "response.novel"},
-            {"type": "response.output_item.done", "item": item},
+            {"type": "response.output_item.done", "output_index": 0, "item": item},
             {"type": "response.completed", "response": whole},
         ]
         events = [self.mixed(event | {"sequence_number": n}) for n, event in enumerate(events)]
         return Exchange(body, whole, events)
 
-    def chat(self):
+    def chat(self, answer=None):
         parts = [self.mixed({"type": "text", "text": self.text()}), {"type": "novel_part"}]
         turns = [{"role": "developer", "content": self.text()}, {"role": "user", "content": parts}]
         for n in range(self.randint(0, 3)):
@@ -178,14 +186,17 @@ class Generator(random.Random):
         }
         body = {"messages": list(map(self.mixed, turns))} | self.some(optional)
 
-        text = '{"a": "b"}' if "response_format" in body else self.text()
+        text = answer or ('{"a": "b"}' if "response_format" in body else self.text())
         head = {"id": "chatcmpl-theirs", "model": "theirs", "system_fingerprint": "fp"}
         usage = {"prompt_tokens": 9, "completion_tokens": 4}
         message = self.mixed({"role": "assistant", "content": text})
         choice = self.mixed({"index": 0, "message": message, "finish_reason": "stop"})
         chunks = [
             {"choices": [{"index": 0, "delta": {"role": "assistant", "content": ""}}]},
-            {"choices": [{"index": 0, "delta": self.mixed({"content": text})}]},
+            *(
+                {"choices": [{"index": 0, "delta": self.mixed({"content": t})}]}
+                for t in (text[:2], text[2:])
+            ),
             {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]},
             {"choices": [], "usage": usage},
         ]

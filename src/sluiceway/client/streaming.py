@@ -60,9 +60,8 @@ class Cursor:
     def _noted(self, events: list[Event]) -> list[Event]:
         events = [event for event in events if event.type in self._types]
         for event in events:
-            # Raw events are large, and no reply is compared with them. Only the last has a name.
-            noted = (event.name or "") if event.type == "raw" else event.text
-            self._seen[event.type, event.index].append(noted)
+            # Raw events are large, and no reply is compared with them.
+            self._seen[event.type, event.index].append("" if event.type == "raw" else event.text)
         return events
 
     def _from_redis(self, read: tuple[int, bytes, bytes]) -> list[Event]:
@@ -80,24 +79,19 @@ class Cursor:
     async def end_on_loop(self, reply: Reply) -> list[Event]:
         """Take this as the job's reply, and return the events of it that have yet to be seen.
 
-        The rest of a provider's own events can come only from Redis. If none has been seen and
-        Redis lacks them, there are no events: the reader makes its own from `reply.original`.
+        The rest of a provider's own events can come only from Redis. If it lacks some, they end
+        without the last one, and the reader makes the others from `reply.original`.
         """
         if "raw" not in self._types or reply.original is None:
             return self._end_with(reply)
         has_seen, events = bool(self._seen), []
-        if reply.source == "provider" and not self._has_last_raw():
+        if reply.source == "provider":
             with suppress(RedisError):
                 events = self._from_redis(await self._services.redis.call(self._reader.command()))
-        if not (self._has_last_raw() and self._has_followed(reply)):
-            if has_seen:
-                raise self._restarted()
-            events = []
+        if has_seen and not self._has_followed(reply):
+            raise self._restarted()
         self.reply = reply
-        return events
-
-    def _has_last_raw(self) -> bool:
-        return self._seen.get(("raw", None), [""])[-1] == streams.LAST_RAW
+        return events if self._has_followed(reply) else []
 
     def _has_followed(self, reply: Reply) -> bool:
         """Whether the events so far are from the call that made this reply."""

@@ -67,7 +67,7 @@ class Executor:
             self._observer.job_ended(job, outcome)
             is_translated = isinstance(outcome, Done) and outcome.reply.original is None
             if job.request.stream and job.request.dialect and not is_translated:
-                # The reply cannot stand in for raw events, so the server gets time to read them.
+                # The server gets time to read the provider's own last events.
                 for key in stream_keys(job.id):
                     self._services.redis.send(("EXPIRE", key, LAST_EVENTS_S))
             elif job.request.stream:

@@ -73,23 +73,32 @@ class RawRelay(Relay):
         super().__init__(lambda piece: None, holds_text=False, tools=Rewritten({}))
         self._on_raw = on_event
         self._held: list[str] = []
+        self._ready: list[str] = []
         self._raw_size = 0
         self._has_content = False
 
     def add_raw(self, message: httpx2.ServerSentEvent, is_closing: bool) -> None:
         self._raw_size += len(message.data)
         if self._raw_size > MAX_RAW:
-            return  # With no closing event, readers learn that the stream is not whole.
+            return  # Readers get the rest from the reply.
         name = "" if message.event == "message" else f"event: {message.event}\n"
         self._held.append(name + "data: " + message.data.replace("\n", " ") + "\n\n")
         self._has_content |= self.has_output or message.event.endswith(CONTENT_EVENTS)
         if self._has_content and not is_closing:
-            self._on_raw(Event("raw", "".join(self._held)))
+            if not self._ready:  # Events that arrive together go to Redis in one command.
+                asyncio.get_running_loop().call_soon(self._flush)
+            self._ready += self._held
             self._held.clear()
 
     def complete(self, response: Response) -> None:
+        self._flush()
         if response.original is not None and self._held and self._raw_size <= MAX_RAW:
             self._on_raw(Event("raw", "".join(self._held), name=LAST_RAW))
+
+    def _flush(self) -> None:
+        if self._ready:
+            self._on_raw(Event("raw", "".join(self._ready)))
+            self._ready.clear()
 
 
 def is_stream(content_type: str, asked_for_one: bool) -> bool:

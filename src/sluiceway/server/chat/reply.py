@@ -6,7 +6,7 @@ from sluiceway.openai_format import chat
 from sluiceway.openai_format.streams import ChatStream
 from sluiceway.providers.lenient import as_object, as_objects
 from sluiceway.schemas import Json, Reply
-from sluiceway.server.events import Events
+from sluiceway.server.events import Events, Piece, pieces_in
 
 
 def whole(reply: Reply, created: float) -> Json:
@@ -32,6 +32,15 @@ class ChatEvents(Events):
             yield head | {"choices": [ending | {"delta": {}}]}
         yield head | {"choices": [], "usage": original.get("usage")}
         yield "[DONE]"
+
+    def _texts_in(self, event: Json) -> Iterator[Piece]:
+        """Clients join every text of a delta to the one before, even a role or an id."""
+        for choice in as_objects(event.get("choices")):
+            yield from pieces_in(None, delta := choice.get("delta"), "role", "content", "refusal")
+            for call in as_objects(as_object(delta).get("tool_calls")):
+                index, tool = str(call.get("index")), call.get("function") or call.get("custom")
+                yield from pieces_in(index, call, "id")
+                yield from pieces_in(index, tool, "name", "arguments", "input")
 
     def _amended(self, event: Json) -> Json | None:
         """We always ask for the usage, and a caller who did not would stumble on its chunk."""

@@ -1,11 +1,11 @@
 """A job's answer as a message of Anthropic's API, whole or streamed."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from sluiceway.anthropic_format import replies, streams
 from sluiceway.providers.lenient import as_object, as_objects
 from sluiceway.schemas import Json, Reply
-from sluiceway.server.events import Events, frame
+from sluiceway.server.events import Events, Piece, frame, pieces_in
 
 
 def whole(reply: Reply, with_thinking: bool) -> Json:
@@ -27,6 +27,14 @@ class MessageEvents(Events):
             yield from streams.block_events(index, block)
         yield {"type": "message_delta", "delta": ending, "usage": as_object(original.get("usage"))}
         yield {"type": "message_stop"}
+
+    def _texts_in(self, event: Json) -> Iterator[Piece]:
+        members = ("text", "thinking", "signature", "partial_json")
+        return pieces_in(str(event.get("index")), event.get("delta"), *members)
+
+    def _step_of(self, event: Json) -> Hashable:
+        kind = "content_block_stop" if any(self._texts_in(event)) else event.get("type")
+        return str(kind), str(event.get("index"))
 
     def _amended(self, event: Json) -> Json:
         return event

@@ -1,7 +1,7 @@
 """A job's answer as a response object, whole or streamed. Its id always names the job."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from itertools import count
 from typing import Self
@@ -13,7 +13,7 @@ from sluiceway.openai_format.errors import ApiError
 from sluiceway.openai_format.streams import ResponseStream
 from sluiceway.providers.lenient import as_object, as_objects, as_text
 from sluiceway.schemas import Event, Json, Reply
-from sluiceway.server.events import COMMENT, Events
+from sluiceway.server.events import COMMENT, Events, Piece, pieces_in
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +79,13 @@ class ResponseEvents(Events):
             for name, members in _item_events(item):
                 yield {"type": f"response.{name}", "output_index": position, **members}
         yield {"type": f"response.{original.get('status', 'completed')}", "response": original}
+
+    def _texts_in(self, event: Json) -> Iterator[Piece]:
+        return pieces_in(self._step_of(event), event, "delta")
+
+    def _step_of(self, event: Json) -> Hashable:
+        kind = str(event.get("type")).replace(".delta", ".done")
+        return kind, str(event.get("output_index")), str(event.get("content_index"))
 
     def _amended(self, event: Json) -> Json | None:
         """Our own events for a waiting caller have come first, so these are numbered after them."""
