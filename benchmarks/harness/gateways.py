@@ -6,16 +6,15 @@ import subprocess
 import tempfile
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 
-from sluiceway.features.accounts import keys
-from sluiceway.sql.database import Database
 from sluiceway.testing.simulator import SimulatorProcess
+from tests.support.api import new_key
 from tests.support.environments import environment
 from tests.support.operator import fetch, free_port
 from tests.support.stack import clean_environment
@@ -99,8 +98,7 @@ def _ours(
     budget = caps | {"accounts": {"acme": caps}}
     system = stack.enter_context(bench.system(OURS, provider, rpm=rpm, budget=budget))
     system.start_workers(1, slots)
-    with closing(Database(system.settings.database_url)) as db:
-        _, key = keys.create(db, "acme")
+    key = new_key("acme", system.settings)
     port, pid = serve(stack, system)
     return Gateway(OURS, port, key, system.sim, [pid, *system.worker_pids], system)
 

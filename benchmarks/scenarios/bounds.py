@@ -21,11 +21,11 @@ from benchmarks.harness.meters import MB, memory_mb
 from benchmarks.harness.ours import embedder_at, provider_at
 from benchmarks.harness.scoring import OURS, Row, Target
 from benchmarks.harness.system import prompts
-from sluiceway.features.accounts import keys
 from sluiceway.requests import bounds as limits
 from sluiceway.schemas import MAX_TEXTS, Json
 from sluiceway.server.connections import MAX_HEAD_BYTES
 from sluiceway.testing.simulator import Answer, SimulatorProcess
+from tests.support.api import new_key
 
 CHAT, EMBEDDINGS = "/v1/chat/completions", "/v1/embeddings"
 ANSWERED, REFUSED, BUSY = {200}, {400, 413, 431}, 429
@@ -64,7 +64,7 @@ def bounds(bench: Bench) -> Iterator[Row]:
         port, system, pids = _start(
             stack, bench, providers | {"vectors": embedder_at(sims["heavy"])}
         )
-        loud, quiet = (_Account(port, keys.create(system.services.db, n)[1]) for n in ("a", "b"))
+        loud, quiet = (_Account(port, new_key(n, system.settings)) for n in ("a", "b"))
         quiet.mean_ms(_for(1))
         idle = {name: memory_mb(pid) for name, pid in pids.items()}
         peaks: dict[str, dict[str, float]] = {name: {} for name in pids}

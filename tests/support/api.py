@@ -11,16 +11,16 @@ import openai
 
 from sluiceway import Settings
 from sluiceway.features.accounts import keys
+from sluiceway.queue.changes import Actor
 from sluiceway.queue.services import Services
 from sluiceway.server import process
 from sluiceway.server.app import create_app
-from sluiceway.sql.database import Database
 from tests.support.waiting import wait_until
 
 
-def new_key(account="acme", **options):
-    with closing(Database(Settings().database_url)) as db:
-        return keys.create(db, account, **options)[1]
+def new_key(account="acme", settings=None, **options):
+    with closing(Services(settings or Settings())) as services:
+        return keys.create(services, {"account": account, **options}, Actor("test", "client")).key
 
 
 def says(text, **more):

@@ -12,13 +12,14 @@ from pydantic import BaseModel
 
 from sluiceway.client.answers import Entry, JobRef, Key, entries
 from sluiceway.client.base import BaseClient, Moment, refuse_waiting
-from sluiceway.client.blocking import Dollars, Job, Limit
+from sluiceway.client.blocking import Dollars, Grace, Job, Limit
 from sluiceway.client.embedding import Embedded, Embedding
 from sluiceway.client.items import Item, named
 from sluiceway.client.progress import progress_bar
 from sluiceway.client.streaming import follow_on_loop
 from sluiceway.client.waiting import seconds, wait_on_loop
 from sluiceway.config import Settings
+from sluiceway.features.accounts.key_options import KeyInfo, NewKey
 from sluiceway.queue.services import PerProcess
 from sluiceway.schemas import Attempt, Budget, Event, Grouping, JobInfo, Reply, State, Usage
 
@@ -241,6 +242,21 @@ class AsyncClient:
 
     async def budgets(self, account: str | None = None, run: str | None = None) -> list[Budget]:
         return await asyncio.to_thread(self._base.budgets, account, run)
+
+    async def create_key(self, account: str | None = None, **options: Any) -> NewKey:
+        return await asyncio.to_thread(self._base.create_key, {"account": account, **options})
+
+    async def keys(self, account: str | None = None) -> list[KeyInfo]:
+        return await asyncio.to_thread(self._base.keys, account)
+
+    async def update_key(self, key_id: str, /, **options: Any) -> KeyInfo:
+        return await asyncio.to_thread(self._base.update_key, key_id, options)
+
+    async def rotate_key(self, key_id: str, /, grace: Grace = None) -> NewKey:
+        return await asyncio.to_thread(self._base.rotate_key, key_id, grace)
+
+    async def revoke_key(self, key_id: str, /) -> KeyInfo:
+        return await asyncio.to_thread(self._base.revoke_key, key_id)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._base.services.close)

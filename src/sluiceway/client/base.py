@@ -1,5 +1,6 @@
 """The blocking operations that `Client` and `AsyncClient` share. Waiting is in each client."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from datetime import date, datetime, time
 from typing import Any, get_args
@@ -13,10 +14,13 @@ from sluiceway.client.items import Built, Item, build_all
 from sluiceway.config import Settings
 from sluiceway.config.problems import describe
 from sluiceway.errors import ConfigError, InvalidRequest
+from sluiceway.features.accounts import keys
 from sluiceway.features.accounts import manage as accounts
+from sluiceway.features.accounts.key_options import KeyInfo, NewKey
 from sluiceway.money import usage
 from sluiceway.money.budgets import OVERALL, account_scope
 from sluiceway.queue import queries
+from sluiceway.queue.changes import Actor
 from sluiceway.queue.queries import JobFilter
 from sluiceway.queue.services import PerProcess, Services
 from sluiceway.queue.submit import NewJob, submit
@@ -90,16 +94,34 @@ class BaseClient:
 
     def set_budget(self, account: str | None, **caps: Any) -> None:
         scope = OVERALL if account is None else account_scope(accounts.checked_account(account))
-        accounts.set_budget(self.services.open(), scope, _given(caps))
+        accounts.set_budget(self.services.open(), scope, _given(caps), _actor())
 
     def set_limits(self, account: str, **limits: Any) -> None:
-        accounts.configure(self.services.open(), account, _given(limits))
+        accounts.configure(self.services.open(), account, _given(limits), _actor())
 
     def reset_account(self, account: str) -> None:
-        accounts.reset(self.services.open(), account)
+        accounts.reset(self.services.open(), account, _actor())
 
     def budgets(self, account: str | None, run: str | None) -> list[Budget]:
         return accounts.budgets_for(self.services.open(), account, run)
+
+    def create_key(self, options: Mapping[str, Any]) -> NewKey:
+        made = keys.create(self.services.open(), options, _actor())
+        if made.warning:
+            warnings.warn(made.warning, stacklevel=3)
+        return made
+
+    def keys(self, account: str | None) -> list[KeyInfo]:
+        return keys.listed(self.services.open(), account)
+
+    def update_key(self, key_id: str, options: Mapping[str, Any]) -> KeyInfo:
+        return keys.change(self.services.open(), key_id, options, _actor())
+
+    def rotate_key(self, key_id: str, grace: Any) -> NewKey:
+        return keys.rotate(self.services.open(), key_id, {"grace": grace}, _actor())
+
+    def revoke_key(self, key_id: str) -> KeyInfo:
+        return keys.revoke(self.services.open(), key_id, _actor())
 
     def _build(self, fields: Mapping[str, Any]) -> Built:
         services = self.services.open()
@@ -136,6 +158,10 @@ def refuse_waiting(timeout: float | None, progress: bool) -> None:
         raise InvalidRequest(
             "connection: `map` then returns jobs at once, so it takes no timeout or progress"
         )
+
+
+def _actor() -> Actor:
+    return Actor.local("client")
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import timedelta
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
@@ -17,6 +18,7 @@ from sluiceway.client.progress import progress_bar
 from sluiceway.client.streaming import following
 from sluiceway.client.waiting import seconds, wait
 from sluiceway.config import Settings
+from sluiceway.features.accounts.key_options import KeyInfo, NewKey
 from sluiceway.money import usage
 from sluiceway.monitoring import explain
 from sluiceway.queue import actions, queries
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 
 Dollars = Decimal | float | str | None
 Limit = int | Literal["unlimited"] | None
+Grace = timedelta | float | str | None
 
 
 class Job:
@@ -267,6 +270,29 @@ class Client:
     def budgets(self, account: str | None = None, run: str | None = None) -> list[Budget]:
         """List the budgets with a limit that a job of this account and run counts against."""
         return self._base.budgets(account, run)
+
+    def create_key(self, account: str | None = None, **options: Any) -> NewKey:
+        """Make a key of the HTTP API. Its secret is the result's `key`, and is not stored.
+
+        Options: name, routes, max_priority, expires, daily_usd, weekly_usd, monthly_usd and admin.
+        """
+        return self._base.create_key({"account": account, **options})
+
+    def keys(self, account: str | None = None) -> list[KeyInfo]:
+        """List the keys, oldest first, without their secrets."""
+        return self._base.keys(account)
+
+    def update_key(self, key_id: str, /, **options: Any) -> KeyInfo:
+        """Change any of `create_key`'s options but `admin`. Those not given stay as they are."""
+        return self._base.update_key(key_id, options)
+
+    def rotate_key(self, key_id: str, /, grace: Grace = None) -> NewKey:
+        """Give a key a new secret. The old one works for `grace`: seconds, or a span like "1h"."""
+        return self._base.rotate_key(key_id, grace)
+
+    def revoke_key(self, key_id: str, /) -> KeyInfo:
+        """End a key for good, by its id or by its secret."""
+        return self._base.revoke_key(key_id)
 
     def close(self) -> None:
         """Close the connections. Any wait in progress ends as if it had timed out."""

@@ -1,12 +1,24 @@
 """Messages for Pydantic's validation errors. They name the field, but never show its value."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
+from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from sluiceway.config.file import REFERENCE
+from sluiceway.errors import InvalidRequest
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def checked(model: type[Model], options: Mapping[str, Any]) -> Model:
+    """Read an operator's options, or raise `InvalidRequest` with the names of the bad ones."""
+    try:
+        return model.model_validate(options)
+    except ValidationError as error:
+        raise InvalidRequest(describe(error, model.model_fields, "option")) from None
 
 
 def describe(error: ValidationError, known: Iterable[str], noun: str) -> str:

@@ -18,13 +18,14 @@ from sluiceway.money.budgets import OVERALL
 from sluiceway.monitoring import stats
 from sluiceway.monitoring.reading import read
 from sluiceway.queue import actions, queries
+from sluiceway.queue.changes import Actor
 from sluiceway.queue.filters import LAST_MOMENT, read_filter
 from sluiceway.queue.queries import JobFilter
 from sluiceway.queue.services import Services
 from sluiceway.runs.estimate import estimate_requests
 from sluiceway.schemas import Request
 
-Action = Callable[[Services, Query], str]
+Action = Callable[[Services, Query, Actor], str]
 
 MAX_PRICED, MAX_PRICED_BYTES = 1000, 20_000_000  # Beyond these, a preview is scaled up.
 
@@ -58,11 +59,11 @@ def confirm(verb: str, dashboard: Dashboard, query: Query) -> Page:
     return Page("confirm.html", context)
 
 
-def cancel(services: Services, given: Query) -> str:
+def cancel(services: Services, given: Query, by: Actor) -> str:
     return f"Cancelled {counted(actions.cancel(services, _chosen(services, given)), 'job')}."
 
 
-def retry(services: Services, given: Query) -> str:
+def retry(services: Services, given: Query, by: Actor) -> str:
     among = _chosen(services, given)
     again = actions.retry(services, among, bool(among.degraded))
     if among.id and not again:
@@ -71,36 +72,36 @@ def retry(services: Services, given: Query) -> str:
     return f"Retried {counted(len(again), 'job')}.{new_id}"
 
 
-def set_provider_paused(paused: bool, services: Services, given: Query) -> str:
+def set_provider_paused(paused: bool, services: Services, given: Query, by: Actor) -> str:
     if (name := given.get("name", "")) not in read(services).providers:
         raise InvalidRequest(f"No provider is named {name!r}")
-    actions.set_paused(services, name, paused, failover="failover" in given)
+    actions.set_paused(services, name, paused, by, failover="failover" in given)
     return f"Paused {name}. Calls under way will finish." if paused else f"Resumed {name}."
 
 
-def set_account_paused(paused: bool, services: Services, given: Query) -> str:
-    accounts.set_paused(services, name := given.get("name", ""), paused)
+def set_account_paused(paused: bool, services: Services, given: Query, by: Actor) -> str:
+    accounts.set_paused(services, name := given.get("name", ""), paused, by)
     return f"Paused {name}. Its jobs wait, and none fails." if paused else f"Resumed {name}."
 
 
-def set_budget(services: Services, given: Query) -> str:
+def set_budget(services: Services, given: Query, by: Actor) -> str:
     caps = _values(given, "daily_usd", "weekly_usd", "monthly_usd")
     caps = {span: cap.removeprefix("$") for span, cap in caps.items()}
     if "name" in given:
-        accounts.configure(services, given["name"], caps)
+        accounts.configure(services, given["name"], caps, by)
     else:
-        accounts.set_budget(services, OVERALL, caps)
+        accounts.set_budget(services, OVERALL, caps, by)
     return "The budget is set."
 
 
-def set_limits(services: Services, given: Query) -> str:
+def set_limits(services: Services, given: Query, by: Actor) -> str:
     limits = _values(given, "weight", "max_concurrency", "max_depth")
-    accounts.configure(services, given.get("name", ""), limits)
+    accounts.configure(services, given.get("name", ""), limits, by)
     return "The limits are set."
 
 
-def reset_account(services: Services, given: Query) -> str:
-    accounts.reset(services, given.get("name", ""))
+def reset_account(services: Services, given: Query, by: Actor) -> str:
+    accounts.reset(services, given.get("name", ""), by)
     return "The settings file's budgets and limits apply again."
 
 

@@ -20,10 +20,11 @@ from starlette.routing import Route
 from sluiceway.dashboard import security
 from sluiceway.dashboard.actions import ACTIONS, CONFIRMATIONS, Action
 from sluiceway.dashboard.pages import PAGES, Dashboard, Page, View
-from sluiceway.dashboard.security import Login, Session, Sessions, redirect, url
+from sluiceway.dashboard.security import Login, Session, Sessions, SignInProxy, redirect, url
 from sluiceway.errors import ConfigError, JobNotFound, SluicewayError, Unavailable
 from sluiceway.formatting import brief_duration, counted, dollars, duration, local_time, visible
 from sluiceway.monitoring.charts import budget_bar, environment
+from sluiceway.queue.changes import Actor
 from sluiceway.queue.services import Services
 from sluiceway.units import to_usd
 
@@ -44,7 +45,12 @@ TITLES = {
 
 
 def create_app(
-    services: Services, login: Login, *, read_only: bool = False, texts: bool = False
+    services: Services,
+    login: Login,
+    *,
+    read_only: bool = False,
+    texts: bool = False,
+    proxy: SignInProxy | None = None,
 ) -> Starlette:
     site = Site(Dashboard(services, texts), Sessions(login), read_only)
     views = PAGES if read_only else PAGES | CONFIRMATIONS
@@ -59,7 +65,9 @@ def create_app(
         Route("/logout", site.signed_in(site.logout), methods=["POST"]),
     ]
     handlers = dict.fromkeys((HTTPException, SluicewayError, RedisError), site.error)
-    return Starlette(routes=routes, exception_handlers=handlers)
+    app = Starlette(routes=routes, exception_handlers=handlers)
+    app.state.proxy = proxy
+    return app
 
 
 class Site:
@@ -103,11 +111,12 @@ class Site:
         fields = {name: text.strip() for name, text in form.items() if text.strip()}
         given = {name: fields[name] for name in fields.keys() - {"csrf", "next"}}
         given |= {name: value for name, value in request.query_params.items() if value}
-        asked = (security.visitor(request), request.url.path, json.dumps(given, sort_keys=True))
+        by = Actor(security.visitor(request), "dashboard")
+        asked = (by.name, request.url.path, json.dumps(given, sort_keys=True))
         # Logged before it begins too, since a bulk action may be cut short.
         security.log.info("%s asks for %s %s", *asked)
         try:
-            session.message = await run_in_threadpool(action, self._dashboard.services, given)
+            session.message = await run_in_threadpool(action, self._dashboard.services, given, by)
         finally:
             self._dashboard.memo.clear()
         security.log.info("%s did %s %s: %s", *asked, visible(session.message))

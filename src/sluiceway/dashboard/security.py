@@ -6,6 +6,7 @@ import os
 import secrets
 import time
 from dataclasses import dataclass, field
+from ipaddress import IPv4Network, IPv6Network, ip_address
 from typing import Self
 from urllib.parse import parse_qsl, urlencode
 
@@ -14,6 +15,8 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
 from sluiceway.errors import ConfigError
+from sluiceway.formatting import visible
+from sluiceway.schemas import MAX_NAME
 
 log = logging.getLogger("sluiceway.dashboard")
 
@@ -53,6 +56,26 @@ class Login:
 
     def link(self, address: str) -> str:
         return f"{address}/?token={self.secret}" if self.is_token else f"{address}/"
+
+
+@dataclass(frozen=True)
+class SignInProxy:
+    """A proxy that names each visitor in a header. From any other address that is not believed."""
+
+    header: str
+    networks: tuple[IPv4Network | IPv6Network, ...]
+
+    def name_in(self, request: Request, address: str) -> str | None:
+        try:
+            peer = ip_address(address)
+        except ValueError:
+            return None
+        peer = getattr(peer, "ipv4_mapped", None) or peer
+        names = request.headers.getlist(self.header)
+        if not names or not any(peer in network for network in self.networks):
+            return None
+        # A proxy that adds its header to the visitor's own puts it last. Starlette reads Latin-1.
+        return visible(names[-1].encode("latin-1").decode(errors="replace"))[:MAX_NAME]
 
 
 @dataclass
@@ -119,7 +142,10 @@ def address_of(request: Request, without: str = "") -> str:
 
 
 def visitor(request: Request) -> str:
-    return request.client.host if request.client else "an unknown address"
+    """The name that a trusted sign-in proxy gives the visitor, or else their address."""
+    address = request.client.host if request.client else "an unknown address"
+    proxy: SignInProxy | None = request.app.state.proxy
+    return (proxy and proxy.name_in(request, address)) or address
 
 
 async def read_form(request: Request) -> dict[str, str]:

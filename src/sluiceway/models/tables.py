@@ -23,7 +23,7 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0017"  # The oldest migration that this code can run on.
+REVISION = "0018"  # The oldest migration that this code can run on.
 VERSION_TABLE = "sluiceway_version"
 UNSTARTED = "state IN ('queued', 'waiting')"
 IN_BACKLOG = "turn IS NOT NULL"
@@ -305,7 +305,30 @@ api_keys = Table(
     Column("created_at", Double, nullable=False),
     Column("expires_at", Double),
     Column("revoked_at", Double),
+    _flag("admin"),  # Such a key is for the admin API only, and its account is empty.
     Index("sluiceway_api_key_digests", "digest", unique=True),
+)
+
+# The secrets that keys had before they were rotated. Each works until its grace ends.
+old_secrets = Table(
+    "sluiceway_old_secrets",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("key_id", Text, nullable=False),
+    Column("ends_at", Double, nullable=False),
+)
+
+# Who changed a key, a budget, a limit or a pause. See queue/changes.py.
+changes = Table(
+    "sluiceway_changes",
+    metadata,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("at", Double, nullable=False),
+    Column("actor", Text, nullable=False),
+    Column("via", Text, nullable=False),
+    Column("action", Text, nullable=False),
+    Column("subject", Text, nullable=False),
+    Column("details", Text, nullable=False),  # A JSON object.
 )
 
 # Provider batches. features/batches/rules.py explains the states, the endings and the withdrawals.

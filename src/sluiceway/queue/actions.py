@@ -6,7 +6,17 @@ from redis import RedisError
 
 from sluiceway.errors import JobFailed
 from sluiceway.models import jobs
-from sluiceway.queue import broker, enqueue, finished, overrides, queries, roster, transitions
+from sluiceway.queue import (
+    broker,
+    changes,
+    enqueue,
+    finished,
+    overrides,
+    queries,
+    roster,
+    transitions,
+)
+from sluiceway.queue.changes import Actor
 from sluiceway.queue.queries import JobFilter, JobRow
 from sluiceway.queue.services import Services
 from sluiceway.queue.submit import NewJob, job_rows, new_id, submit
@@ -63,10 +73,18 @@ def retry(services: Services, among: JobFilter, degraded: bool = False) -> dict[
     return again
 
 
-def set_paused(services: Services, provider: str, paused: bool, failover: bool = False) -> None:
+def set_paused(
+    services: Services, provider: str, paused: bool, by: Actor, failover: bool = False
+) -> None:
     """Pause or resume a provider. With `failover`, its jobs go on to their route's next model."""
     how = "failover" if failover else "yes"
-    overrides.set_pause(services.db, overrides.PAUSED_PROVIDER, provider, how if paused else None)
+    db, action = services.db, changes.pause_or_resume(paused)
+    with db.transaction() as connection:
+        overrides.set_pause(
+            connection, overrides.PAUSED_PROVIDER, provider, how if paused else None
+        )
+        details = {"failover": failover} if paused else None
+        changes.record(db, connection, by, action, f"provider:{provider}", details)
     if services.has_redis:
         roster.tell(services.redis, roster.CONTROLS_CHANNEL, [provider])
 

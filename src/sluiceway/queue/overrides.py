@@ -65,13 +65,12 @@ def max_depths(connection: Connection, accounts: Iterable[str]) -> Controls:
     return Controls(stored_limits={row.name: {row.subject: row.value} for row in found})
 
 
-def set_pause(db: Database, subject: str, name: str, how: str | None) -> None:
+def set_pause(connection: Connection, subject: str, name: str, how: str | None) -> None:
     """Store the pause of a provider or an account, or with None end it."""
-    with db.transaction() as connection:
-        if how:
-            write(connection, [Override(subject, name, how)])
-        else:
-            remove(connection, [subject], [name])
+    if how:
+        write(connection, [Override(subject, name, how)])
+    else:
+        remove(connection, [subject], [name])
 
 
 def cut_off_workers(db: Database) -> dict[str, str]:

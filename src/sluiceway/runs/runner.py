@@ -17,6 +17,7 @@ from sluiceway.money import counters
 from sluiceway.money.budgets import TOTAL, BudgetKey, BudgetState, run_scope
 from sluiceway.monitoring import explain
 from sluiceway.queue import actions, queries
+from sluiceway.queue.changes import Actor
 from sluiceway.queue.roster import alive
 from sluiceway.queue.services import Services, run_namespace
 from sluiceway.queue.submit import NewJob, submit
@@ -112,7 +113,9 @@ class RowRunner:
         services, say = self._services, self._screen.say
         is_resumed = queries.run_exists(services.db, self._name)
         if (max_usd := self._options.max_usd) is not None:
-            accounts.set_budget(services, run_scope(self._name), {"total_usd": max_usd})
+            accounts.set_budget(
+                services, run_scope(self._name), {"total_usd": max_usd}, Actor.local("run")
+            )
         verb = "Resuming the run" if is_resumed else "Run"
         say(f"{verb} {self._name}: {counted(len(self._spool), 'row')}", "bold")
         if self._options.embed:

@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -18,7 +19,7 @@ from sluiceway.features.accounts.keys import ApiKey
 from sluiceway.openai_format.errors import ApiError
 from sluiceway.queue.services import Services
 from sluiceway.requests.bounds import MAX_REQUEST_BYTES
-from sluiceway.server import guards
+from sluiceway.server import admin, guards
 from sluiceway.server.answers import ErrorReply, JsonReply
 from sluiceway.server.api import Api
 from sluiceway.server.backend import Backend
@@ -77,6 +78,10 @@ def create_app(services: Services) -> ASGIApp:
         route("GET", "/v1/models", api.models),
         route("GET", "/v1/models/{model:path}", api.model),
         route("GET", "/v1/budget", api.budget),
+        *(
+            route(each.method, each.path, partial(admin.answer, backend, each))
+            for each in admin.OPERATIONS
+        ),
         Route("/healthz", health),
     ]
     handled = (ApiError, SluicewayError, ClientDisconnect, Exception)
@@ -95,6 +100,7 @@ class RequestChecker:
         if sum(len(name) + len(value) for name, value in request.headers.raw) > MAX_HEAD_BYTES:
             raise headers_too_large()
         key = await self.authenticate(request)
+        admin.check_kind(key, request.scope["path"])
         share = held.enter_context(self._open.request(key.account))
         # Counted before it comes, or several large bodies could each be refused halfway.
         _count_body(share, int(request.headers.get("content-length", 0)))
@@ -158,7 +164,8 @@ def _translated(request: Request, error: Exception) -> ApiError:
             return ApiError(503, "unavailable", "The database is unavailable.", retry_after=2)
         case HTTPException():
             message = f"{request.method} {request.url.path[:100]} is not supported."
-            hint = "" if request.url.path.startswith("/v1/") else " The base URL ends in /v1."
+            is_ours = request.url.path.startswith(("/v1/", "/admin/"))
+            hint = "" if is_ours else " The base URL ends in /v1."
             if request.url.path.startswith("/v1/v1/"):
                 hint = " For Anthropic's clients, the base URL does not end in /v1."
             return ApiError(404, "unknown_url", message + hint)

@@ -39,11 +39,13 @@ class Backend:
         """The key's record, be it active or not.
 
         Unknown keys are not cached, since a caller could send any number of them and fill memory.
+        Nor are admin keys, so that a revoked one has no time left in which to make another.
         """
         digest, now = keys.digest(secret), time.monotonic()
         if (cached := self._keys.get(digest)) and now < cached[1]:
             return cached[0]
-        if found := await self._reads.call(self._find, digest):
+        found = await self._reads.call(self._find, digest)
+        if found and not found.admin:
             self._keys[digest] = found, now + KEY_CACHE_S
         return found
 

@@ -8,6 +8,7 @@ from socket import socket
 from sluiceway.embedded.stack import write_secret
 from sluiceway.errors import ConfigError
 from sluiceway.features.accounts import keys
+from sluiceway.queue.changes import Actor
 from sluiceway.queue.services import Services
 from sluiceway.server import process
 from sluiceway.server.app import create_app
@@ -42,4 +43,5 @@ def _usable_key(services: Services, earlier: str) -> str:
     known = keys.by_digest(db, [keys.digest(earlier)]).values()
     if any(key.state(db.now()) == "active" for key in known):
         return earlier
-    return keys.create(db, "default", "sluiceway dev", max_priority="high")[1]
+    options = {"account": "default", "name": "sluiceway dev", "max_priority": "high"}
+    return keys.create(services, options, Actor.local("command")).key

@@ -16,6 +16,7 @@ ID_HEADER = "x-request-id"
 _ID_HEADERS = (ID_HEADER.encode(), b"request-id")  # Anthropic's clients read the second.
 _ENTRY = "sluiceway.log_entry"
 _NAME = re.compile(r"[\w./-]{0,100}", re.ASCII)
+_KEY = re.compile(r"sw-[0-9a-f]{8,}")
 
 
 @dataclass(slots=True)
@@ -72,6 +73,6 @@ class RequestLog:
 
 
 def _as_name(given: str) -> str:
-    """Cut a caller's path or member short where it stops looking like a name."""
-    found = _NAME.match(given)
+    """Cut a caller's path or member short where it stops looking like a name. Hide any key."""
+    found = _NAME.match(_KEY.sub("sw-...", given))
     return found[0] if found else ""

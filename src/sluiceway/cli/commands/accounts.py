@@ -12,6 +12,7 @@ from sluiceway.cli.session import pass_services
 from sluiceway.features.accounts import manage as accounts
 from sluiceway.features.accounts.manage import AccountInfo
 from sluiceway.formatting import counted, dollars
+from sluiceway.queue.changes import Actor
 from sluiceway.queue.services import Services
 from sluiceway.units import to_usd
 
@@ -42,18 +43,15 @@ def account(
     if values and reset:
         raise click.UsageError("Use --reset by itself, and then set the new values.")
     if account and reset:
-        accounts.reset(services, account)
+        accounts.reset(services, account, Actor.local("command"))
     elif account and values:
-        accounts.configure(services, account, values)
+        accounts.configure(services, account, values, Actor.local("command"))
 
-    found = accounts.overview(services, account)
     if as_json and account:
-        print_json(
-            found[0].model_dump(mode="json") | {"budgets": accounts.budgets_for(services, account)}
-        )
+        print_json(accounts.details(services, account))
     elif as_json:
-        print_json(found)
-    elif found:
+        print_json(accounts.overview(services))
+    elif found := accounts.overview(services, account):
         print_rows(HEADINGS, map(_row, found))
     else:
         say("No account has jobs, spend this month or settings of its own.", err=True)

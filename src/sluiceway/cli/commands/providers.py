@@ -9,6 +9,7 @@ from sluiceway.config import Settings
 from sluiceway.errors import InvalidRequest
 from sluiceway.features.accounts import manage as accounts
 from sluiceway.queue import actions, overrides
+from sluiceway.queue.changes import Actor
 from sluiceway.queue.services import Services
 
 
@@ -60,7 +61,7 @@ def _set_paused(
     failover: bool = False,
 ) -> dict[str, object]:
     if account and not provider:
-        accounts.set_paused(services, account, paused)
+        accounts.set_paused(services, account, paused, Actor.local("command"))
         return {"account": account}
     if account or not provider:
         raise click.UsageError("Name either a provider or --account NAME.")
@@ -72,7 +73,7 @@ def _set_paused(
         if configured:
             raise InvalidRequest(f"No provider is named {provider!r}: try {', '.join(configured)}")
         say("No providers are set here, so the name could not be checked.", err=True)
-    actions.set_paused(services, provider, paused, failover)
+    actions.set_paused(services, provider, paused, Actor.local("command"), failover)
     return {"provider": provider}
 
 

@@ -4,10 +4,14 @@ from collections.abc import Collection, Mapping
 from decimal import Decimal
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import StrictBool, TypeAdapter, ValidationError
+from sqlalchemy import Connection, exists, or_, select
 
+from sluiceway.config.problems import unknown
 from sluiceway.config.sections import Allowance, Dollars, Limit, Weight
 from sluiceway.errors import InvalidRequest
+from sluiceway.features.accounts.key_options import SECRET
+from sluiceway.models import tables
 from sluiceway.money import counters, uncertain
 from sluiceway.money.budgets import (
     SPANS,
@@ -18,7 +22,8 @@ from sluiceway.money.budgets import (
     periods_of,
     user_scope,
 )
-from sluiceway.queue import overrides, queries, roster
+from sluiceway.queue import changes, overrides, queries, roster
+from sluiceway.queue.changes import Actor
 from sluiceway.queue.overrides import LIMITS, Override
 from sluiceway.queue.queries import JobFilter
 from sluiceway.queue.services import Services
@@ -33,6 +38,7 @@ _VALUES: dict[str, tuple[Any, str]] = {
     "max_concurrency": _COUNT,
     "max_depth": _COUNT,
     **dict.fromkeys(Payer._fields, (Name, "text of 1 to 255 characters")),
+    "paused": (StrictBool, "true or false"),
     "usd": (Dollars, "dollars, 0 or more"),
 }
 
@@ -55,46 +61,98 @@ class AccountInfo(FrozenModel):
     monthly_usd: Usd | None
 
 
+class AccountDetails(AccountInfo):
+    """An account, and the budgets with a limit that its jobs count against."""
+
+    budgets: list[Budget]
+
+
+class AccountUpdate(FrozenModel, extra="forbid"):
+    """What can be set for an account. What is left out, or is null, stays as it is."""
+
+    daily_usd: Allowance | None = None
+    weekly_usd: Allowance | None = None
+    monthly_usd: Allowance | None = None
+    weight: Weight | None = None
+    max_concurrency: Limit | None = None
+    max_depth: Limit | None = None
+    paused: bool | None = None
+
+
 def checked_account(account: Any) -> str:
     if account == "*":
         raise InvalidRequest('account: "*" works only in the settings; name one account')
-    return str(_checked("account", account))
+    if SECRET.search(name := str(_checked("account", account))):
+        raise InvalidRequest("account: this is a key, and not an account's name")
+    return name
 
 
-def set_budget(services: Services, scope: str, caps: Mapping[str, Any]) -> None:
+def set_budget(services: Services, scope: str, caps: Mapping[str, Any], by: Actor) -> None:
     """Store a scope's caps, such as `daily_usd`, and wake the jobs that wait for them."""
-    _store(
-        services, scope, [Override(scope, span, str(_checked(span, caps[span]))) for span in caps]
-    )
+    values = {span: _checked(span, cap) for span, cap in caps.items()}
+    with services.db.transaction() as connection:
+        store_caps(services, connection, scope, values)
+        changes.record(services.db, connection, by, "update", scope, values)
+    announce(services)
 
 
-def configure(services: Services, account: str, values: Mapping[str, Any]) -> None:
-    """Store any of an account's caps and limits. If one of them is bad, store none."""
-    scope = account_scope(checked_account(account))
-    texts = {name: str(_checked(name, value)) for name, value in values.items()}
-    given = [
-        Override(name, account, text) if name in LIMITS else Override(scope, name, text)
-        for name, text in texts.items()
-    ]
-    _store(services, scope, given)
+def configure(services: Services, account: str, given: Mapping[str, Any], by: Actor) -> None:
+    """Store any of the fields of `AccountUpdate`. If one of them is bad, store none."""
+    db, scope = services.db, account_scope(checked_account(account))
+    if strays := given.keys() - (known := AccountUpdate.model_fields):
+        raise InvalidRequest(f"{min(strays)}: {unknown(min(strays), known, 'option')}")
+    values = {name: _checked(name, value) for name, value in given.items() if value is not None}
+    if not values:
+        raise InvalidRequest(f"Give at least one of {', '.join(known)}")
+    paused = values.pop("paused", None)
+    with db.transaction() as connection:
+        if paused is not None:
+            how = "yes" if paused else None
+            overrides.set_pause(connection, overrides.PAUSED_ACCOUNT, account, how)
+            changes.record(db, connection, by, changes.pause_or_resume(paused), scope)
+        if limits := [Override(n, account, str(values[n])) for n in LIMITS if n in values]:
+            overrides.write(connection, limits)
+        store_caps(services, connection, scope, {s: values[s] for s in SPANS if s in values})
+        if values:
+            changes.record(db, connection, by, "update", scope, values)
+    announce(services)
 
 
-def reset(services: Services, account: str) -> None:
+def reset(services: Services, account: str, by: Actor) -> None:
     """Drop an account's stored caps and limits, so that the file's apply. A pause stays."""
     scope, db = account_scope(checked_account(account)), services.db
     with db.transaction() as connection:
-        overrides.remove(connection, [scope], SPANS)
         overrides.remove(connection, LIMITS, [account])
+        overrides.remove(connection, [scope], SPANS)
         counters.update_caps(
             connection, periods_of(scope, services.today()), services.settings.budget
         )
-    _announce(services)
+        changes.record(db, connection, by, "reset", scope)
+    announce(services)
 
 
-def set_paused(services: Services, account: str, paused: bool) -> None:
-    name = checked_account(account)
-    overrides.set_pause(services.db, overrides.PAUSED_ACCOUNT, name, "yes" if paused else None)
-    _announce(services)
+def set_paused(services: Services, account: str, paused: bool, by: Actor) -> None:
+    configure(services, account, {"paused": paused}, by)
+
+
+def is_new_and_unlimited(services: Services, account: str) -> bool:
+    """Whether an account has no budget, and nothing but a revoked key has ever named it."""
+    settings, scope = services.settings, account_scope(account)
+    if account in {*settings.accounts, *settings.budget.accounts}:
+        return False
+    if any(b.cap is not None for b in read_budgets(services, periods_of(scope, services.today()))):
+        return False
+    stored = tables.overrides.c
+    traces = (
+        tables.jobs.c.account == account,
+        tables.budgets.c.scope == scope,
+        tables.totals.c.account == account,
+        (tables.api_keys.c.account == account) & tables.api_keys.c.revoked_at.is_(None),
+        stored.subject == scope,
+        stored.subject.in_([*LIMITS, overrides.PAUSED_ACCOUNT]) & (stored.name == account),
+    )
+    with services.db.transaction(read_only=True) as connection:
+        return not connection.scalar(select(or_(*(exists().where(each) for each in traces))))
 
 
 def settle(
@@ -106,7 +164,7 @@ def settle(
         raise InvalidRequest(
             "No job that matches has ended with uncertain spend, so nothing was recorded"
         )
-    _announce(services)
+    announce(services)
     return settled
 
 
@@ -193,22 +251,28 @@ def overview(services: Services, only: str | None = None) -> list[AccountInfo]:
     return sorted(found, key=lambda each: (-each.waiting, -each.month_usd, each.account))
 
 
+def details(services: Services, account: str) -> AccountDetails:
+    (info,) = overview(services, account)
+    return AccountDetails(**dict(info), budgets=budgets_for(services, account))
+
+
 def read_budgets(services: Services, keys: Collection[BudgetKey]) -> list[BudgetState]:
     # A process with no providers does not share the workers' file, so it cannot know its caps.
     settings = services.settings
     return counters.read(services.db, keys, settings.budget, as_last_held=not settings.providers)
 
 
-def _store(services: Services, scope: str, given: list[Override]) -> None:
-    spans = {each.name for each in given if each.subject == scope}
-    keys = [key for key in periods_of(scope, services.today()) if key.span in spans]
-    with services.db.transaction() as connection:
-        overrides.write(connection, given)
+def store_caps(
+    services: Services, connection: Connection, scope: str, caps: Mapping[str, Any]
+) -> None:
+    """Write caps that have been checked. Call `announce` once the transaction has committed."""
+    if caps:
+        overrides.write(connection, [Override(scope, span, str(caps[span])) for span in caps])
+        keys = [key for key in periods_of(scope, services.today()) if key.span in caps]
         counters.update_caps(connection, keys, services.settings.budget)
-    _announce(services)
 
 
-def _announce(services: Services) -> None:
+def announce(services: Services) -> None:
     """Have the workers read the controls again, and look for jobs that now fit their budget."""
     if services.has_redis:
         roster.tell(services.redis, roster.CONTROLS_CHANNEL, [""])
