@@ -53,6 +53,8 @@ FALLBACK_SOURCES: tuple[Source, ...] = ("stale", "offline", "fallback")
 # Under this member of `params`, a translation into chat form lists the hints that it left out.
 LEFT_OUT = "left_out"
 
+USER_PARAMS = ("safety_identifier", "user")  # What OpenAI's APIs call the end user.
+
 MAX_TEXTS = 2048
 MAX_NAME = 255
 # Names are stored in text columns, where PostgreSQL does not allow NUL.

@@ -185,6 +185,9 @@ class AsyncClient:
         by: None = None,
         account: str | None = None,
         run: str | None = None,
+        *,
+        api_key: str | None = None,
+        user: str | None = None,
     ) -> Usage: ...
 
     @overload
@@ -196,6 +199,8 @@ class AsyncClient:
         by: Grouping,
         account: str | None = None,
         run: str | None = None,
+        api_key: str | None = None,
+        user: str | None = None,
     ) -> dict[str | None, Usage]: ...
 
     @overload
@@ -207,6 +212,8 @@ class AsyncClient:
         by: tuple[Grouping, ...] | list[Grouping],
         account: str | None = None,
         run: str | None = None,
+        api_key: str | None = None,
+        user: str | None = None,
     ) -> dict[tuple[str | None, ...], Usage]: ...
 
     async def usage(
@@ -216,14 +223,28 @@ class AsyncClient:
         by: Grouping | Sequence[Grouping] | None = None,
         account: str | None = None,
         run: str | None = None,
+        *,
+        api_key: str | None = None,
+        user: str | None = None,
     ) -> Usage | dict[Any, Usage]:
-        return await asyncio.to_thread(self._base.usage, since, until, by, account, run)
+        return await asyncio.to_thread(
+            self._base.usage, since, until, by, account=account, run=run, api_key=api_key, user=user
+        )
 
     async def set_budget(
-        self, account: str | None = None, *, daily_usd: Dollars = None, monthly_usd: Dollars = None
+        self,
+        account: str | None = None,
+        *,
+        daily_usd: Dollars = None,
+        weekly_usd: Dollars = None,
+        monthly_usd: Dollars = None,
     ) -> None:
         await asyncio.to_thread(
-            self._base.set_budget, account, daily_usd=daily_usd, monthly_usd=monthly_usd
+            self._base.set_budget,
+            account,
+            daily_usd=daily_usd,
+            weekly_usd=weekly_usd,
+            monthly_usd=monthly_usd,
         )
 
     async def set_limits(
@@ -240,8 +261,15 @@ class AsyncClient:
     async def reset_account(self, account: str) -> None:
         await asyncio.to_thread(self._base.reset_account, account)
 
-    async def budgets(self, account: str | None = None, run: str | None = None) -> list[Budget]:
-        return await asyncio.to_thread(self._base.budgets, account, run)
+    async def budgets(
+        self,
+        account: str | None = None,
+        run: str | None = None,
+        *,
+        api_key: str | None = None,
+        user: str | None = None,
+    ) -> list[Budget]:
+        return await asyncio.to_thread(self._base.budgets, account, run, api_key, user)
 
     async def create_key(self, account: str | None = None, **options: Any) -> NewKey:
         return await asyncio.to_thread(self._base.create_key, {"account": account, **options})

@@ -79,15 +79,14 @@ class BaseClient:
         since: Moment | None,
         until: Moment | None,
         by: Grouping | Sequence[Grouping] | None,
-        account: str | None,
-        run: str | None,
+        **names: str | None,
     ) -> Usage | dict[Any, Usage]:
         groupings = tuple(by) if isinstance(by, list | tuple) else (by,)
         if by is not None and not (groupings and all(g in get_args(Grouping) for g in groupings)):
             raise InvalidRequest(f"by: must be one or more of {', '.join(get_args(Grouping))}")
         services = self.services.open()
         among = {"since": self._seconds(since), "until": self._seconds(until)}
-        checked = _checked(JobFilter, among | {"account": account, "run": run})
+        checked = _checked(JobFilter, among | names)
         shape = by if isinstance(by, str | None) else tuple(by)
         groups = usage.add_up(services.db, checked, shape, services.settings.budget.timezone)
         return groups if by else groups[None]
@@ -102,8 +101,10 @@ class BaseClient:
     def reset_account(self, account: str) -> None:
         accounts.reset(self.services.open(), account, _actor())
 
-    def budgets(self, account: str | None, run: str | None) -> list[Budget]:
-        return accounts.budgets_for(self.services.open(), account, run)
+    def budgets(
+        self, account: str | None, run: str | None, api_key: str | None, user: str | None
+    ) -> list[Budget]:
+        return accounts.budgets_for(self.services.open(), account, run, api_key=api_key, user=user)
 
     def create_key(self, options: Mapping[str, Any]) -> NewKey:
         made = keys.create(self.services.open(), options, _actor())

@@ -192,7 +192,8 @@ class Client:
     def jobs(self, *, limit: int = 100, before: str | None = None, **filters: Any) -> list[Job]:
         """List jobs, newest first. For the next page, pass the last one's id as `before`.
 
-        Filters: state, priority, account, run, entity, error, degraded, since and until.
+        Filters: state, priority, account, api_key, user, run, entity, error, degraded,
+        since and until.
         """
         return [
             Job(self._base.services, each) for each in self._base.newest(limit, before, filters)
@@ -206,6 +207,9 @@ class Client:
         by: None = None,
         account: str | None = None,
         run: str | None = None,
+        *,
+        api_key: str | None = None,
+        user: str | None = None,
     ) -> Usage: ...
 
     @overload
@@ -217,6 +221,8 @@ class Client:
         by: Grouping,
         account: str | None = None,
         run: str | None = None,
+        api_key: str | None = None,
+        user: str | None = None,
     ) -> dict[str | None, Usage]: ...
 
     @overload
@@ -228,6 +234,8 @@ class Client:
         by: tuple[Grouping, ...] | list[Grouping],
         account: str | None = None,
         run: str | None = None,
+        api_key: str | None = None,
+        user: str | None = None,
     ) -> dict[tuple[str | None, ...], Usage]: ...
 
     def usage(
@@ -237,18 +245,30 @@ class Client:
         by: Grouping | Sequence[Grouping] | None = None,
         account: str | None = None,
         run: str | None = None,
+        *,
+        api_key: str | None = None,
+        user: str | None = None,
     ) -> Usage | dict[Any, Usage]:
         """Sum the ledger from `since` up to `until`: in total, or for each value of `by`.
 
         Several groupings give a dict whose keys are tuples.
         """
-        return self._base.usage(since, until, by, account, run)
+        return self._base.usage(
+            since, until, by, account=account, run=run, api_key=api_key, user=user
+        )
 
     def set_budget(
-        self, account: str | None = None, *, daily_usd: Dollars = None, monthly_usd: Dollars = None
+        self,
+        account: str | None = None,
+        *,
+        daily_usd: Dollars = None,
+        weekly_usd: Dollars = None,
+        monthly_usd: Dollars = None,
     ) -> None:
         """Store an account's budget, or with no account the overall one. It overrides the file."""
-        self._base.set_budget(account, daily_usd=daily_usd, monthly_usd=monthly_usd)
+        self._base.set_budget(
+            account, daily_usd=daily_usd, weekly_usd=weekly_usd, monthly_usd=monthly_usd
+        )
 
     def set_limits(
         self,
@@ -267,9 +287,16 @@ class Client:
         """Drop an account's stored budget and limits, so that the file's apply again."""
         self._base.reset_account(account)
 
-    def budgets(self, account: str | None = None, run: str | None = None) -> list[Budget]:
-        """List the budgets with a limit that a job of this account and run counts against."""
-        return self._base.budgets(account, run)
+    def budgets(
+        self,
+        account: str | None = None,
+        run: str | None = None,
+        *,
+        api_key: str | None = None,
+        user: str | None = None,
+    ) -> list[Budget]:
+        """List the budgets with a limit that a job with these names counts against."""
+        return self._base.budgets(account, run, api_key, user)
 
     def create_key(self, account: str | None = None, **options: Any) -> NewKey:
         """Make a key of the HTTP API. Its secret is the result's `key`, and is not stored.

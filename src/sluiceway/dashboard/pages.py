@@ -37,6 +37,8 @@ FILTERS = (
     "error",
     "degraded",
     "account",
+    "api_key",
+    "user",
     "run",
     "entity",
     "since",

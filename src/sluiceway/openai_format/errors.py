@@ -14,6 +14,18 @@ _ADDRESS = re.compile(
 )
 _ACCOUNT = re.compile(r"\b(?:org-|proj_|wrkspc_)\w+", re.IGNORECASE)  # At OpenAI or Anthropic.
 
+_OWNERS = {
+    "overall": "The overall",
+    "account": "The account's",
+    "api_key": "This key's",
+    "user": "The end user's",
+    "run": "The run's",
+}
+_BUDGET = re.compile(  # As `BudgetState` writes its scope and period.
+    rf"budget (?P<kind>{'|'.join(_OWNERS)}).* "
+    r"\((?:\d{4}-(?:(?P<daily>\d\d-\d\d)|(?P<weekly>W\d\d)|(?P<monthly>\d\d))|total)\)"
+)
+
 
 class ApiError(Exception):
     """An error reply. `retry_after` is unset if the same request would only fail again."""
@@ -65,7 +77,7 @@ _FAILURES: dict[Kind, _Translation] = {
     "budget": _Translation(
         429,
         "insufficient_quota",
-        "A budget has too little left for the most that this request could cost. "
+        "{budget} has too little left for the most that this request could cost. "
         "See /v1/budget; a lower `max_tokens` may fit.",
     ),
     "rate_limit": _Translation(503, "rate_limit", "The provider has been throttling for too long."),
@@ -85,7 +97,17 @@ def of_failure(failure: JobFailed) -> ApiError:
     """A job's message may name a provider's address or account, or the operator's budget."""
     other = _Translation(502, failure.kind, "The job failed. The operator can look up why.")
     status, code, message = _FAILURES.get(failure.kind, other)
+    if message and failure.kind == "budget":
+        message = message.format(budget=_refusing_budget(failure.message))
     return ApiError(status, code, message or without_private(failure.message))
+
+
+def _refusing_budget(refusal: str) -> str:
+    """Say which budget a job's message names, without its figures."""
+    if not (found := _BUDGET.search(refusal)):
+        return "A budget"
+    span = next((name for name in ("daily", "weekly", "monthly") if found[name]), "total")
+    return f"{_OWNERS[found['kind']]} {span} budget"
 
 
 def without_private(text: str, keep_addresses: bool = False) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from sluiceway.requests.kinds import kind_of
-from sluiceway.schemas import Json, Request
+from sluiceway.schemas import USER_PARAMS, Json, Request
 
 _CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False)
 
@@ -14,9 +14,19 @@ _CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circu
 def fingerprint(request: Request) -> str:
     """Hash the canonical request. Jobs and recordings store the hash, so it must never change."""
     canonical = kind_of(request).canonical(request)
+    if request.user:
+        canonical["params"] = _without_user(request.params)
     if request.dialect not in (None, "chat"):
         canonical |= {"dialect": request.dialect, "headers": request.headers}
     return digest(canonical)
+
+
+def _without_user(params: Json) -> Json:
+    """Leave out the members that name the end user to a provider. They change no answer."""
+    rest = {name: value for name, value in params.items() if name not in USER_PARAMS}
+    if isinstance(metadata := rest.get("metadata"), dict) and metadata.keys() == {"user_id"}:
+        del rest["metadata"]
+    return rest
 
 
 def cache_key(fingerprint: str, request: Request, history: list[Json], models: list[Any]) -> str:

@@ -23,7 +23,8 @@ BLOCK = 1 << 16
 MOST_COLUMNS = 2000
 ONE_PER_LINE = "write each request as one JSON object on a line of its own, or all as one array"
 PROMPT_FIELDS = ("prompt", "template", "messages")
-ROW_FIELDS = FIELDS - {"texts", "dimensions"}  # A data set may well have `text` or `dimensions`.
+# A data set may well have a `text`, `dimensions` or a `user` of its own.
+ROW_FIELDS = FIELDS - {"texts", "dimensions", "user"}
 NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 # Carried along as data, these would look as if they had been sent.

@@ -12,7 +12,7 @@ from sluiceway.anthropic_format.replies import shows_thinking
 from sluiceway.errors import InvalidRequest, JobFailed, JobNotFound
 from sluiceway.features.accounts.keys import ApiKey
 from sluiceway.features.accounts.manage import budgets_for
-from sluiceway.money.budgets import account_scope
+from sluiceway.money.budgets import OVERALL, BudgetKey, account_scope
 from sluiceway.openai_format import chat, embeddings, errors, responses
 from sluiceway.openai_format.errors import ApiError
 from sluiceway.queue import actions, finished, queries
@@ -99,10 +99,21 @@ class Api:
         return await self._fetch(caller, job_id)
 
     async def budget(self, caller: Caller) -> ASGIApp:
-        """The overall budget is left out: it tells of other accounts."""
-        account = caller.key.account
-        found = await asyncio.to_thread(budgets_for, self._services, account, unlimited=True)
-        own = [each for each in found if each.scope == account_scope(account)]
+        """The account's day and month, and each other budget of the caller's that has a limit.
+
+        The overall budget is left out: it tells of other accounts.
+        """
+        account, user = caller.key.account, guards.end_user(caller.http.headers, {}, None)
+        found = await asyncio.to_thread(
+            budgets_for, self._services, account, unlimited=True, api_key=caller.key.id, user=user
+        )
+        always = {(account_scope(account), span) for span in ("daily_usd", "monthly_usd")}
+        own = [
+            each
+            for each in found
+            if (each.limit_usd is not None and each.scope != OVERALL)
+            or (each.scope, BudgetKey(each.scope, each.period).span) in always
+        ]
         return JsonReply({"object": "list", "account": account, "data": own})
 
     async def models(self, caller: Caller) -> ASGIApp:

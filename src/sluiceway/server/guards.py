@@ -18,8 +18,10 @@ from sluiceway.errors import InvalidRequest
 from sluiceway.features.accounts.keys import ApiKey
 from sluiceway.openai_format.common import providers_named
 from sluiceway.openai_format.errors import ApiError
+from sluiceway.providers.lenient import as_object, as_text
+from sluiceway.requests.identity import digest
 from sluiceway.requests.kinds import kind_of
-from sluiceway.schemas import MAX_NAME, PRIORITIES, Dialect, Json, Request
+from sluiceway.schemas import MAX_NAME, PRIORITIES, USER_PARAMS, Dialect, Json, Request
 from sluiceway.server import denials
 
 HEADERS = {
@@ -29,6 +31,7 @@ HEADERS = {
         for field in ("priority", "run", "entity", "deadline", "cache", "batch")
     },
 }
+USER_HEADER = "X-Sluiceway-User"
 SWITCHES = {"true": True, "1": True, "on": True, "false": False, "0": False, "off": False}
 
 # Claude Code, Codex and opencode name their session in these.
@@ -75,6 +78,28 @@ def header_fields(headers: Mapping[str, str], key: ApiKey) -> Json:
         message = f"This key's priority is at most {key.max_priority}."
         raise ApiError(403, "priority_not_allowed", message, HEADERS["priority"])
     return given | {"priority": priority, "account": key.account}
+
+
+def end_user(headers: Mapping[str, str], body: Json, dialect: Dialect | None) -> str | None:
+    """The end user that a request names. A name that is too long ends in its hash."""
+    names = [_from_utf8(headers.get(USER_HEADER, "")), *map(body.get, USER_PARAMS)]
+    if dialect == "messages":
+        user_id = as_text(as_object(body.get("metadata")).get("user_id"))
+        # An agent puts JSON there that is new for each session, as its allowance would then be.
+        names.append(None if user_id.lstrip().startswith("{") else user_id)
+    name = next((each for each in names if each and isinstance(each, str)), None)
+    if name and len(name) > MAX_NAME:
+        ending = f"~{digest(name)}"
+        return name[: MAX_NAME - len(ending)] + ending
+    return name
+
+
+def _from_utf8(header: str) -> str:
+    """Headers are read as Latin-1, but a name must be the same there as in a body."""
+    try:
+        return header.encode("latin-1").decode()
+    except UnicodeError:
+        return header
 
 
 def passed_headers(dialect: Dialect, headers: Headers) -> dict[str, str]:

@@ -162,6 +162,8 @@ class Intake:
         # Vendors' clients expect a new answer each time, unless they ask for none.
         fields["cache"] = dialect is not None and body.get("temperature") == 0
         fields |= guards.header_fields(caller.http.headers, caller.key)
+        fields["api_key"] = caller.key.id
+        fields["user"] = guards.end_user(caller.http.headers, body, dialect)
         options = an_object("stream_options", body.get("stream_options", {}))
         digest = digest_of(caller.http, caller.key, caller.body, fields.get("entity"))
         caller.body.clear()

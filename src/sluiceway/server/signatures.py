@@ -55,7 +55,7 @@ class Conversation:
         """`fields` are in chat form. A request of Responses also gives its own `items`."""
         self._services, self._is_responses = services, items is not None
         params = fields["params"]
-        whose = (fields["account"], fields.get("entity"))
+        whose = (fields["account"], fields.get("entity"), fields.get("user"))
         self._so_far = blake2b(to_json([*whose, *map(params.get, ("user", "safety_identifier"))]))
         self._unsigned: dict[str, _Turn] = {}  # By their keys in Redis.
         call_items = (item for item in items or () if item.get("type") in responses.CALL_TYPES)

@@ -13,7 +13,14 @@ from sluiceway.cli.reports.terminal import json_option, print_table, say
 from sluiceway.cli.session import pass_services
 from sluiceway.formatting import counted, dollars, local_time
 from sluiceway.money import counters
-from sluiceway.money.budgets import OVERALL, account_scope, periods_of, run_scope
+from sluiceway.money.budgets import (
+    OVERALL,
+    account_scope,
+    key_scope,
+    periods_of,
+    run_scope,
+    user_scope,
+)
 from sluiceway.money.usage import By, add_up, fields_of
 from sluiceway.monitoring.reading import fullest_budgets
 from sluiceway.monitoring.usage import (
@@ -109,6 +116,8 @@ def usage_table(usage: Usage | Groups, by: By = None) -> Table:
 def _page(services: Services, among: JobFilter, found: Usage | Groups, by: By) -> str:
     db, settings = services.db, services.settings.budget
     scope = account_scope(among.account) if among.account else OVERALL
+    scope = key_scope(among.api_key) if among.api_key else scope
+    scope = user_scope(among.account, among.user) if among.account and among.user else scope
     scope = run_scope(among.run) if among.run else scope
     today = services.today()
     own = counters.read(db, periods_of(scope, today), settings)
@@ -126,6 +135,8 @@ def _page(services: Services, among: JobFilter, found: Usage | Groups, by: By) -
 def _caption(among: JobFilter, timezone: str) -> str:
     parts = [
         f"Account {among.account}" if among.account else "All accounts",
+        among.api_key and f"key {among.api_key}",
+        among.user and f"user {among.user}",
         among.run and f"run {among.run}",
     ]
     for word, seconds in (("from", among.since), ("until", among.until)):

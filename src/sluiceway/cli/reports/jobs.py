@@ -33,6 +33,8 @@ def print_job(job: JobInfo, attempts: Sequence[Attempt], timezone: str) -> None:
         "Why": _why(job.waiting) if job.waiting else job.error_message,
         "Priority": job.priority,
         "Account": job.account,
+        "API key": job.api_key,
+        "User": job.user,
         "Run": job.run,
         "Key": job.key,
         "Entity": job.entity,

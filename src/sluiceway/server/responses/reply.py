@@ -12,7 +12,7 @@ from sluiceway.openai_format import responses
 from sluiceway.openai_format.errors import ApiError
 from sluiceway.openai_format.streams import ResponseStream
 from sluiceway.providers.lenient import as_object, as_objects, as_text
-from sluiceway.schemas import Event, Json, Reply
+from sluiceway.schemas import USER_PARAMS, Event, Json, Reply
 from sluiceway.server.events import COMMENT, Events, Piece, pieces_in
 
 
@@ -32,7 +32,7 @@ class Writer:
             job_id, responses.echoed(chat_form), created_at, background
         )
         params = fields.get("params", {})
-        echoed = {name: params.get(name) for name in ECHOED}
+        echoed = {name: params.get(name) for name in (*ECHOED, *USER_PARAMS)}
         return cls(translation, params.get("store") is not False, echoed)
 
     def whole(self, reply: Reply, completed_at: float | None = None) -> Json:
@@ -43,6 +43,8 @@ class Writer:
     def response(self, theirs: Json) -> Json:
         ours: Json = {"id": responses.ID_PREFIX + self.translation.job_id}
         ours |= {name: given for name, given in self.echoed.items() if theirs.get(name) is True}
+        # An answer from the cache may have been made for another user.
+        ours |= {name: self.echoed[name] for name in USER_PARAMS if name in theirs}
         if "output" in theirs:
             ours["output"] = [self.item(each) for each in as_objects(theirs["output"])]
         return theirs | ours | ({"background": True} if self.translation.background else {})
