@@ -77,6 +77,33 @@ def fill_accounts(system: System, finished: int, waiting: int, accounts: int) ->
     _come_to_rest(system)
 
 
+def fill_people(system: System, users: int, keys: int) -> None:
+    """Copy a job for each user to yesterday, and one for a tenth of them to the day before.
+
+    Each user and key also gets counters for today, and each key a budget.
+    """
+    ((job_id,),) = system.sql("SELECT min(job_id) FROM sluiceway_attempts")
+    age = f"(CASE WHEN copy <= {users} THEN 1 ELSE 2 END * {DAY_S})"
+    names = {"api_key": f"'key_' || copy % {keys}", "end_user": f"'user-' || copy % {users}"}
+    times = {name: f"{name} - {age}" for name in ("created_at", "finished_at")}
+    copies = users + users // 10
+    _copy(system, jobs, f"id = '{job_id}'", copies, names | {"id": _copy_of("id")} | times)
+    changes = names | {"job_id": _copy_of("job_id")} | _started(age)
+    _copy(system, attempts, f"job_id = '{job_id}'", copies, changes)
+    for prefix, count in (("user:default/user-", users), ("api_key:key_", keys)):
+        system.sql(
+            "INSERT INTO sluiceway_budgets (period, scope) SELECT period, :prefix || number "
+            "FROM sluiceway_budgets, generate_series(0, :count - 1) number WHERE scope = 'overall'",
+            prefix=prefix,
+            count=count,
+        )
+    system.sql(
+        "INSERT INTO sluiceway_overrides SELECT 'api_key:key_' || number, 'monthly_usd', '50' "
+        f"FROM generate_series(0, {keys - 1}) number"
+    )
+    _come_to_rest(system)
+
+
 def _started(age: str) -> dict[str, str]:
     return {
         "started_at": f"started_at - {age}",
