@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import compress
 from typing import Any
 
 from sqlalchemy import (
@@ -37,6 +38,7 @@ Query = Select[*tuple[Any, ...]]
 
 _QUARTER_HOUR = 900  # Every time zone's midnight falls on one.
 _SUMS = (*TOTAL_SUMS, "held")  # As `Usage` names them, less the "_usd" of money.
+_COUNTS = frozenset(_SUMS).intersection(Usage.model_fields)
 _ZERO = literal_column("0", BigInteger)
 
 
@@ -127,8 +129,10 @@ def read_sums(
 
     sums: defaultdict[Names, Counter[str]] = defaultdict(Counter)
     for row in connection.execute(union_all(*parts)):
-        amounts = dict(zip(_SUMS, row[len(fields) :], strict=True))
-        sums[tuple(map(name, fields, row))].update(amounts)
+        amounts = row[len(fields) :]
+        # Most amounts are 0, and a report by user may have 100,000 rows.
+        nonzero = dict(compress(zip(_SUMS, amounts, strict=True), amounts))
+        sums[tuple(map(name, fields, row))].update(nonzero)
     return sums
 
 
@@ -166,6 +170,6 @@ def attempts_of(db: Database, job_id: str) -> list[Attempt]:
 
 
 def _usage(sums: Counter[str]) -> Usage:
-    counts = {name: sums[name] for name in _SUMS if name in Usage.model_fields}
-    money = {f"{name}_usd": to_usd(sums[name]) for name in _SUMS if name not in counts}
+    counts = {name: amount for name, amount in sums.items() if name in _COUNTS}
+    money = {f"{name}_usd": to_usd(amount) for name, amount in sums.items() if name not in _COUNTS}
     return Usage.model_validate(counts | money)
