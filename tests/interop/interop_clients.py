@@ -37,7 +37,9 @@ def api(shared_stack):
         "plain": stack.provider(),
         "thinker": stack.provider(kind="anthropic", base_url=thinking.root, model=REASONER),
     }
-    stack.start(providers=providers | simulated(stack, VENDORS, tool_turns=2)[1])
+    providers |= simulated(stack, VENDORS, tool_turns=2)[1]
+    # llm-comply tests thinking only on a model whose name is like Claude's.
+    stack.start(providers=providers, routes={f"claude-opus-on-{name}": [name] for name in VENDORS})
     return Server(stack)
 
 
@@ -105,8 +107,9 @@ def test_instructor(program, dialect, model):
     assert [list(map(type, label.values())) for label in labels] == [[str, bool]] * 2
 
 
-@pytest.mark.parametrize("model", VENDORS)
-def test_llm_comply_on_messages(api, programs, model):
+@pytest.mark.parametrize("vendor", VENDORS)
+def test_llm_comply_on_messages(api, programs, vendor):
+    model = f"claude-opus-on-{vendor}"
     options = ["--format", "anthropic", "-u", api.url, "-k", api.key, "-m", model, "--json"]
     results = run(api, programs / "llm-comply", *options)["results"]
     assert results and all(each["status"] == "passed" for each in results), json.dumps(results)

@@ -20,6 +20,11 @@ ERROR_TYPES = {
     503: "overloaded_error",
     504: "timeout_error",
 }
+# Anthropic's schema requires these members, and lets them be null.
+UNKNOWN_USAGE = (
+    *("cache_creation_input_tokens", "cache_read_input_tokens", "cache_creation"),
+    *("output_tokens_details", "server_tool_use", "service_tier", "inference_geo"),
+)
 THINKING_BLOCKS = ("thinking", "redacted_thinking")
 
 
@@ -32,7 +37,7 @@ def shows_thinking(params: Json) -> bool:
 def message(reply: Reply, with_thinking: bool) -> Json:
     content = [thinking_block(reply.reasoning)] if with_thinking and reply.reasoning else []
     if text := text_of(reply) or refusal_of(reply):
-        content.append({"type": "text", "text": text})
+        content.append(text_block(text))
     content += closing_blocks(reply, with_thinking)
     model = reply.model or reply.source
     return empty_message(reply.job_id, model) | {"content": content, **ending(reply)}
@@ -47,8 +52,14 @@ def empty_message(job_id: str, model: str) -> Json:
         "content": [],
         "stop_reason": None,
         "stop_sequence": None,
-        "usage": {"input_tokens": 0, "output_tokens": 0},
+        "stop_details": None,
+        "container": None,
+        "usage": {"input_tokens": 0, "output_tokens": 0} | dict.fromkeys(UNKNOWN_USAGE),
     }
+
+
+def text_block(text: str) -> Json:
+    return {"type": "text", "text": text, "citations": None}
 
 
 def thinking_block(text: str) -> Json:
@@ -70,20 +81,22 @@ def closing_blocks(reply: Reply, with_thinking: bool) -> Iterator[Json]:
     for call in reply.tool_calls:
         tool, call_id = call[call["type"]], state.tool_use_id(call["id"], reply.job_id)
         arguments = _as_input(tool.get("arguments", ""))
-        yield {"type": "tool_use", "id": call_id, "name": tool["name"], "input": arguments}
+        block = {"type": "tool_use", "id": call_id, "name": tool["name"], "input": arguments}
+        yield block | {"caller": {"type": "direct"}}
 
 
 def ending(reply: Reply) -> Json:
     """The members of a message that are known only at its end."""
     reason = "refusal" if refusal_of(reply) else STOP_REASONS.get(reply.finish_reason or "")
-    usage = {
+    usage = dict.fromkeys(UNKNOWN_USAGE) | {
         "input_tokens": max(0, reply.input_tokens - reply.cached_tokens - reply.cache_write_tokens),
         "cache_creation_input_tokens": reply.cache_write_tokens,
         "cache_read_input_tokens": reply.cached_tokens,
         "output_tokens": reply.output_tokens,
+        "output_tokens_details": {"thinking_tokens": reply.reasoning_tokens},
     }
     reason = reason or ("tool_use" if reply.tool_calls else "end_turn")
-    return {"stop_reason": reason, "stop_sequence": None, "usage": usage}
+    return {"stop_reason": reason, "stop_sequence": None, "stop_details": None, "usage": usage}
 
 
 def error_body(error: ApiError) -> Json:

@@ -31,7 +31,7 @@ class MessageStream(Stream):
         return _written([replies.error_body(error) | {"type": "error"}])
 
     def _text(self, piece: str) -> bytes:
-        return _written(self._add_to({"type": "text", "text": ""}, piece))
+        return _written(self._add_to(replies.text_block(""), piece))
 
     def _reasoning(self, piece: str) -> bytes:
         if not self._with_thinking:
@@ -44,7 +44,7 @@ class MessageStream(Stream):
     def _closing(self, reply: Reply) -> bytes:
         events: list[Json] = []
         if not reply.text and (refusal := refusal_of(reply)):
-            events += self._add_to({"type": "text", "text": ""}, refusal)
+            events += self._add_to(replies.text_block(""), refusal)
         events += self._stop()
         for index, block in enumerate(replies.closing_blocks(reply, self._with_thinking)):
             events += block_events(self._blocks + index, block)

@@ -344,6 +344,8 @@ def body(completion: Completion) -> Json:
         "content": list(_content(completion)),
         "stop_reason": "refusal" if completion.answer.refusal else stop_reason,
         "stop_sequence": None,
+        "stop_details": None,
+        "container": None,
     }
     if completion.answer.refusal:
         reply["stop_details"] = {
@@ -407,7 +409,7 @@ def _content(completion: Completion) -> Iterator[Json]:
         yield {"type": "server_tool_use", "id": id_, "name": "web_search", "input": query}
         yield {"type": "web_search_tool_result", "tool_use_id": id_, "content": found}
     if completion.text:
-        yield {"type": "text", "text": completion.text}
+        yield {"type": "text", "text": completion.text, "citations": None}
     for number, call in completion.numbered_tool_calls():
         id_ = f"{_AFTER_THINKING if completion.reasoning else 'toolu_'}{number}"
         yield {
@@ -415,6 +417,7 @@ def _content(completion: Completion) -> Iterator[Json]:
             "id": id_,
             "name": call.name,
             "input": json.loads(call.arguments),
+            "caller": {"type": "direct"},
         }
 
 
