@@ -170,6 +170,13 @@ def test_litellms_and_opencodes_own_members_are_left_out(api, route):
     assert answer.choices[0].message.content == "Simulated answer to: Weather?"
 
 
+def test_a_request_long_enough_for_the_prompt_cache_still_passes_through(api, sims):
+    asked = {"model": "claude", "max_tokens": 100, "messages": [user("word " * 5000)]}
+    _, reply = api.call("/v1/messages", asked, headers={"anthropic-beta": "a-beta"})
+    assert sims["claude"].requests[0].headers.get("anthropic-beta") == "a-beta"
+    assert [block["type"] for block in reply["content"]] == ["thinking", "text"]
+
+
 @each_route
 def test_claude_code_takes_two_turns(api, route):
     client = anthropic.Anthropic(

@@ -5,7 +5,7 @@ from sluiceway.config.sections import ProviderSettings
 from sluiceway.providers.http import transport
 from sluiceway.providers.lenient import as_object, parse
 from sluiceway.providers.openai.responses import Responses
-from sluiceway.providers.passing import PassedBody
+from sluiceway.providers.passing import like
 from sluiceway.schemas import Json
 
 # By `kind`: the endpoint, and the members of a call's body that it takes.
@@ -32,9 +32,7 @@ async def count(
     try:
         if settings.kind == "openai" and "input" not in body:  # Chat Completions cannot count.
             body = Responses(settings.model, settings.vendor, is_openai=True).request(call)
-        asked = {name: body[name] for name in members if name in body}
-        if isinstance(body, PassedBody):
-            asked = PassedBody(asked, body.headers)
+        asked = like(body, {name: body[name] for name in members if name in body})
         async with connection.request(path, asked) as reply:
             data = await transport.read(reply, transport.MAX_ERROR)
     except (Unsupported, transport.ReplyTooLarge, *transport.TRANSPORT_ERRORS):

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sluiceway.config.sections import ProviderSettings
+from sluiceway.providers.passing import like
 from sluiceway.requests.outline import (
     CACHE_OPTIONS,
     INSTRUCTING_ROLES,
@@ -47,9 +48,10 @@ def marked(body: Json, settings: ProviderSettings, whole: Outline, cuts: Sequenc
         prompt.mark_before(place)
     if is_anthropic and at_end:
         prompt.mark_last_of(len(prompt.blocks))
-    body = prompt.body()
-    # OpenAI marks the end unless it is told not to.
-    return body if is_anthropic or at_end else body | {"prompt_cache_options": {"mode": "explicit"}}
+    members = prompt.body()
+    if not (is_anthropic or at_end):  # OpenAI marks the end unless it is told not to.
+        members = members | {"prompt_cache_options": {"mode": "explicit"}}
+    return like(body, members)
 
 
 class _Block:

@@ -26,6 +26,11 @@ class PassedBody(Json):
         self.headers = headers
 
 
+def like(body: Json, members: Json) -> Json:
+    """Return a body with these members in place of `body`'s. It passes through if that one does."""
+    return PassedBody(members, body.headers) if isinstance(body, PassedBody) else members
+
+
 def passed_body(call: Call, origin: Origin, wire: WireFormat) -> PassedBody:
     """Build the body with its members in the caller's order. Those that we add come last."""
     order = origin.body_order

@@ -11,12 +11,13 @@ from typing import Any
 
 from sluiceway.providers import hints
 from sluiceway.providers.lenient import as_object, as_objects, as_text
-from sluiceway.providers.passing import PassedBody
+from sluiceway.providers.passing import PassedBody, like
 from sluiceway.schemas import Json
 
 MAX_REMEMBERED = 10_000
 # Where a hint is in a request's body, in any wire format, and its name in chat form.
-HINTS = {name: name for name in hints.SAMPLING | hints.OPENAI_CACHE} | {
+# `prompt_cache_options` is not among them, since we add it ourselves after a body is amended.
+HINTS = {name: name for name in (*hints.SAMPLING, "prompt_cache_key", "prompt_cache_retention")} | {
     **dict.fromkeys(("verbosity", "text.verbosity"), "verbosity"),
     **dict.fromkeys(("reasoning_effort", "reasoning.effort"), "reasoning_effort"),
     "output_config.effort": "reasoning_effort",
@@ -75,7 +76,7 @@ class Refusals:
         while paths := self._paths(request):  # Leaving one out can change the key of another.
             request = _without(request, paths[0])
         if any(signature in self._refused for signature in _signatures(request)):
-            request = _like(request, request | self._without_stale_reasoning(request))
+            request = like(request, request | self._without_stale_reasoning(request))
         if PREFILL in self._refused and _needs_a_new_turn(request):
             request = request | {"messages": [*request["messages"], GO_ON]}
         return request
@@ -146,13 +147,8 @@ def _at(request: Json, path: str) -> Any:
 def _without(request: Json, path: str) -> Json:
     outer, _, inner = path.partition(".")
     if inner and (rest := _without(request[outer], inner)):
-        return _like(request, request | {outer: rest})
-    return _like(request, {key: request[key] for key in request if key != outer})
-
-
-def _like(request: Json, members: Json) -> Json:
-    """A body with these members, which passes through if the request does."""
-    return PassedBody(members, request.headers) if isinstance(request, PassedBody) else members
+        return like(request, request | {outer: rest})
+    return like(request, {key: request[key] for key in request if key != outer})
 
 
 def _signatures(request: Json) -> list[Hashable]:
