@@ -3,7 +3,6 @@
 import json
 import re
 import signal
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -14,6 +13,7 @@ import pytest
 from tests.support import ROOT
 from tests.support.api import Server, ServerThread, new_key, says
 from tests.support.faults import HANG
+from tests.support.forks import close_stdin
 from tests.support.operator import report, sluiceway
 from tests.support.relay import Relay
 from tests.support.waiting import wait_until
@@ -30,11 +30,6 @@ def status_with(server, key):
 def head_for(server, *more):
     lines = [f"POST {CHAT} HTTP/1.1", "Host: test", f"Authorization: Bearer {server.key}", *more]
     return "".join(f"{line}\r\n" for line in lines).encode()
-
-
-def close_stdin():
-    """A forked test's is on a descriptor that uvicorn's processes would not inherit."""
-    sys.stdin = None
 
 
 def is_listening(server):

@@ -69,6 +69,11 @@ class Process:
         return self.wait(timeout)
 
 
+def close_stdin():
+    """A forked test's is on a descriptor that uvicorn's processes would not inherit."""
+    sys.stdin = None
+
+
 def _run_command(arguments, environment, folder, output, log, alter):
     from sluiceway.cli import main
 

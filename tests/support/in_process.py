@@ -58,10 +58,11 @@ class InProcessStack(Stack):
         for worker in self._running:
             worker.engine.tick()
 
-    def worker(self, concurrency=100):
+    def worker(self, concurrency=100, services=None):
         """Start a worker with the present settings. Its `close` stops it."""
         name = f"worker-{len(self.workers)}"
-        worker = self.enter_context(InProcessWorker(Services(Settings()), name, concurrency))
+        services = services or Services(Settings())
+        worker = self.enter_context(InProcessWorker(services, name, concurrency))
         self.workers.append(worker)
         self._running.append(worker)
         worker.callback(self._running.remove, worker)

@@ -17,6 +17,7 @@ COMMANDS = {
     **dict.fromkeys(("worker", "beat", "migrate"), "processes"),
     "serve": "serve",
     **dict.fromkeys(("keys", "changes"), "keys"),
+    "reload": "reload",
     "connect": "connect",
     "dashboard": "dashboard",
     "flower": "flower",

@@ -34,7 +34,8 @@ def main(leftovers: list[Path]) -> None:
     if not config.logs_each_job:
         logging.getLogger("sluiceway.monitoring.observer").setLevel(logging.ERROR)
     try:
-        run_worker(Services(config.settings, config.namespace), config.concurrency)
+        # Its settings come from its parent, and not from a file that it could read again.
+        run_worker(Services(config.settings, config.namespace), config.concurrency, reloads=False)
     except SluicewayError as error:
         sys.exit(f"Error: {error}")
 

@@ -242,7 +242,8 @@ class Limiter:
 
     def renew_permits(self, provider: str, job_ids: Collection[str]) -> None:
         """Keep calls in flight counted against `max_concurrency` for another lease."""
-        if self._limits[provider]["max_concurrency"]:
+        limits = self._limits.get(provider)  # None if a reload removed it during these calls.
+        if limits is None or limits["max_concurrency"]:
             self._redis.send(_RENEW_PERMITS(_keys(provider)[1:2], self._lease, *job_ids))
 
     def _used(self, permit: Permit, response: Response) -> Amounts:

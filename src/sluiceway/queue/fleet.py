@@ -24,7 +24,7 @@ class WorkerInfo(FrozenModel):
 
     id: str  # Begins each of its leases, and names its own queues.
     name: str
-    started_at: float
+    started_at: float  # Or when it last took new settings.
     queues: list[str]
     slots: int
     routes: dict[str, list[Pool]]
@@ -35,7 +35,7 @@ class WorkerInfo(FrozenModel):
 
 
 class Fleet:
-    """Where workers disagree about a route or a provider, the one that started last is believed."""
+    """Where workers disagree about a route or a provider, the newest settings are believed."""
 
     def __init__(self, workers: Sequence[WorkerInfo]) -> None:
         self.workers = workers

@@ -28,6 +28,7 @@ class Services:
     """The settings, database and Redis that one process works with.
 
     `namespace` keeps an embedded run's jobs and workers to themselves in a shared database.
+    A reload replaces `settings`, so read it at each use rather than keep a part of it.
     `clock` takes the place of both servers' clocks, so that a test can step the time.
     """
 
@@ -89,6 +90,12 @@ class Services:
     @cached_property
     def cache(self) -> Cache:
         return Cache(self.redis, self.settings, self.db.now)
+
+    def use(self, settings: Settings) -> None:
+        """Go by these settings from now on. The connections stay as they are."""
+        self.settings, self.templates = settings, Templates(settings.templates)
+        if "cache" in vars(self):
+            self.cache = Cache(self.redis, settings, self.db.now)
 
     def today(self) -> str:
         """The budgets' day, by the database's clock."""

@@ -20,6 +20,7 @@ from sluiceway.config import Settings
 from sluiceway.config.sections import ServerSettings
 from sluiceway.errors import ConfigError
 from sluiceway.monitoring.http import MetricsAddress, Observed
+from sluiceway.queue.reloading import Reloader
 from sluiceway.queue.session import open_services
 from sluiceway.server.app import create_app
 from sluiceway.server.connections import BoundedProtocol
@@ -55,7 +56,7 @@ def serve(
         partial(_new_app, start_logging, metrics), limits, factory=True, workers=workers
     )
     if workers > 1:
-        Multiprocess(config, sockets=[listener]).run()
+        _Supervisor(config, sockets=[listener]).run()
         return
     # Once it has drained, uvicorn raises the signal again, and the exit code would not be 0.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -75,10 +76,21 @@ def serving(app: ASGIApp, listener: socket.socket, limits: ServerSettings) -> It
         thread.join()
 
 
+class _Supervisor(Multiprocess):
+    def handle_hup(self) -> None:
+        """Pass SIGHUP on. uvicorn would replace each process, and so cut its long streams off."""
+        for child in self.processes:
+            if child.pid and child.is_ready():  # One that is still starting has no handler yet.
+                os.kill(child.pid, signal.SIGHUP)
+
+
 def _new_app(start_logging: Callable[[], None], metrics: MetricsAddress | None) -> ASGIApp:
     start_logging()
     return_large_blocks()
     services = open_services()
+    reloader = Reloader(services, "server")
+    signal.signal(signal.SIGHUP, reloader.on_signal)
+    reloader.start()
     app = Observed(create_app(services), services, metrics)
     # Parsing a long conversation makes many objects, and the collector would walk them repeatedly.
     gc.freeze()

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import socket
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from sluiceway.allocator import return_large_blocks
 from sluiceway.errors import ConfigError, Unavailable
 from sluiceway.monitoring.observer import Reporter
 from sluiceway.queue.broker import QUEUES
+from sluiceway.queue.reloading import Reloader
 from sluiceway.queue.scheduler import HIGH_ONLY_SLOTS
 from sluiceway.queue.services import PerProcess, Services
 from sluiceway.schemas import PRIORITIES
@@ -48,6 +50,7 @@ class Worker(CeleryWorker):  # type: ignore[misc]
         reporter = Reporter(services)
         before_task_publish.connect(reporter.add_trace_headers)
         self.engine = Engine(services, reporter, self.hostname, queues, self.concurrency)
+        self.reloader = Reloader(services, "worker", self.engine.use)
         if port := self.options.get("metrics_port"):
             reporter.metrics.serve(port, self.options.get("metrics_host"))
         self.concurrency += HIGH_ONLY_SLOTS
@@ -58,11 +61,19 @@ class Worker(CeleryWorker):  # type: ignore[misc]
     def on_start(self) -> None:
         return_large_blocks()
         self.engine.start(wiring.GATES, wiring.features())
+        if self.options.get("reloads", True):
+            self.reloader.start()
         generate.runner = embed.runner = self.engine
         # The collector would walk the imports, and each running job's objects, again and again.
         gc.freeze()
         gc.set_threshold(20_000)
         super().on_start()
+
+    def install_platform_tweaks(self, worker: Any) -> None:
+        """Reload on SIGHUP, where Celery would restart. Closing a terminal still ends a worker."""
+        super().install_platform_tweaks(worker)
+        if self.options.get("reloads", True) and not self._isatty:
+            signal.signal(signal.SIGHUP, self.reloader.on_signal)
 
     def on_close(self) -> None:
         super().on_close()
@@ -70,6 +81,7 @@ class Worker(CeleryWorker):  # type: ignore[misc]
 
     def on_stopped(self) -> None:
         super().on_stopped()
+        self.reloader.stop()
         self.engine.stop()
 
 

@@ -6,7 +6,9 @@ import sys
 import threading
 import time
 from collections.abc import Coroutine, Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,10 +16,11 @@ import uvloop
 from redis import RedisError
 
 from sluiceway.calls.call import Fault
+from sluiceway.config import Settings
 from sluiceway.errors import JobFailed
 from sluiceway.limits.limiter import Limiter
 from sluiceway.providers.registry import open_provider
-from sluiceway.queue import finished
+from sluiceway.queue import finished, roster
 from sluiceway.queue.gate import Gate
 from sluiceway.queue.job import Lease, PendingCallbacks
 from sluiceway.queue.outcomes import Done, ExecutionResult, Failed
@@ -30,7 +33,7 @@ from sluiceway.worker.feature import Feature, Parts
 from sluiceway.worker.maintenance import Maintenance
 from sluiceway.worker.observer import Observer
 from sluiceway.worker.presence import Presence
-from sluiceway.worker.routes import OpenProvider, Routes
+from sluiceway.worker.routes import Model, OpenProvider, Routes, require_providers
 from sluiceway.worker.writer import Writer
 
 Result = TypeVar("Result")
@@ -40,6 +43,7 @@ LAST_WRITES_S = 4  # After the grace, for recording the calls that were cut off.
 STORE_RESULT_TIMEOUT_S = 0.1
 HIGH_SWITCH_INTERVAL_S = 0.0005
 RAISE_EVERY_S = 0.002
+RETIRED_POLL_S = 1
 
 
 class Engine:
@@ -59,6 +63,7 @@ class Engine:
         self._raising = asyncio.Lock()
         self._executions = Executions(services.settings.worker.max_bytes)
         self._queues, self._slots = queues, slots
+        self._retiring: list[Future[None]] = []  # Each closes models that a reload has replaced.
         self._presence = Presence(services, self._loop, self._executions, f"{name}:{os.getpid()}")
         self._writer = Writer(services, self._presence, self.observer, lambda: self._running[False])
 
@@ -71,8 +76,9 @@ class Engine:
     ) -> None:
         services, presence, writer = self._services, self._presence, self._writer
         self._thread.start()
-        self._routes = routes = self._on_loop(self._open_routes(open_provider))
-        parts = Parts(
+        self._open_provider = open_provider
+        routes = Routes(services.settings, open_provider)
+        self._parts = parts = Parts(
             services,
             self._loop,
             routes,
@@ -97,6 +103,24 @@ class Engine:
     @property
     def takes_jobs(self) -> bool:
         return not self._presence.problem
+
+    def use(self, settings: Settings) -> None:
+        """Run new jobs with these settings. Running jobs end with the providers that they have.
+
+        Raises `ConfigError`, and changes nothing, if a worker could not start with them.
+        """
+        require_providers(settings)
+        services, earlier = self._services, self._parts.routes.models.values()
+        routes = Routes(settings, self._open_provider, earlier)
+        limiter = Limiter(services.redis, settings, services.clock)
+        self._parts = parts = replace(self._parts, routes=routes, limiter=limiter)
+        self._on_loop(self._switch(settings, parts))
+        self._presence.use(parts)
+        for feature in self._features:
+            feature.use(parts)
+        self._retire([model for model in earlier if routes.models.get(model.name) is not model])
+        # Jobs that sleep for a budget may fit now.
+        roster.tell(services.redis, roster.CONTROLS_CHANNEL, [""])
 
     def tick(self) -> None:
         """Run one pass of maintenance now, for a test that has stepped the clock."""
@@ -141,7 +165,8 @@ class Engine:
         self._presence.stop()
         self._writer.close()
         self.observer.close()
-        self._on_loop(self._routes.close())
+        self._retire(list(self._parts.routes.models.values()))
+        wait(self._retiring, LAST_WRITES_S)
         self._services.close()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
@@ -201,8 +226,23 @@ class Engine:
                 storing = results.storing(job_id, result, limits, has_canvas=has_canvas)
                 await self._services.redis.call(storing)
 
-    async def _open_routes(self, open_provider: OpenProvider) -> Routes:
-        return Routes(self._services.settings, open_provider)
+    async def _switch(self, settings: Settings, parts: Parts) -> None:
+        """Change the settings and the routes in one step of the loop, so that no job sees half."""
+        self._services.use(settings)
+        self._executor.use(parts)
+
+    async def _close_when_unused(self, models: list[Model]) -> None:
+        """Close these models' connections once every job that could be calling them has ended."""
+        running = set(self._executions.snapshot())
+        while running := running & self._executions.snapshot().keys():  # noqa: ASYNC110
+            await asyncio.sleep(RETIRED_POLL_S)
+        for model in models:
+            await model.provider.close()
+
+    def _retire(self, models: list[Model]) -> None:
+        self._retiring = [each for each in self._retiring if not each.done()]
+        closing = self._close_when_unused(models)
+        self._retiring.append(asyncio.run_coroutine_threadsafe(closing, self._loop))
 
     def _on_loop(self, work: Coroutine[Any, Any, Result]) -> Result:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()

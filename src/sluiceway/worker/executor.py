@@ -26,6 +26,7 @@ from sluiceway.requests.identity import cache_key, may_share
 from sluiceway.worker import fallback
 from sluiceway.worker.execution import Execution, Executions
 from sluiceway.worker.feature import Feature, Parts
+from sluiceway.worker.funds import Funds
 from sluiceway.worker.router import Router, Unanswered
 from sluiceway.worker.routes import Route
 
@@ -40,11 +41,15 @@ class Executor:
     """Takes a claimed job through the pipeline, and settles it."""
 
     def __init__(self, parts: Parts, executions: Executions, features: Sequence[Feature]) -> None:
-        self._services, self._routes, self._presence = parts.services, parts.routes, parts.presence
+        self._services, self._presence = parts.services, parts.presence
         self._executions, self._writer, self._observer = executions, parts.writer, parts.observer
-        self._features = features
-        self._router = Router(parts, features)
+        self._features, self._funds = features, Funds(parts)
         self._following: set[asyncio.Task[None]] = set()
+        self.use(parts)
+
+    def use(self, parts: Parts) -> None:
+        """Route jobs by these parts from now on. A job that has its route keeps the old ones."""
+        self._routes, self._router = parts.routes, Router(parts, self._features, self._funds)
 
     async def run(self, job: ClaimedJob, notify: Notify = Notify.BY_THIS_TASK) -> Outcome | None:
         """Execute the job and store the outcome. None if it was cancelled or lost its lease."""
@@ -113,7 +118,9 @@ class Executor:
         for feature in self._features:
             if outcome := await feature.check(execution):
                 return outcome
-        if not (route := self._routes.get(request.route)):
+        # Taken together, since a reload may replace both while the history loads.
+        route, router = self._routes.get(request.route), self._router
+        if not route:
             return await self._leave_to_other_worker(execution)
         if problem := services.settings.wrong_kind(request):
             return execution.failure(Fault("bad_request", problem))
@@ -123,19 +130,19 @@ class Executor:
         job.cache_key = None
         if route.pools and may_share(request, route.params):
             job.cache_key = cache_key(job.fingerprint, request, execution.history, route.identity)
-        result = await self._route_until_deadline(execution, route)
+        result = await self._route_until_deadline(execution, route, router)
         if isinstance(result, Unanswered):
             return await fallback.decide(services, execution, route, result)
         return result
 
     async def _route_until_deadline(
-        self, execution: Execution, route: Route
+        self, execution: Execution, route: Route, router: Router
     ) -> Outcome | Unanswered:
         """Route the job. If its deadline passes during a paid call, leave that call running."""
         if not execution.job.deadline_at:
-            return await self._router.route(execution, route)
+            return await router.route(execution, route)
         execution.outlasted = asyncio.get_running_loop().create_future()
-        routing = asyncio.create_task(self._router.route(execution, route))
+        routing = asyncio.create_task(router.route(execution, route))
         either: list[asyncio.Future[Any]] = [routing, execution.outlasted]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not execution.outlasted.done():

@@ -31,7 +31,7 @@ class Parts:
 
 
 class Feature:
-    """A feature's part in one worker. Each method does nothing unless the feature overrides it.
+    """A feature's part in one worker. A feature overrides only the methods that it needs.
 
     An outcome that a check returns ends the execution. None lets the job go on.
     """
@@ -55,6 +55,10 @@ class Feature:
 
     def start(self) -> None:
         """Start any work that runs beside the jobs."""
+
+    def use(self, parts: Parts) -> None:
+        """Take the routes and the limiter of reloaded settings. This is not on the event loop."""
+        self.parts = parts
 
     def stop(self) -> None:
         """Stop that work."""

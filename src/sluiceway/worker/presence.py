@@ -80,24 +80,34 @@ class Presence:
         Raises `Unavailable` rather than start without the operators' controls.
         """
         self._read_controls()
-        self._features, self._limiter, routes = features, parts.limiter, parts.routes
+        self._features = features
         self._info = WorkerInfo(
             id=self.id,
             name=self.name,
             started_at=self._db.now(),
             queues=queues,
             slots=slots,
-            routes=routes.pools_by_name,
-            providers={name: model.profile for name, model in routes.models.items()},
+            routes={},
+            providers={},
         )
-        with suppress(RedisError):  # The first heartbeat says so.
-            self._check_in()
+        self.use(parts)
         listener = self._services.listener
         listener.add(roster.CANCEL_CHANNEL, lambda job_id: self._on_cancel(job_id, self._grace))
         listener.add(roster.CUT_OFF_CHANNEL, lambda job_id: self._on_cancel(job_id, 0))
         listener.add(roster.CONTROLS_CHANNEL, self._on_controls_changed)
         self._beating.start()
         self._renewing.start()
+
+    def use(self, parts: Parts) -> None:
+        """Tell the other workers which routes and providers this one has from now on."""
+        offered = {
+            "routes": parts.routes.pools_by_name,
+            "providers": {name: model.profile for name, model in parts.routes.models.items()},
+            "started_at": self._db.now(),
+        }
+        self._limiter, self._info = parts.limiter, self._info.model_copy(update=offered)
+        with suppress(RedisError):  # The next heartbeat says so.
+            self._check_in()
 
     def stop(self) -> None:
         self._renewing.stop()

@@ -41,11 +41,11 @@ class Unanswered:
 class Router:
     """Chooses the model for each attempt, gets its quota, and applies the retry policy."""
 
-    def __init__(self, parts: Parts, features: Sequence[Feature]) -> None:
+    def __init__(self, parts: Parts, features: Sequence[Feature], funds: Funds) -> None:
         services = parts.services
         self._db, self._limiter, self._settings = services.db, parts.limiter, services.settings
         self._models, self._presence, self._features = parts.routes.models, parts.presence, features
-        self._funds = Funds(parts)
+        self._funds = funds
         self._attempts = Attempts(parts, self._funds)
         self._sleeping: Counter[object] = Counter()
         self._polling: defaultdict[object, asyncio.Lock] = defaultdict(asyncio.Lock)

@@ -1,6 +1,6 @@
 """The configured providers, ready to call, and the order in which a route tries them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -91,15 +91,18 @@ class Route:
 
 
 class Routes:
-    def __init__(self, settings: Settings, open_provider: OpenProvider) -> None:
+    """The models and routes of one set of settings.
+
+    An `earlier` model whose settings are the same is kept, with its connections and what it has
+    learned.
+    """
+
+    def __init__(
+        self, settings: Settings, open_provider: OpenProvider, earlier: Iterable[Model] = ()
+    ) -> None:
+        kept = {m.name: m for m in earlier if m.settings == settings.providers.get(m.name)}
         self.models = {
-            name: Model(
-                name,
-                each,
-                open_provider(name, each),
-                CurrentPrices(name, each).now,
-                Caps(name, each),
-            )
+            name: kept.get(name) or _open_model(name, each, open_provider)
             for name, each in settings.providers.items()
         }
         self.pools_by_name = {
@@ -110,10 +113,6 @@ class Routes:
     def get(self, name: str) -> Route | None:
         return self._routes.get(name)
 
-    async def close(self) -> None:
-        for model in self.models.values():
-            await model.provider.close()
-
     def _route(self, pools: list[Pool]) -> Route:
         named = [self.models[name] for pool in pools for name in pool]
         offline = [model for model in named if model.settings.kind == "offline"]
@@ -123,3 +122,8 @@ class Routes:
         return Route(
             list(filter(None, called)), offline, [m.settings.params for m in named], identity
         )
+
+
+def _open_model(name: str, settings: ProviderSettings, open_provider: OpenProvider) -> Model:
+    provider, prices = open_provider(name, settings), CurrentPrices(name, settings)
+    return Model(name, settings, provider, prices.now, Caps(name, settings))

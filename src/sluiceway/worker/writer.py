@@ -45,7 +45,7 @@ class Writer:
         self._services, self._db = services, services.db
         self._presence, self._observer = presence, observer
         self._lease_s = services.settings.worker.lease
-        self._budget = services.settings.budget
+        self._services = services
         self._running = running
         self._claimed_at: deque[float] = deque(maxlen=MANY_JOBS)
         self._quick = Coalescer("sluiceway-writer", self.linger)
@@ -147,12 +147,13 @@ class Writer:
         return [counts.get(account, 0) for account in accounts]
 
     def _hold(self, holds: list[Hold]) -> Sequence[Reservation | BudgetState]:
-        reservations, alerts = self._unless_unavailable(ledger.hold, self._db, holds, self._budget)
+        budget = self._services.settings.budget
+        reservations, alerts = self._unless_unavailable(ledger.hold, self._db, holds, budget)
         self._alert(alerts)
         return reservations
 
     def _settle(self, settlements: list[Settlement]) -> Sequence[bool]:
-        more = (self._lease_s, self._budget.warn_at)
+        more = (self._lease_s, self._services.settings.budget.warn_at)
         settled = self._unless_unavailable(settling.settle, self._db, settlements, *more)
         broker.publish(self._services.redis, settled.messages, settled.waiting)
         self._alert(settled.alerts)

@@ -11,6 +11,7 @@ from sluiceway.cli.commands.processes import log_options
 from sluiceway.errors import Unavailable
 from sluiceway.extras import require_extra
 from sluiceway.monitoring.logs import start_logging
+from sluiceway.queue.reloading import Reloader
 from sluiceway.queue.session import open_services
 
 
@@ -58,8 +59,11 @@ def dashboard(
         app = create_app(services, login, read_only=read_only, texts=texts, proxy=proxy)
         gc.freeze()  # Or a page of many accounts would pay for a walk over all that is imported.
         listener = process.listen(host, port)
-        stops = {signal.SIGINT, signal.SIGTERM}
-        signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+        signals = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+        signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+        reloader = Reloader(services, "dashboard")
+        reloader.start()
         with process.serving(app, listener, services.settings.server):
             click.echo(f"The dashboard is at {login.link(process.address(listener))}")
-            signal.sigwait(stops)
+            while signal.sigwait(signals) == signal.SIGHUP:
+                reloader.on_signal()

@@ -1,6 +1,7 @@
 """The command `serve`, for the HTTP API."""
 
 import logging
+import signal
 from contextlib import closing, suppress
 from functools import partial
 
@@ -31,6 +32,7 @@ def serve(
     log_format: str,
 ) -> None:
     """Serve the OpenAI-compatible API, on port 8000 or PORT. Start as many as you like."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is an app to reload.
     require_extra("server")
     from sluiceway.monitoring.http import MetricsAddress
     from sluiceway.server import process

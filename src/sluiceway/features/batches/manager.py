@@ -31,7 +31,7 @@ from sluiceway.features.batches.tracking import Tracker
 from sluiceway.queue import overrides, roster
 from sluiceway.queue.outcomes import Wait
 from sluiceway.worker.execution import Execution
-from sluiceway.worker.feature import Feature
+from sluiceway.worker.feature import Feature, Parts
 from sluiceway.worker.periodic import STAND_BY_S, LeaderTask, PeriodicTask
 from sluiceway.worker.presence import Presence
 from sluiceway.worker.routes import Model
@@ -85,6 +85,12 @@ class Batches(Feature):
         ]
         for task in self._tasks:
             task.start()
+
+    def use(self, parts: Parts) -> None:
+        """Hand the batches over to new managers, as if another worker had been elected."""
+        self.stop()
+        super().use(parts)
+        self.start()
 
     def stop(self) -> None:
         for task in self._tasks:
