@@ -25,5 +25,6 @@ def features() -> list[type["Feature"]]:
     from sluiceway.features.callers.check import Callers
     from sluiceway.features.prompt_cache.check import PromptCache
     from sluiceway.features.replay.check import Replay
+    from sluiceway.features.retention.check import TransientTexts
 
-    return [AccountLimits, Replay, Callers, AnswerCache, Batches, PromptCache]
+    return [AccountLimits, Replay, Callers, AnswerCache, Batches, PromptCache, TransientTexts]

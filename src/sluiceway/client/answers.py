@@ -20,7 +20,7 @@ from sluiceway.queue.watcher import Watch
 from sluiceway.requests.replies import fallback_reply
 from sluiceway.schemas import Reply, Request
 from sluiceway.sql.database import Database
-from sluiceway.tasks.timeout import WaitTimeout, result_of
+from sluiceway.tasks.timeout import WaitTimeout, receive
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class JobRef:
 
     def reply(self, watch: Watch) -> Reply:
         """Return the reply, or raise `JobFailed` or `TimeoutError`."""
-        return self.validated(result_of(watch))
+        return self.validated(receive(watch))
 
     def validated(self, result: JobResult) -> Reply:
         """Return the reply with its data as the caller's class. Else the fallback, or raise."""

@@ -15,7 +15,7 @@ from sluiceway.queue.submit import NewJob, submit
 from sluiceway.queue.watcher import Watch
 from sluiceway.requests.build import build_request, check_route, check_texts
 from sluiceway.schemas import Reply, Request, unpack
-from sluiceway.tasks.timeout import result_of
+from sluiceway.tasks.timeout import receive
 
 WAIT_FOR = 16  # Jobs at a time, so that few replies are in memory twice, encoded and decoded.
 POSITIONS_SHOWN = 50
@@ -89,7 +89,7 @@ class Embedding:
 
     def add(self, watches: Iterable[Watch]) -> None:
         for watch in watches:
-            self._add(watch.job_id, result_of(watch))
+            self._add(watch.job_id, receive(watch))
 
     def _add(self, job_id: str, result: Reply | JobFailed) -> None:
         texts = self._requests[job_id].texts

@@ -11,6 +11,7 @@ from typing import Any
 
 from sluiceway.client.answers import JobRef
 from sluiceway.errors import InvalidRequest, JobFailed
+from sluiceway.features.retention import transient
 from sluiceway.formatting import counted
 from sluiceway.queue.services import Services
 from sluiceway.requests.build import model_class
@@ -69,10 +70,11 @@ def run_rows(
         results = _validated(services, outcomes(services, spool), source, options)
         with answer_table(layout, summary.count(results, spool.layout)) as table:
             answered = source.with_answers(table, [row.line for row in spool])
+    summary.erased = transient.erase_run(services, options.run)
     screen.console.print(summary.as_table())
     for warning in summary.warnings():
         screen.warn(warning)
-    if summary.missing:
+    if summary.missing and not summary.erased:
         screen.warn(
             f"No model answered {counted(summary.missing, 'row')}: see the columns `state`, "
             f"`error` and `source`. Running again with name={options.run!r} asks for only those."

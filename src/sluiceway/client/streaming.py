@@ -16,7 +16,7 @@ from sluiceway.queue.services import Services
 from sluiceway.queue.watcher import Watch
 from sluiceway.redis import streams
 from sluiceway.schemas import Event, Reply
-from sluiceway.tasks.timeout import WaitTimeout, result_of
+from sluiceway.tasks.timeout import WaitTimeout, receive, result_of
 
 
 class Cursor:
@@ -72,7 +72,9 @@ class Cursor:
         return self._noted(events)
 
     def _result(self) -> Reply:
-        if isinstance(result := result_of(self._watch), JobFailed):
+        # The server, which alone reads raw events, notes the delivery once it has sent the answer.
+        read = result_of if "raw" in self._types else receive
+        if isinstance(result := read(self._watch), JobFailed):
             raise result
         return result
 

@@ -246,6 +246,7 @@ class AccountSettings(Section):
     weight: Weight = 1
     max_concurrency: Limit = "unlimited"
     max_depth: Limit = "unlimited"
+    keep_texts: bool | None = None  # Unset, it is as for "*", and else true.
 
 
 class QueueSettings(Section):

@@ -117,6 +117,13 @@ class Settings(BaseSettings):
         names = dict.fromkeys(("default", "embeddings", *self.routes, *self.providers))
         return [name for name in names if self.route(name)]
 
+    def keeps_texts(self, account: str) -> bool:
+        """Whether the account's texts stay once delivered. Naming it does not undo that of "*"."""
+        for name in (account, "*"):
+            if (own := self.accounts.get(name)) and own.keep_texts is not None:
+                return own.keep_texts
+        return True
+
     def wrong_kind(self, request: Request) -> str | None:
         """Say so if the request's route is one for the other kind of job."""
         route = self.route(request.route)

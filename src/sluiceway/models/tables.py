@@ -23,11 +23,12 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0018"  # The oldest migration that this code can run on.
+REVISION = "0020"  # The oldest migration that this code can run on.
 VERSION_TABLE = "sluiceway_version"
 UNSTARTED = "state IN ('queued', 'waiting')"
 IN_BACKLOG = "turn IS NOT NULL"
 TROUBLED = "(error IS NOT NULL OR degraded)"
+TO_ERASE = "is_transient AND request IS NOT NULL"
 FLAGGED = "(warned OR exhausted)"
 # The overall budgets, and those of accounts and runs. Keys and end users may have millions more.
 SHARED = "substr(scope, 1, 4) IN ('over', 'acco', 'run:')"
@@ -122,6 +123,8 @@ jobs = Table(
     Column("request_size", Integer),  # Roughly, with its prefixes. NULL if it refers to none.
     Column("turn_at", Double),  # If set, its position is that of a job that arrived then.
     *_sender(),
+    Column("is_transient", Boolean),  # Its account keeps no texts: see queue/deliveries.py.
+    Column("delivered_at", Double),  # Of a transient job's result.
     _rule(
         "state_is_known",
         "CASE WHEN finished_at IS NULL THEN state IN ('queued', 'waiting', 'running') "
@@ -161,6 +164,8 @@ jobs = Table(
     _partial("user_jobs", "user", "created_at", where="end_user <> ''"),
     _partial("troubled", "created_at", where=TROUBLED),
     _partial("unerased", "created_at", where="finished_at IS NOT NULL AND request IS NOT NULL"),
+    _partial("transient", "finished_at", where=TO_ERASE),
+    _partial("delivered", "delivered_at", where=TO_ERASE),
 )
 
 # The ledger. It repeats the job's names so that adding it up needs no join.

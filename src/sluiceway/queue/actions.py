@@ -21,6 +21,7 @@ from sluiceway.queue.queries import JobFilter, JobRow
 from sluiceway.queue.services import Services
 from sluiceway.queue.submit import NewJob, job_rows, new_id, submit
 from sluiceway.redis import results
+from sluiceway.redis.client import Command
 from sluiceway.redis.streams import stream_keys
 from sluiceway.schemas import Request
 
@@ -97,7 +98,16 @@ def _submit(services: Services, new: list[NewJob]) -> list[str]:
 
 def forget(services: Services, page: list[JobRow]) -> None:
     """Remove these jobs from Redis. Do it first: if that fails, SQL still says what to remove."""
-    if services.has_redis:
+    if services.has_redis and page:
         job_ids = [job.id for job in page]
         services.cache.forget({job.cache_key for job in page if job.cache_key})
-        services.redis.run(("DEL", *map(results.result_key, job_ids), *stream_keys(*job_ids)))
+        lists = list(map(results.copies_key, job_ids))
+        (copies,) = services.redis.run(("SUNION", *lists))
+        own = (*map(results.result_key, job_ids), *stream_keys(*job_ids))
+        services.redis.run(*(_erasing(each.decode()) for each in copies), ("DEL", *own, *lists))
+
+
+def _erasing(task_id: str) -> Command:
+    """Replace a result that has no row. Without one, its task would seem to be pending for ever."""
+    erased = results.encode(task_id, JobFailed(finished.ERASED, "erased", task_id))
+    return ("SET", results.result_key(task_id), erased, "XX", "KEEPTTL")

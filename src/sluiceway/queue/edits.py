@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from sqlalchemy import ColumnElement, Connection, bindparam, delete, update
+from sqlalchemy import ColumnElement, Connection, Double, bindparam, delete, update
 
 from sluiceway.models import jobs
 from sluiceway.schemas import Reply
@@ -16,6 +16,13 @@ _VECTORS = update(jobs).where(jobs.c.id == bindparam("job")).values(vectors=bind
 _costs = given_rows(jobs.c.id, jobs.c.cost)
 _ADD_COSTS = update(jobs).where(jobs.c.id == _costs.c.id).values(cost=jobs.c.cost + _costs.c.cost)
 _QUOTA_TAKEN = update(jobs).where(jobs.c.id == given_rows(jobs.c.id).c.id).values(released_at=None)
+_DELIVERED = (
+    update(jobs)
+    .where(jobs.c.id == given_rows(jobs.c.id).c.id, jobs.c.finished_at.is_not(None))
+    .where(jobs.c.is_transient, jobs.c.delivered_at.is_(None))
+    .values(delivered_at=bindparam("now", type_=Double))
+    .returning(jobs.c.id)
+)
 
 
 def note_quota_taken(connection: Connection, job_ids: Iterable[str]) -> None:
@@ -72,6 +79,11 @@ def expire_leases(db: Database, namespace: str) -> None:
     leased = (jobs.c.lease_until.is_not(None), jobs.c.namespace == namespace)
     with db.transaction() as connection:
         connection.execute(update(jobs).where(*leased).values(lease_until=0))
+
+
+def note_delivered(db: Database, job_ids: Iterable[str]) -> None:
+    """Record that these transient jobs' results have reached their callers."""
+    db.execute(_DELIVERED, ids(sorted(job_ids), now=db.now()))
 
 
 def erase_texts(connection: Connection, job_ids: list[str]) -> None:

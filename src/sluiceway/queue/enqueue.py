@@ -44,7 +44,7 @@ _NEW = (
         "max_tokens",
     ),
     *("published_at", "prompt_version", "trace", "has_fallback", "request_size", "turn_at"),
-    *("api_key", "user"),
+    *("api_key", "user", "is_transient"),
 )
 _LOW = PRIORITIES.index("low")
 _keys = given_rows(jobs.c.live_key)

@@ -1,6 +1,6 @@
 """Reading how jobs ended."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from sqlalchemy import select
 
@@ -19,7 +19,7 @@ ERASED = "its texts have been erased"
 
 _ids = given_rows(jobs.c.id)
 _RESULTS = (
-    select(*RESULT_COLUMNS)
+    select(*RESULT_COLUMNS, jobs.c.is_transient)
     .join(_ids, jobs.c.id == _ids.c.id)
     .where(jobs.c.finished_at.is_not(None))
 )
@@ -27,9 +27,12 @@ _RESULTS = (
 
 def read(db: Database, job_ids: Iterable[str]) -> dict[str, JobResult]:
     """Return the results of those of these jobs that have ended."""
+    return {row.id: result_of(row) for row in read_rows(db, job_ids)}
+
+
+def read_rows(db: Database, job_ids: Iterable[str]) -> Sequence[AnyRow]:
     with db.transaction(read_only=True, size=LARGE) as connection:
-        found = connection.execute(_RESULTS, ids(possible_ids(job_ids)))
-        return {row.id: result_of(row) for row in found}
+        return connection.execute(_RESULTS, ids(possible_ids(job_ids))).all()
 
 
 def possible_ids(job_ids: Iterable[str]) -> list[str]:

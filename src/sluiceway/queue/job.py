@@ -60,6 +60,7 @@ class ClaimedJob:
     size: int = 0  # Of its request, in bytes.
     unloaded_bytes: int = 0
     chosen_cap: int | None = None  # The least that its next call needs, if we choose its cap.
+    is_transient: bool = False  # Its texts are erased once its result is delivered.
     is_readable: bool = True  # False if its request has been erased or is not valid.
 
 
@@ -72,6 +73,7 @@ class PendingCallbacks:
     canvas: str | None
     result: JobResult
     trace: str | None
+    is_transient: bool
 
 
 _is_small = jobs.c.request_size.is_(None) & (byte_length(jobs.c.request) <= SMALL_BYTES)
@@ -88,6 +90,7 @@ _CLAIMED = (
         "crashes",
     ),
     *("attempts", "cost", "retry_state", "cache_key", "finished_at", "trace", "released_at"),
+    "is_transient",
 )
 CLAIMED_COLUMNS = (
     *jobs.c[_CLAIMED],
@@ -125,6 +128,7 @@ def job_of(row: AnyRow) -> ClaimedJob:
         trace=row.trace,
         is_released=row.released_at is not None,
         size=row.size or 0,
+        is_transient=bool(row.is_transient),
     )
     if row.size and row.request is None:
         job.unloaded_bytes = row.size

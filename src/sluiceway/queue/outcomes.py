@@ -51,3 +51,4 @@ class ExecutionResult:
     canvas: str | None = None
     lease: str | None = None  # Set if the job is leased until its callbacks have been sent.
     trace: str | None = None  # The submitter's trace, which the callbacks join.
+    is_transient: bool = False

@@ -171,10 +171,6 @@ def is_retriable(among: JobFilter, degraded: bool) -> list[ColumnElement[bool]]:
     ]
 
 
-def erasable(db: Database, among: JobFilter) -> Iterator[list[JobRow]]:
-    return pages(db, *among.conditions(), jobs.c.request.is_not(None))
-
-
 def outlived(db: Database, ended_before: float) -> Iterator[list[JobRow]]:
     old = (jobs.c.created_at < ended_before, jobs.c.finished_at < ended_before)
     return pages(db, *old, jobs.c.request.is_not(None))

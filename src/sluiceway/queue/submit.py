@@ -134,6 +134,7 @@ def job_rows(services: Services, new: Iterable[NewJob], *, whole: bool = False) 
             "input_estimate": kind_of(request).estimate(request, request.messages, NEW),
             "max_tokens": request.max_tokens,
             "has_fallback": request.fallback is not None,
+            "is_transient": not settings.keeps_texts(account),
         }
 
 

@@ -36,6 +36,7 @@ from sqlalchemy import (
     Executable,
     Select,
     Text,
+    Update,
     and_,
     bindparam,
     case,
@@ -189,8 +190,18 @@ _is_free = or_(and_(jobs.c.lease.is_(None), _expects_a_message), jobs.c.lease ==
 _CLAIM = _take.values(lease=_leases.c.lease).where(jobs.c.id == _leases.c.id, _is_free)
 
 
+def _marking(claiming: Update, transient: ColumnElement[bool] | None) -> Update:
+    """Have a claim also mark the jobs that match as transient, in case their submitter did not."""
+    if transient is None:
+        return claiming
+    return claiming.values(is_transient=or_(jobs.c.is_transient, transient))
+
+
 def claim(
-    db: Database, wanted: Sequence[Lease], seconds: float
+    db: Database,
+    wanted: Sequence[Lease],
+    seconds: float,
+    transient: ColumnElement[bool] | None = None,
 ) -> list[ClaimedJob | PendingCallbacks | None]:
     """Lease the jobs that these messages name. None stands for a duplicate, or an unknown id.
 
@@ -200,7 +211,7 @@ def claim(
     """
     now = db.now()
     given = _lease_rows(wanted, now=now, until=now + seconds)
-    claimed = db.execute(_CLAIM, given, size=LARGE, durable=False)
+    claimed = db.execute(_marking(_CLAIM, transient), given, size=LARGE, durable=False)
     found = {Lease(row.id, row.lease): row for row in claimed}
     return [_claimed(row) if (row := found.get(lease)) else None for lease in wanted]
 
@@ -208,15 +219,23 @@ def claim(
 def _claimed(row: AnyRow) -> ClaimedJob | PendingCallbacks:
     if not row.finished_at:
         return job_of(row)
-    return PendingCallbacks(row.id, row.lease, row.canvas, result_of(row), row.trace)
+    return PendingCallbacks(
+        row.id, row.lease, row.canvas, result_of(row), row.trace, bool(row.is_transient)
+    )
 
 
 def claim_overdue(
-    db: Database, job_ids: Sequence[str], token: str, seconds: float
+    db: Database,
+    job_ids: Sequence[str],
+    token: str,
+    seconds: float,
+    transient: ColumnElement[bool] | None = None,
 ) -> list[ClaimedJob]:
     """Lease jobs whose deadline passed while they waited, so that they can take a fallback."""
-    claiming = _take.values(lease=token).where(
-        _unlocked(_given_jobs), jobs.c.lease.is_(None), _unfinished
+    claiming = (
+        _marking(_take, transient)
+        .values(lease=token)
+        .where(_unlocked(_given_jobs), jobs.c.lease.is_(None), _unfinished)
     )
     with db.transaction(size=LARGE) as connection:
         return list(
@@ -466,6 +485,11 @@ class Ended:
     running: list[str]  # Their workers publish them, after recording the call.
 
 
+# A transient job that is cancelled can be erased at once. But an empty canvas marks another app's
+# job, and that app learns how it ended only from the result in Redis.
+_has_nothing_to_deliver = jobs.c.is_transient & jobs.c.canvas.is_distinct_from("{}")
+
+
 def end(
     connection: Connection,
     among: ColumnElement[bool],
@@ -487,6 +511,7 @@ def end(
             finished_at=now,
             error=kind,
             error_message=message,
+            delivered_at=case((_has_nothing_to_deliver, now)) if kind == "cancelled" else None,
             published_at=case((jobs.c.lease.is_(None), publish_at)),
             **dict.fromkeys(("position", "due_at", "deadline_at", "released_at", "retry_state")),
         )

@@ -32,7 +32,7 @@ from sqlalchemy import (
 )
 
 from sluiceway.models import attempts, jobs
-from sluiceway.models.tables import UNSTARTED
+from sluiceway.models.tables import TO_ERASE, UNSTARTED
 from sluiceway.queue.backlog import Backlog, Partition
 from sluiceway.queue.job import WORKER_ID_LENGTH
 from sluiceway.queue.scheduler import WaitingJob
@@ -63,6 +63,9 @@ class Agenda(NamedTuple):
     published_at: float
     lease_until: float
     position: float  # Finite if any job is in a backlog.
+    # These two are of the transient jobs that still have their texts.
+    delivered_at: float
+    finished_at: float
 
 
 class JobGroup(NamedTuple):
@@ -155,6 +158,8 @@ _AGENDA = select(
     _earliest(jobs.c.published_at),
     _earliest(jobs.c.lease_until),
     _earliest(jobs.c.position, by=jobs.c["namespace", "backlog", "priority"]),
+    _earliest(jobs.c.delivered_at, text(TO_ERASE)),
+    _earliest(jobs.c.finished_at, text(TO_ERASE)),
 )
 _OVERDUE = select(jobs.c.id).where(jobs.c.deadline_at <= _now, _ours, _is_free).limit(1000)
 

@@ -11,6 +11,7 @@ from redis import RedisError
 
 from sluiceway.errors import Unavailable
 from sluiceway.queue import finished
+from sluiceway.queue.deliveries import Deliveries
 from sluiceway.queue.finished import JobResult
 from sluiceway.redis import results
 from sluiceway.redis.client import RedisClient
@@ -34,6 +35,12 @@ class Watch:
     on_over: OnOver  # Called once, from any thread.
     is_over: bool = False  # The job has ended, or the watcher was closed.
     outcome: bytes | JobResult | None = None  # From Redis, or from SQL.
+    is_transient: bool = False
+
+    def note_delivered(self) -> None:
+        """Say that the caller has the result, so that a transient job's texts can be erased."""
+        if self.is_transient:
+            self.watcher.note_delivered(self.job_id)
 
     def notify(self, result: bytes | None) -> None:
         """Handle a message on the result's channel. None means that the subscription began."""
@@ -58,6 +65,7 @@ class Watcher:
         self._subscribed: set[Watch] = set()
         self._changed = threading.Condition()
         self._closed = False
+        self._deliveries = Deliveries(db)
         threading.Thread(target=self._work, name="sluiceway-watcher", daemon=True).start()
 
     def watch(self, job_ids: Collection[str], on_over: OnOver) -> list[Watch]:
@@ -111,10 +119,18 @@ class Watcher:
         """Finish those of these watches whose jobs have ended in SQL."""
         if pending := [watch for watch in watches if not watch.is_over]:
             with suppress(Unavailable):
-                ended = finished.read(self._db, {watch.job_id for watch in pending})
+                rows = finished.read_rows(self._db, {watch.job_id for watch in pending})
+                ended = {row.id: (finished.result_of(row), bool(row.is_transient)) for row in rows}
                 for watch in pending:
-                    if result := ended.get(watch.job_id):
+                    if watch.job_id in ended:
+                        result, watch.is_transient = ended[watch.job_id]
                         self.finish(watch, result)
+
+    def note_delivered(self, job_id: str) -> None:
+        """Have the thread record that a transient job's result has reached its caller."""
+        with self._changed:
+            self._deliveries.add(job_id)
+            self._changed.notify()
 
     def close(self) -> None:
         with self._changed:
@@ -123,17 +139,20 @@ class Watcher:
             abandoned = list(self._next_ask)
         for watch in abandoned:
             self.finish(watch, None)
+        self._deliveries.close()
 
     def _work(self) -> None:
         while not self._closed:
             with self._changed:
                 if not self._subscribed and not self._closed:
-                    self._changed.wait(TICK_S if self._next_ask else None)
+                    has_work = self._next_ask or self._deliveries.pending
+                    self._changed.wait(TICK_S if has_work else None)
                 subscribed, self._subscribed = self._subscribed, set()
                 due = self._take_due()
             try:
                 self._ask_redis(subscribed)
                 self.ask_sql(due)
+                self._deliveries.record()
             except Exception:  # Every later wait in this process needs the thread.
                 log.exception("Could not read the results of jobs")
 

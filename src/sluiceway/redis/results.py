@@ -19,7 +19,12 @@ def result_key(job_id: str) -> str:
     return f"celery-task-meta-{job_id}"
 
 
-def encode(job_id: str, result: Reply | Json | JobFailed) -> bytes:
+def copies_key(job_id: str) -> str:
+    """The set of the other tasks whose results repeat this job's, so that erasing finds them."""
+    return f"sluiceway:copies:{job_id}"
+
+
+def encode(job_id: str, result: Reply | Json | JobFailed, is_transient: bool = False) -> bytes:
     meta: Json = {"status": "SUCCESS", "result": result}
     if isinstance(result, JobFailed):
         error = {"exc_type": "JobFailed", "exc_module": JobFailed.__module__}
@@ -30,7 +35,7 @@ def encode(job_id: str, result: Reply | Json | JobFailed) -> bytes:
         "children": [],
         "date_done": datetime.now(UTC),
     }
-    return to_json(meta | rest)
+    return to_json(meta | rest | ({"is_transient": True} if is_transient else {}))
 
 
 def decode(encoded: bytes) -> Reply | JobFailed:
@@ -43,9 +48,13 @@ def decode(encoded: bytes) -> Reply | JobFailed:
 
 
 def is_final(encoded: bytes) -> bool:
-    """Whether this is a finished task's result. The host's may say STARTED, or be a pickle."""
+    """Whether a reader may take this result. The host's may say STARTED, or be a pickle.
+
+    A transient job's result is here only for other apps. Our own readers take it from SQL.
+    """
     try:
-        return from_json(encoded)["status"] in ("SUCCESS", "FAILURE", "REVOKED")
+        meta = from_json(encoded)
+        return meta["status"] in ("SUCCESS", "FAILURE", "REVOKED") and "is_transient" not in meta
     except (ValueError, KeyError, TypeError):
         return False
 
@@ -60,21 +69,24 @@ def storing(
     limits: ResultsSettings,
     has_row: bool = True,
     has_canvas: bool = False,
+    is_transient: bool = False,
 ) -> Command:
     """Build the command that stores a result and wakes those who wait for it.
 
     A result with no row in SQL is never trimmed, and stays for its whole ttl.
 
     A job with a canvas may be another app's, which can read only Redis. So its vectors go there if
-    they fit, although as JSON they take five times the room.
+    they fit, although as JSON they take five times the room. No other transient result goes there.
     """
+    if is_transient and not has_canvas:
+        return _announce_result_in_sql(job_id)
     if isinstance(result, Reply) and result.embedding:
         if len(result.embedding.float32) > (
             limits.max_bytes / 5 if has_canvas else MAX_VECTOR_BYTES
         ):
             return _announce_result_in_sql(job_id)
         result = result.as_result()
-    key, encoded = result_key(job_id), encode(job_id, result)
+    key, encoded = result_key(job_id), encode(job_id, result, is_transient)
     if has_row and len(encoded) > limits.max_bytes:
         return _announce_result_in_sql(job_id)
     max_bytes = limits.max_bytes if has_row else ""

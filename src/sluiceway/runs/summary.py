@@ -48,6 +48,7 @@ class Summary:
     ignored: set[str] = field(default_factory=set)
     degraded: int = 0
     cut_off: int = 0
+    erased: int = 0  # Jobs whose account keeps no texts.
     hit_budget: bool = False
     hold_too_large: bool = False  # For the whole budget, however little of it was spent.
 
@@ -75,7 +76,13 @@ class Summary:
 
     def warnings(self) -> list[str]:
         names = ", ".join(f"`{name}`" for name in sorted(self.ignored))
-        return [f"The model that answered does not take {names}: left out."] if names else []
+        found = [f"The model that answered does not take {names}: left out."] if names else []
+        if self.erased and self.missing:
+            found.append(
+                "The account keeps no texts, so the answers have been erased. Running it again "
+                "pays for every row: give it only those with no answer."
+            )
+        return found
 
     def as_json(self) -> Json:
         return {

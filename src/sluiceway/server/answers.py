@@ -122,6 +122,12 @@ class Accepted:
     job_id: str
     attendance: Attendance
     passing: unusable.Passing
+    is_transient: bool
+
+    def note_delivered(self) -> None:
+        """Say that the job's outcome has been sent, so that a transient job can be erased."""
+        if self.is_transient:
+            self.services.watcher.note_delivered(self.job_id)
 
     async def reply(self) -> Reply:
         """Wait for the job's reply, and count it against the account.
@@ -193,6 +199,7 @@ class WholeAnswer:
             return
         await response(scope, receive, send)
         self.accepted.attendance.answered()
+        self.accepted.note_delivered()
 
 
 class StreamedAnswer:
@@ -225,6 +232,7 @@ class StreamedAnswer:
             keep_alive.cancel()
         await self._write(send, last, more=False)
         self._accepted.attendance.answered()
+        self._accepted.note_delivered()
 
     async def _relay(self, send: Send) -> Reply | None:
         """Pass the events on, and return the reply unless it is so large that it must be counted.
@@ -291,9 +299,11 @@ async def _while_connected(
                 watching.cancel()
     except JobFailed as failure:
         await attendance.failed("stream_broken" if is_mid_answer() else failure.kind)
-        if failure.kind == "stream_broken":
-            raise _restarted() from None
-        raise await accepted.error_for(failure) from None
+        error = (
+            _restarted() if failure.kind == "stream_broken" else await accepted.error_for(failure)
+        )
+        accepted.note_delivered()
+        raise error from None
     except StreamRestarted:
         attendance.broke()
         raise _restarted() from None
@@ -305,6 +315,7 @@ async def _while_connected(
         raise ApiError(503, "shutting_down", "The server is stopping.", retry_after=1) from None
     except Exception:  # The reply is an error, as when the provider refused some of the texts.
         await attendance.failed("bad_request")
+        accepted.note_delivered()
         raise
 
 

@@ -156,6 +156,8 @@ class Api:
         # A job from Python may have a system prompt of the operator's, from a template.
         writer = Writer.of(job_id, fields, chat_form | {"messages": []}, row.created_at, True)
         response = writer.translation
+        if row.is_transient and row.finished_at:
+            self._services.watcher.note_delivered(job_id)
         if row.finished_at is None:
             body = response.unanswered("in_progress" if row.state == "running" else "queued")
         elif isinstance(result := self._result_of(row), Reply):

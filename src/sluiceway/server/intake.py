@@ -128,7 +128,10 @@ class Intake:
             raise
         entry_of(caller.http.scope).job_id = found_id
         passing = Passing.of(request, self._services.settings)
-        return Accepted(self._services, share, asked.conversation, found_id, attendance, passing)
+        is_transient = not self._services.settings.keeps_texts(request.account)
+        return Accepted(
+            self._services, share, asked.conversation, found_id, attendance, passing, is_transient
+        )
 
     async def _store(self, share: Share, request: Request, job_id: str, is_large: bool) -> str:
         # With an id of its own, a job that is tried again after its batch fails is stored once.

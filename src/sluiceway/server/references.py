@@ -21,6 +21,10 @@ from sluiceway.sql.database import Database
 
 OWN_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})\d*")  # As `responses.Response` writes them.
 MAX_JOBS = 1000
+NOT_STORED = (
+    "The request refers to an earlier response whose texts are not kept. Set `store: false` in "
+    "your client, and send the whole conversation each time."
+)
 
 
 def has_any(body: Json) -> bool:
@@ -92,7 +96,7 @@ class _EarlierJobs:
         return self._outputs[job_id]
 
     def _read_output(self, job_id: str) -> list[Json]:
-        """The items that the job's caller got. There are none if it failed or has been erased."""
+        """The items that the job's caller got. There are none if it failed."""
         if not (stored := self._column(job_id, "reply")):
             return []
         reply = Reply.model_validate_json(stored)
@@ -115,7 +119,13 @@ class _EarlierJobs:
             row = queries.one(self._db, job_id, name)
         except JobNotFound:
             return None
-        return getattr(row, name) if row.account == self._account else None
+        if row.account != self._account:
+            return None
+        stored: str | None = getattr(row, name)
+        # Refused even before it is erased, so that a client does not work only when it is quick.
+        if row.is_transient or (stored is None and row.state == "succeeded"):
+            raise ApiError(400, "previous_response_not_found", NOT_STORED)
+        return stored
 
     def _spend(self, added: Any) -> None:
         self._bytes_left -= len(to_json(added))

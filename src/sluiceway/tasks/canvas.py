@@ -57,6 +57,12 @@ def restore(context: Any, canvas: str | None) -> None:
         setattr(context, attribute, stored.get(option))
 
 
+def passes_on(context: Any, has_succeeded: bool) -> bool:
+    """Whether Celery will give a running task's outcome to a callback, or to a later step."""
+    hooks = context.callbacks if has_succeeded else context.errbacks
+    return bool(hooks or context.chain or context.chord)
+
+
 def with_texts(args: Sequence[Any], fields: Json) -> Json:
     """The first argument of `embed` is its texts, or the replies of the step before."""
     given = [each for each in (*args, fields.get("texts")) if each is not None]

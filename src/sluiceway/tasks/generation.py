@@ -47,6 +47,8 @@ class JobRunner(Protocol):
 
     def acknowledge(self, job_id: str, lease: str) -> None: ...
 
+    def note_delivered(self, job_id: str) -> None: ...
+
     def drain(self, grace: float | None = None) -> None: ...
 
 
@@ -135,6 +137,8 @@ class Generate(Task):  # type: ignore[misc]
 
         if isinstance(ran.outcome, Done | Failed):
             canvas.restore(context, ran.canvas)
+            if ran.is_transient and canvas.passes_on(context, isinstance(ran.outcome, Done)):
+                self.runner.note_delivered(job_id)  # Its texts stay until the lease has ended.
             if ran.lease:
                 context.acknowledge = partial(self.runner.acknowledge, job_id, ran.lease)
             if ran.canvas:  # Celery sends the callbacks between here and `after_return`.

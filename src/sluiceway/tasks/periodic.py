@@ -3,8 +3,9 @@
 import logging
 import time
 from collections import Counter
+from itertools import chain
 
-from sluiceway.features.retention import erasure
+from sluiceway.features.retention import erasure, transient
 from sluiceway.money import reconciling
 from sluiceway.tasks.celery_app import app
 
@@ -25,11 +26,15 @@ def reset_budgets() -> None:
 def prune() -> None:
     """Prune for a few seconds and leave the rest to a new task, so that the worker can stop."""
     counts, stop_at = Counter[str](), time.monotonic() + PRUNE_S
-    for action, count in erasure.prune(app.services.open()):
+    services = app.services.open()
+    unmarked = (("expired", count) for count in transient.erase_unmarked(services))
+    for action, count in chain(unmarked, erasure.prune(services)):
         counts[action] += count
         if count and time.monotonic() > stop_at:
             prune.delay()
             break
+    if counts["expired"]:
+        log.info("Erased the texts of %d jobs under keep_texts = false", counts["expired"])
     if counts["deleted"]:
         log.info("Deleted %d jobs past delete_after_days", counts["deleted"])
     if counts["erased"]:

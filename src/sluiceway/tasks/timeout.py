@@ -18,3 +18,10 @@ def result_of(watch: Watch) -> JobResult:
     if (outcome := watch.outcome) is None:
         raise WaitTimeout(watch.job_id)
     return results.decode(outcome) if isinstance(outcome, bytes) else outcome
+
+
+def receive(watch: Watch) -> JobResult:
+    """Like `result_of`, for a result that goes to the caller and so counts as delivered."""
+    result = result_of(watch)
+    watch.note_delivered()
+    return result

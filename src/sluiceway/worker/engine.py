@@ -22,7 +22,7 @@ from sluiceway.limits.limiter import Limiter
 from sluiceway.providers.registry import open_provider
 from sluiceway.queue import finished, roster
 from sluiceway.queue.gate import Gate
-from sluiceway.queue.job import Lease, PendingCallbacks
+from sluiceway.queue.job import ClaimedJob, Lease, PendingCallbacks
 from sluiceway.queue.outcomes import Done, ExecutionResult, Failed
 from sluiceway.queue.services import Services, run_namespace
 from sluiceway.queue.submit import NewJob, store_delivered
@@ -89,7 +89,7 @@ class Engine:
         )
         self._features = features = [feature(parts) for feature in feature_classes]
         self._executor = Executor(parts, self._executions, features)
-        self._maintenance = Maintenance(parts, self._executor, gates)
+        self._maintenance = Maintenance(parts, self._executor, gates, features)
         starting = partial(presence.start, self._queues, self._slots, parts, features)
         writer.until_available(starting, presence.log_problem)
         self._maintenance.start()
@@ -149,6 +149,10 @@ class Engine:
         """Record that a finished job's callbacks were sent, by releasing its lease."""
         self._writer.acknowledge(Lease(job_id, lease))
 
+    def note_delivered(self, job_id: str) -> None:
+        """Record that a transient job's result has been passed to a callback."""
+        self._services.watcher.note_delivered(job_id)
+
     def drain(self, grace: float | None = None) -> None:
         """Let calls run on for the grace, then cut them off and requeue their jobs."""
         grace = self._services.settings.worker.shutdown_grace if grace is None else grace
@@ -195,15 +199,14 @@ class Engine:
             if isinstance(job, PendingCallbacks):
                 ran = _resend_callbacks(job)
             elif job and (outcome := await self._executor.run(job)):
-                ran = ExecutionResult(
-                    outcome, job.canvas, job.lease if job.canvas else None, job.trace
-                )
+                lease = job.lease if job.canvas else None
+                ran = ExecutionResult(outcome, job.canvas, lease, job.trace, job.is_transient)
             else:
                 return None
             # `sluiceway run` reads SQL alone, and its private Redis would grow with the file.
             is_awaited = not self._services.namespace.startswith(run_namespace(""))
             if isinstance(ran.outcome, Done | Failed) and is_awaited:
-                await self._store_result(job_id, ran.outcome, bool(ran.canvas))
+                await self._store_result(job, ran.outcome)
             if not is_high and not isinstance(ran.outcome, Done):
                 await self._take_turn()
             return ran
@@ -217,13 +220,21 @@ class Engine:
         async with self._raising:
             await asyncio.sleep(RAISE_EVERY_S)
 
-    async def _store_result(self, job_id: str, outcome: Done | Failed, has_canvas: bool) -> None:
+    async def _store_result(
+        self, job: ClaimedJob | PendingCallbacks, outcome: Done | Failed
+    ) -> None:
         """Store Celery's result now, before the slot's thread takes the GIL to finish the task."""
         result = outcome.reply if isinstance(outcome, Done) else outcome.error
         with suppress(RedisError, TimeoutError):  # Readers ask SQL too.
             async with asyncio.timeout(STORE_RESULT_TIMEOUT_S):
                 limits = self._services.settings.results
-                storing = results.storing(job_id, result, limits, has_canvas=has_canvas)
+                storing = results.storing(
+                    job.id,
+                    result,
+                    limits,
+                    has_canvas=bool(job.canvas),
+                    is_transient=job.is_transient,
+                )
                 await self._services.redis.call(storing)
 
     async def _switch(self, settings: Settings, parts: Parts) -> None:
@@ -251,4 +262,4 @@ class Engine:
 def _resend_callbacks(job: PendingCallbacks) -> ExecutionResult:
     """Give the task a finished job's stored outcome, so that Celery sends its callbacks."""
     outcome = Failed(job.result) if isinstance(job.result, JobFailed) else Done(job.result)
-    return ExecutionResult(outcome, job.canvas, job.lease, job.trace)
+    return ExecutionResult(outcome, job.canvas, job.lease, job.trace, job.is_transient)

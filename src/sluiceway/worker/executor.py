@@ -128,7 +128,7 @@ class Executor:
             return await fallback.decide(services, execution, route, too_large)
 
         job.cache_key = None
-        if route.pools and may_share(request, route.params):
+        if route.pools and not job.is_transient and may_share(request, route.params):
             job.cache_key = cache_key(job.fingerprint, request, execution.history, route.identity)
         result = await self._route_until_deadline(execution, route, router)
         if isinstance(result, Unanswered):

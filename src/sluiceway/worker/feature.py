@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from sluiceway.limits.limiter import Limiter
 from sluiceway.queue.outcomes import Outcome
 from sluiceway.queue.services import Services
+from sluiceway.queue.unfinished import Agenda
 from sluiceway.worker.execution import Execution
 from sluiceway.worker.observer import Observer
 from sluiceway.worker.routes import Model, Routes
@@ -52,6 +53,10 @@ class Feature:
 
     def renew(self, executions: Collection[Execution]) -> None:
         """Keep alive what these executions hold in Redis. The heartbeat's thread calls this."""
+
+    def do_chores(self, agenda: Agenda) -> bool:
+        """Do a bounded piece of work in the leader's tick, and return whether more is due."""
+        return False
 
     def start(self) -> None:
         """Start any work that runs beside the jobs."""

@@ -17,11 +17,12 @@ from concurrent.futures import Future, wait
 from sluiceway.money import settling
 from sluiceway.money.gate import wake_funded
 from sluiceway.queue import broker, finished, roster, transitions, unfinished
+from sluiceway.queue.deliveries import keeps_no_texts
 from sluiceway.queue.dispatcher import Dispatcher
 from sluiceway.queue.gate import Gate, Snapshot
 from sluiceway.queue.transitions import Notify
 from sluiceway.worker.executor import Executor
-from sluiceway.worker.feature import Parts
+from sluiceway.worker.feature import Feature, Parts
 from sluiceway.worker.periodic import LeaderTask, PeriodicTask
 
 log = logging.getLogger(__name__)
@@ -33,11 +34,18 @@ MAX_CALLBACKS = 50  # At one look, for the jobs that were ended in bulk.
 
 
 class Maintenance:
-    def __init__(self, parts: Parts, executor: Executor, gates: Sequence[type[Gate]]) -> None:
+    def __init__(
+        self,
+        parts: Parts,
+        executor: Executor,
+        gates: Sequence[type[Gate]],
+        features: Sequence[Feature],
+    ) -> None:
         self._services, self._presence = services, presence = parts.services, parts.presence
         self._db, self._redis, self._namespace = services.db, services.redis, services.namespace
         self._loop, self._executor, self._observer = parts.loop, executor, parts.observer
         self._dispatcher = Dispatcher(services, gates)
+        self._features = features
         self._chores_at = 0.0
         self._ending: list[Future[object]] = []  # Overdue jobs that are taking their fallbacks.
         self._ticking = threading.Lock()
@@ -94,6 +102,7 @@ class Maintenance:
             self._republish()
         if agenda.lease_until < now and self._presence.can_judge_leases():
             self._rescue()
+        unfinished_chores = [each for each in self._features if each.do_chores(agenda)]
 
         is_idle = (
             not has_woken
@@ -102,7 +111,7 @@ class Maintenance:
         pauses = [IDLE_CHORES_S if is_idle else BUSY_CHORES_S]
         pauses += [at - now for at in (agenda.due_at, agenda.deadline_at) if at > now]
         if (
-            has_woken or has_ended
+            has_woken or has_ended or unfinished_chores
         ):  # There may be a million more, so leave most time to dispatching.
             pauses.append(2 * (time.monotonic() - began))
         self._chores_at = time.monotonic() + min(pauses)
@@ -131,7 +140,9 @@ class Maintenance:
         # These may get a fallback answer. They make no call, so they need no slot and end on time.
         notify = Notify.IF_CALLBACKS if is_bulk else Notify.BY_MESSAGE
         token, lease_s = uuid.uuid4().hex, settings.worker.lease
-        for job in transitions.claim_overdue(self._db, overdue[:200], token, lease_s):
+        for job in transitions.claim_overdue(
+            self._db, overdue[:200], token, lease_s, keeps_no_texts(settings)
+        ):
             ending = self._executor.run(job, notify)
             self._ending.append(asyncio.run_coroutine_threadsafe(ending, self._loop))
         return True

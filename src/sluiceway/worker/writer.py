@@ -15,6 +15,7 @@ from sluiceway.money.budgets import Alert, BudgetState
 from sluiceway.money.ledger import Hold, Reservation
 from sluiceway.money.settling import Settlement
 from sluiceway.queue import broker, roster, transitions, unfinished
+from sluiceway.queue.deliveries import keeps_no_texts
 from sluiceway.queue.job import (
     SMALL_BYTES,
     ClaimedJob,
@@ -135,7 +136,10 @@ class Writer:
             raise
 
     def _claim(self, wanted: list[Lease]) -> Sequence[ClaimedJob | PendingCallbacks | None]:
-        return self._unless_unavailable(transitions.claim, self._db, wanted, self._lease_s)
+        transient = keeps_no_texts(self._services.settings)
+        return self._unless_unavailable(
+            transitions.claim, self._db, wanted, self._lease_s, transient
+        )
 
     def _load(self, jobs: list[ClaimedJob]) -> Sequence[int]:
         return [self._unless_unavailable(load_request, self._db, job) for job in jobs]

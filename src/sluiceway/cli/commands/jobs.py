@@ -1,5 +1,7 @@
 """Looking at jobs, and acting on one or on those that match a filter."""
 
+import sys
+from collections import Counter
 from typing import Any
 
 import click
@@ -16,6 +18,8 @@ from sluiceway.monitoring import explain
 from sluiceway.queue import actions, queries
 from sluiceway.queue.queries import JobFilter
 from sluiceway.queue.services import Services
+
+ACCOUNTS_SHOWN = 10
 
 target_options = together(
     click.argument("id", type=name, required=False, metavar="[JOB]"),
@@ -94,19 +98,49 @@ def retry(services: Services, /, degraded: bool, as_json: bool, **chosen: Any) -
 
 @click.command()
 @target_options
+@click.option("--dry-run", is_flag=True, help="Count the jobs by account, and erase nothing.")
+@click.option("--yes", is_flag=True, help="Do not ask before erasing in several accounts.")
 @pass_services
-def erase(services: Services, /, as_json: bool, **chosen: Any) -> None:
+def erase(services: Services, /, as_json: bool, dry_run: bool, yes: bool, **chosen: Any) -> None:
     """Remove jobs' prompts and answers for good, and keep the ledger.
 
-    Jobs that have not ended are cancelled first.
+    Jobs that have not ended are cancelled first. With JOB, its retries are erased too.
     """
-    _report("erased", erasure.erase(services, chosen_jobs(services, **chosen)), as_json)
+    among = chosen_jobs(services, **chosen)
+    by_account = erasure.count(services.db, among)
+    if dry_run and as_json:
+        print_json({"would_erase": sum(by_account.values()), "accounts": by_account})
+        return
+    if dry_run:
+        say(f"Would erase {_jobs_in(by_account)}.")
+        return
+    if len(by_account) > 1 and not (yes or chosen["everything"]):
+        _confirm(f"This erases {_jobs_in(by_account)}.")
+    _report("erased", erasure.erase(services, among), as_json)
     if count := batches.count_erased(services.db):
         say(
             f"The provider still has erased texts in {count:,} of the batches. A worker withdraws "
             "and deletes them: see `sluiceway batches`. For an embedded run, start it again.",
             err=True,
         )
+
+
+def _jobs_in(by_account: dict[str, int]) -> str:
+    """Say how many jobs there are, and name the accounts that have the most."""
+    total = counted(sum(by_account.values()), "job")
+    if not by_account:
+        return total
+    largest = Counter(by_account).most_common(ACCOUNTS_SHOWN)
+    names = ", ".join(f"{account!r} ({count:,})" for account, count in largest)
+    more = " and more" if len(by_account) > ACCOUNTS_SHOWN else ""
+    return f"{total} in {counted(len(by_account), 'account')}: {names}{more}"
+
+
+def _confirm(warning: str) -> None:
+    if not sys.stdin.isatty():
+        raise click.UsageError(f"{warning} Name one with --account, or add --yes.")
+    say(warning, err=True)
+    click.confirm("Go on?", abort=True, err=True)
 
 
 def chosen_jobs(services: Services, everything: bool, **chosen: Any) -> JobFilter:

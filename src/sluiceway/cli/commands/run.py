@@ -21,6 +21,7 @@ from sluiceway.embedded import simulation
 from sluiceway.embedded.stack import load_worker, open_stack, run_lock
 from sluiceway.embedded.worker import WorkerConfig
 from sluiceway.errors import SluicewayError
+from sluiceway.features.retention import transient
 from sluiceway.formatting import counted, duration
 from sluiceway.money.budgets import run_scope
 from sluiceway.queue.services import Services
@@ -166,7 +167,9 @@ class RunCommand:
             try:
                 summary = runner.run()
                 answers = summary.count(outcomes(backend.services, spool), spool.layout)
-                for warning in (*self.output.write(spool.layout, answers), *summary.warnings()):
+                written = list(self.output.write(spool.layout, answers))
+                summary.erased = transient.erase_run(backend.services, self.options.run)
+                for warning in (*written, *summary.warnings()):
                     self.screen.warn(warning)
             except KeyboardInterrupt:
                 self._say_how_to_resume("Interrupted.")
@@ -221,7 +224,7 @@ class RunCommand:
             screen.console.print(summary.as_table())
             if self.simulate:
                 screen.warn(SIMULATED)
-        if summary.missing and self.can_resume:
+        if summary.missing and self.can_resume and not summary.erased:
             self._say_how_to_retry(summary, has_own_budget=runner.budget().cap is not None)
         if self.as_json:
             report = summary.as_json() | {"simulated": self.simulate, "seconds": round(seconds, 1)}

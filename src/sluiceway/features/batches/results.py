@@ -227,7 +227,8 @@ def _store(
             context.observer.job_ended(job, outcome)
             if settlement.notify is Notify.IF_CALLBACKS and not job.canvas:  # No task will.
                 ending = outcome.reply if isinstance(outcome, Done) else outcome.error
-                services.redis.send(storing(job.id, ending, services.settings.results))
+                limits = services.settings.results
+                services.redis.send(storing(job.id, ending, limits, is_transient=job.is_transient))
         if isinstance(outcome, Done) and outcome.reply.source == "provider" and job.cache_key:
             is_whole = not is_cut_short(job.request, outcome.reply.finish_reason)
             services.cache.complete(job.cache_key, job.id, outcome.reply, is_whole)

@@ -56,10 +56,12 @@ def delete_leftovers(db: Database, ended_before: float) -> None:
 
 
 def _is_expired(ended_before: float) -> list[ColumnElement[bool]]:
-    """Ended by then, with nothing left to do: no callbacks to send, and no call to record."""
+    return [jobs.c.created_at < ended_before, jobs.c.finished_at < ended_before, *is_at_rest()]
+
+
+def is_at_rest() -> list[ColumnElement[bool]]:
+    """Match the ended jobs with nothing left to do: no callbacks to send, and no call to record."""
     return [
-        jobs.c.created_at < ended_before,
-        jobs.c.finished_at < ended_before,
         jobs.c.lease.is_(None),
         jobs.c.canvas.is_(None) | jobs.c.published_at.is_(None),
         ~exists().where(attempts.c.job_id == jobs.c.id, attempts.c.billing == "held"),

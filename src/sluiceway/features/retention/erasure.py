@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, Connection, func, select, update
 from sluiceway.features.retention import deletion
 from sluiceway.models import attempts, batches, jobs
 from sluiceway.models.tables import prefix_uses
-from sluiceway.queue import edits, prefixes, queries, roster
+from sluiceway.queue import edits, finished, prefixes, queries, roster
 from sluiceway.queue.actions import cancel_by_id, forget
 from sluiceway.queue.queries import JobFilter, JobRow
 from sluiceway.queue.services import Services
@@ -21,14 +21,30 @@ DAY_S = 86_400
 
 def erase(services: Services, among: JobFilter) -> int:
     """Remove these jobs' texts everywhere, cancelling those that have not ended."""
-    count = 0
-    for page in queries.erasable(services.db, among):
+    erased = 0
+    for page in queries.pages(services.db, *_is_chosen(among)):
         job_ids = [job.id for job in page]
         cancel_by_id(services, job_ids)
         _let_workers_finish(services, job_ids)
         _erase_from_histories(services.db, job_ids)
-        count += _erase_ended(services, queries.by_ids(services.db, job_ids))
-    return count
+        erased += _erase_ended(services, queries.by_ids(services.db, job_ids))
+    return erased
+
+
+def count(db: Database, among: JobFilter) -> dict[str, int]:
+    """Count, for each account, the jobs that `erase` would erase."""
+    query = select(jobs.c.account, func.count()).where(*_is_chosen(among))
+    return dict(db.report(query.group_by(jobs.c.account)))
+
+
+def _is_chosen(among: JobFilter) -> list[ColumnElement[bool]]:
+    """Match the jobs that still have texts. One job brings its retries, which repeat its prompt."""
+    conditions = among.conditions()
+    if among.id:
+        family = select(jobs.c.id).where(*conditions).cte("family", recursive=True)
+        family = family.union(select(jobs.c.id).where(jobs.c.retry_of == family.c.id))
+        conditions = [jobs.c.id.in_(select(family.c.id))]
+    return [*conditions, jobs.c.request.is_not(None)]
 
 
 def prune(services: Services) -> Iterator[tuple[Literal["deleted", "erased"], int]]:
@@ -62,21 +78,24 @@ def _let_workers_finish(services: Services, job_ids: list[str]) -> None:
 
 def _erase_ended(services: Services, page: list[JobRow]) -> int:
     forget(services, page)
-    _erase_texts(services.db, [job.id for job in page])
+    db, job_ids = services.db, [job.id for job in page]
+    with db.transaction() as connection:
+        _withdraw_batches(connection, attempts.c.job_id.in_(job_ids), db.now())
+        erase_in_sql(connection, job_ids)
     return len(page)
 
 
-def _erase_texts(db: Database, job_ids: list[str]) -> None:
+def erase_in_sql(connection: Connection, job_ids: list[str]) -> None:
     """Erase the texts of finished jobs. Their names, tokens and costs stay."""
-    with db.transaction() as connection:
-        _withdraw_batches(connection, attempts.c.job_id.in_(job_ids), db.now())
-        edits.erase_texts(connection, job_ids)
-        connection.execute(
-            update(attempts)
-            .where(attempts.c.job_id.in_(job_ids))
-            .values(request=None, response=None, error_message=None)
-        )
-        prefixes.release(connection, prefix_uses.c.job_id.in_(job_ids))
+    its_calls = attempts.c.job_id.in_(job_ids)
+    # The error with which a provider refused a batch may quote any of its lines.
+    holding = batches.c.id.in_(select(attempts.c.batch).where(its_calls))
+    refused = update(batches).where(holding, batches.c.error.is_not(None))
+    connection.execute(refused.values(error=finished.ERASED))
+    edits.erase_texts(connection, job_ids)
+    erased = dict.fromkeys(("request", "response", "error_message"))
+    connection.execute(update(attempts).where(its_calls).values(erased))
+    prefixes.release(connection, prefix_uses.c.job_id.in_(job_ids))
 
 
 def _erase_from_histories(db: Database, job_ids: list[str]) -> None:

@@ -1,13 +1,17 @@
 """Celery's Redis result backend, changed to read the job's row when Redis has no result."""
 
 import logging
+import math
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from queue import Empty, Queue
 from typing import Any
 
 from celery import states
+from celery.exceptions import ChordError
 from celery.result import AsyncResult, ResultSet
 from kombu.exceptions import EncodeError, SerializerNotInstalled
 from pydantic_core import from_json
@@ -19,13 +23,33 @@ from sluiceway.queue.watcher import Watch
 from sluiceway.redis import results
 from sluiceway.schemas import Json, Reply
 from sluiceway.tasks._compat.chords import ChordBackend
-from sluiceway.tasks.timeout import WaitTimeout, result_of
+from sluiceway.tasks.timeout import WaitTimeout, receive
 
 log = logging.getLogger(__name__)
 
 Hook = Callable[..., object] | None
 # What Celery raises for a signature that it cannot build or encode. No outage raises these.
 MALFORMED_CALLBACK = (EncodeError, SerializerNotInstalled, InvalidRequest, KeyError, TypeError)
+
+
+class _TransientMeta(dict[str, Any]):
+    """A transient job's state and result. Reading `.result` delivers it, and `.state` does not.
+
+    It is false, so that `AsyncResult` does not keep it. A later `.get()` then asks the backend,
+    and raises if the texts have been erased.
+    """
+
+    def __init__(self, meta: Json, on_read: Callable[[], None]) -> None:
+        super().__init__(meta)
+        self._on_read = on_read
+
+    def __getitem__(self, name: str) -> Any:
+        if name == "result":
+            self._on_read()
+        return super().__getitem__(name)
+
+    def __bool__(self) -> bool:
+        return False
 
 
 class ResultBackend(ChordBackend):
@@ -41,6 +65,7 @@ class ResultBackend(ChordBackend):
     def store_result(
         self, task_id: str, result: Any, state: str, *args: Any, request: Any = None, **more: Any
     ) -> Any:
+        self._note_copy(task_id, result)
         if not _is_a_job(request):
             return super().store_result(task_id, result, state, *args, request=request, **more)
         # The engine stores the result of a job. This is for a message that never became one.
@@ -48,6 +73,17 @@ class ResultBackend(ChordBackend):
             limits = self.services.settings.results
             self.services.redis.send(results.storing(task_id, result, limits, has_row=False))
         return result
+
+    def _note_copy(self, task_id: str, result: Any) -> None:
+        """Let erasing find a job's outcome that is stored under another task's id.
+
+        Celery fails the rest of a chain, and a chord's body, with the error of the job that failed,
+        and a provider's error may quote the prompt.
+        """
+        if (job_id := _job_behind(result)) and job_id != task_id:
+            key, ttl = results.copies_key(job_id), self.services.settings.results.ttl
+            self.services.redis.send(("SADD", key, task_id))
+            self.services.redis.send(("EXPIRE", key, math.ceil(max(ttl, self.expires or 0))))
 
     def mark_as_failure(
         self, task_id: str, exc: BaseException, *args: Any, request: Any = None, **more: Any
@@ -102,14 +138,21 @@ class ResultBackend(ChordBackend):
     def _get_task_meta_for(self, task_id: str) -> Json:
         with suppress(RedisError):
             if stored := self.client.get(results.result_key(task_id)):
-                return dict(self.decode_result(stored))
+                meta = dict(self.decode_result(stored))
+                if "is_transient" not in meta:
+                    return meta
         try:
             row = queries.one(self.services.db, task_id, "reply", "vectors")
         except JobNotFound:
             return {"status": states.PENDING, "result": None}
-        if row.finished_at:
-            return dict(self.decode_result(results.encode(task_id, finished.result_of(row))))
-        return {"status": states.STARTED if row.lease else states.PENDING, "result": None}
+        if not row.finished_at:
+            return {"status": states.STARTED if row.lease else states.PENDING, "result": None}
+        meta = dict(self.decode_result(results.encode(task_id, finished.result_of(row))))
+        if not row.is_transient:
+            return meta
+        if row.state == "succeeded":  # Even once erased, or `.get()` would fail its whole chain.
+            meta["status"] = states.SUCCESS
+        return _TransientMeta(meta, partial(self.services.watcher.note_delivered, task_id))
 
     def _as_completed(
         self,
@@ -151,8 +194,18 @@ def _encoded(watch: Watch) -> bytes:
     return (
         watch.outcome
         if isinstance(watch.outcome, bytes)
-        else results.encode(watch.job_id, result_of(watch))
+        else results.encode(watch.job_id, receive(watch))
     )
+
+
+def _job_behind(result: Any) -> str | None:
+    """Return the id of the job whose reply or error this task's result repeats, if any."""
+    if isinstance(result, ChordError):
+        found = re.match(r"Dependency (\S+) raised JobFailed", str(result))
+        return found[1] if found else None
+    if isinstance(result, dict):
+        return result.get("job_id")
+    return result.job_id if isinstance(result, JobFailed) else None
 
 
 def _is_a_job(request: Any) -> bool:

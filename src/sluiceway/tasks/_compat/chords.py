@@ -18,6 +18,7 @@ from celery.backends.redis import RedisBackend
 from celery.result import AsyncResult, GroupResult, result_from_tuple
 from redis.exceptions import LockNotOwnedError
 
+from sluiceway.errors import JobFailed
 from sluiceway.queue.services import Services
 from sluiceway.tasks import chords
 
@@ -46,6 +47,8 @@ class ChordBackend(RedisBackend):  # type: ignore[misc]
             has_size, is_counted, is_claimed = self._keys(chord_id)
             if is_claimed and not has_size:  # The body was sent, or was failed.
                 chords.remove(self.services.db, chord_id)
+                # Celery keeps a failed chord's answers and errors, where erasing cannot find them.
+                self.client.delete(self.get_key_for_group(chord_id, ".j"))
             if is_counted or is_claimed:
                 return
             if not (header := chords.header_of(self.services.db, chord_id)):
@@ -83,7 +86,8 @@ class ChordBackend(RedisBackend):  # type: ignore[misc]
         step = part
         while step is not None and not isinstance(step, GroupResult):
             meta = self.get_task_meta(step.id, cache=False)
-            if meta["status"] in states.PROPAGATE_STATES:
+            is_erased = step is part and isinstance(meta["result"], JobFailed)
+            if meta["status"] in states.PROPAGATE_STATES or is_erased:
                 return states.FAILURE, meta["result"]
             if meta["status"] == states.SUCCESS:
                 return (states.SUCCESS, meta["result"]) if step is part else None
