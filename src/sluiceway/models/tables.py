@@ -247,9 +247,10 @@ totals = Table(
     Column("day_start", Double, primary_key=True),
     Column("digest", Text, primary_key=True),  # Of the names, which are too long for an index.
     *(Column(name, Text, nullable=name not in ("day", "account")) for name in TOTAL_NAMES[:-2]),
-    *map(_counter, TOTAL_SUMS),
+    *map(_counter, TOTAL_SUMS[:-2]),
     Column("api_key", Text),
     Column("end_user", Text, key="user"),
+    *map(_counter, TOTAL_SUMS[-2:]),
     Index("sluiceway_account_totals", "account", "day_start"),
     Index("sluiceway_run_totals", "run"),
 )
