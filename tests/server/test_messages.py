@@ -74,7 +74,7 @@ def test_a_message_is_an_ordinary_job(sdk, shared_stack, is_streamed):
 
 
 @both_ways
-@pytest.mark.parametrize("thinks", [False, True])
+@pytest.mark.parametrize("thinks", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize(
     "models", [[name] * 3 for name in VENDORS] + [VENDORS[1:4], VENDORS[:1:-1]]
 )

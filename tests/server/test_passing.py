@@ -112,7 +112,9 @@ def as_passed_on(job_id, theirs):
 
 
 @each_dialect
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 40))]
+)
 def test_each_side_receives_what_the_other_sent(api, provider, dialect, seed):
     generator = Generator(seed)
     exchange, is_streamed = getattr(generator, dialect)(), seed % 2 == 1
