@@ -133,7 +133,7 @@ def changes(services: Services, /, as_json: bool, **among: Any) -> None:
 
 def _show_secret(made: NewKey, message: str, as_json: bool) -> None:
     if as_json:
-        print_json(made)
+        print_json(made.model_dump(mode="json", exclude={"warning"}))
     else:
         say(f"{message} Keep the key: it cannot be shown again.", err=True)
         say(made.key)
