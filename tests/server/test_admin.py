@@ -6,6 +6,7 @@ import getpass
 import json
 import re
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -141,6 +142,14 @@ def test_a_rotated_key_keeps_its_id_budget_and_history(stack, portal):
     secrets = (first, second["key"], third)
     for number, secret in enumerate(secrets):
         assert portal.send("POST", CHAT, secret, json=says(f"{number}")).status_code == 200
+    (spent,) = portal("GET", "usage", by="api_key,account", since="1h")
+    assert (spent["api_key"], spent["account"], spent["calls"]) == (key_id, "eng", 4)
+    assert portal("GET", "usage", api_key=key_id) == report("usage")
+
+    assert portal("PATCH", "keys/{id}", key_id, monthly_usd=spent["cost_usd"])["name"] == "dana"
+    for secret in secrets:
+        refusal = portal.send("POST", CHAT, secret, json=says("Over")).json()["error"]
+        assert refusal["code"] == "insufficient_quota"
 
     stack.advance(3601)
     assert list(map(portal.status_with, secrets)) == [401, 200, 200]
@@ -154,7 +163,17 @@ def test_a_rotated_key_keeps_its_id_budget_and_history(stack, portal):
     portal("POST", "keys/{id}/rotate", key_id, status=400)
     portal("PATCH", "keys/{id}", key_id, status=400, expires="never")
     actions = [each[2] for each in history("--subject", f"api_key:{key_id}")]
-    assert actions == ["create", "rotate", "rotate", "rotate", "rotate", "revoke"]
+    assert actions == ["create", "rotate", "rotate", "update", "rotate", "rotate", "revoke"]
+
+
+@pytest.mark.slow
+def test_rotations_that_race_lose_no_secret(stack, portal):
+    made = stack.client.create_key("eng")
+    with ThreadPoolExecutor(8) as pool:
+        rotated = list(pool.map(lambda _: stack.client.rotate_key(made.id, "1h"), range(8)))
+    assert {portal.status_with(each.key) for each in (made, *rotated)} == {200}
+    stack.advance(3601)
+    assert [portal.status_with(each.key) for each in (made, *rotated)].count(200) == 1
 
 
 def test_a_revoked_admin_key_stops_at_once(stack):
@@ -217,6 +236,7 @@ def test_every_way_in_makes_the_same_key_and_names_its_actor(stack, portal):
         assert history("--subject", subject) == [(*who, did, subject, to) for did, to in steps]
 
 
+@pytest.mark.slow
 def test_budgets_limits_and_pauses_are_in_the_history(stack, portal):
     start = len(history())
     shown = portal("PATCH", "accounts/{name}", "eng", monthly_usd=9.1, max_depth=5, paused=True)
@@ -245,6 +265,7 @@ def test_budgets_limits_and_pauses_are_in_the_history(stack, portal):
     assert len(portal("GET", "changes", actor=portal.id)) == 3
 
 
+@pytest.mark.slow
 def test_a_change_that_cannot_be_recorded_is_not_made(stack):
     client = stack.client
     key = client.create_key("eng")
