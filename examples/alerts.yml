@@ -1,13 +1,14 @@
-# Prometheus alert rules. Every worker reports the same figures for the pool, hence `max`.
+# Prometheus alert rules. Every worker and server reports the same figures for the pool, hence `max`.
 groups:
   - name: sluiceway
     rules:
       - alert: SluicewayHasNoWorker
-        expr: absent(sluiceway_stuck)
+        # Leave this rule out if workers scale to zero.
+        expr: absent(sluiceway_workers{state="healthy"} > 0)
         for: 2m
         labels: { severity: page }
         annotations:
-          summary: No worker reports metrics.
+          summary: No healthy worker is reported.
 
       - alert: SluicewayIsStuck
         # `min`, because one worker that is cut off from a server says so too.

@@ -8,6 +8,7 @@ tests:
       - { series: 'sluiceway_queue_oldest_seconds{priority="high"}', values: 1x10 90x9 }
       - { series: 'sluiceway_queue_oldest_seconds{priority="low"}', values: 9000x20 }
       - { series: 'sluiceway_workers{state="sick"}', values: 0x10 1x9 }
+      - { series: 'sluiceway_workers{state="healthy"}', values: 2x20 0x10 } # As `serve` goes on saying.
       - { series: 'sluiceway_breaker_open{provider="main"}', values: 0x10 1x9 }
       - { series: 'sluiceway_budget_used_usd{period="day"}', values: 50x10 95x9 }
       - { series: 'sluiceway_budget_limit_usd{period="day"}', values: 100x20 }

@@ -52,7 +52,8 @@ def test_queues_budgets_and_the_api_are_measured_with_no_label_that_users_choose
 
     wait_until(lambda: values(scrape(pool_port))["waiting_jobs", "paused"] == 3)
 
-    found = values(text := scrape(pool_port) + scrape(api_port))
+    texts = [scrape(api_port), scrape(pool_port)]
+    found = values(texts[0]) | values(texts[1])
     expected = {
         ("stuck",): 0,
         ("workers", "healthy"): 1,
@@ -67,8 +68,9 @@ def test_queues_budgets_and_the_api_are_measured_with_no_label_that_users_choose
     }
     assert {key: found.get(key) for key in expected} == expected
     assert 3600 < found["queue_oldest_seconds", "low"] < 2 * 3600
-    assert "acme" not in text
-    promtool("check", "metrics", given=text)
+    for text in texts:
+        assert "acme" not in text
+        promtool("check", "metrics", given=text)
     in_rules = set(re.findall(r"sluiceway_(\w+)", RULES.read_text()))
     assert in_rules <= {name for name, *_ in found}
 

@@ -9,7 +9,7 @@ from prometheus_client import Gauge
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sluiceway.monitoring.metrics import Registry
+from sluiceway.monitoring.metrics import PoolGauges, Registry
 from sluiceway.monitoring.observer import open_traces
 from sluiceway.queue.services import Services
 
@@ -36,6 +36,7 @@ class Observed:
         self._seconds = registry.seconds("http_request_seconds", "To the last byte", "route")
         self._open = Gauge("sluiceway_http_open_requests", "Being answered", registry=registry)
         if metrics:
+            registry.register(PoolGauges(services))  # So that workers can scale from zero.
             registry.serve(*metrics)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -74,7 +74,7 @@ class Metrics:
         self._cached = counter("prompt_cache_tokens", "Input in a prompt cache", "provider", "use")
         # Writes lower it, and a counter may only rise.
         self._saved = registry.gauge("prompt_cache_saved_usd", "Net of writes", "provider")
-        registry.register(_Pool(self._services))
+        registry.register(PoolGauges(self._services))
         registry.serve(host, port)
         self._registry = registry
 
@@ -107,8 +107,8 @@ class Metrics:
             self._degraded.labels(outcome.reply.cause or "none").inc()
 
 
-class _Pool(Collector):
-    """The status snapshot, read at each scrape. It is the same on every worker."""
+class PoolGauges(Collector):
+    """The status snapshot, read at each scrape. It is the same on every worker and server."""
 
     def __init__(self, services: Services) -> None:
         self._monitor, self._memo = Monitor(services), Memo()
@@ -116,7 +116,7 @@ class _Pool(Collector):
     def collect(self) -> Iterator[Metric]:
         status, reading = self._memo.get("snapshot", self._monitor.look)
         servers = {"database": not reading.sql_error, "redis": not reading.redis_error}
-        yield _gauge("server_up", "1 if this worker reaches it", servers, "server")
+        yield _gauge("server_up", "1 if this process reaches it", servers, "server")
         yield _gauge("stuck", "1 if `status --check` would fail", {(): not status.ok})
         if not reading.sql_error:
             yield from _backlog(status, reading)
