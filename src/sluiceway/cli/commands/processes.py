@@ -1,6 +1,7 @@
 """The Procfile's processes."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -61,16 +62,22 @@ def worker(
 
 
 @click.command()
+@click.option(
+    "--alive-file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Touch this file at least every 30 s, for a health check.",
+)
 @log_options
-def beat(log_level: str, log_format: str) -> None:
+def beat(alive_file: Path | None, log_level: str, log_format: str) -> None:
     """Send the periodic tasks: check the budgets against the ledger, and prune old jobs."""
+    from sluiceway.tasks.beat import run_beat
+
     start_logging(log_level, log_format)
     keep_our_logging()
     services = open_services()
     app.services = PerProcess(lambda: services)
     app.connection_for_write()  # Says so now if no Redis is set.
-    # This scheduler writes no file, which a platform's disk would lose anyway.
-    app.Beat(scheduler="celery.beat:Scheduler", quiet=True, redirect_stdouts=False).run()
+    run_beat(alive_file)
 
 
 @click.command()
