@@ -8,12 +8,16 @@ from datetime import UTC, datetime
 from decimal import Decimal
 
 import pytest
+import sqlalchemy
+from alembic import command
+from alembic.config import Config
 
 from sluiceway import InvalidRequest, JobFailed
 from sluiceway.features.retention import erasure
 from sluiceway.money import reconciling
 from sluiceway.tasks import app
 from sluiceway.testing.simulator import Usage
+from tests.support import ROOT
 from tests.support.alerts import alert_inbox
 from tests.support.api import Server, ServerThread, says
 from tests.support.operator import await_state, report, sluiceway
@@ -32,11 +36,8 @@ def _pennies(stack):
 
 def key_with(stack, account, **caps):
     """A new key's id, and its secret."""
-    made = report("keys", "create", "--account", account)
-    for span, usd in caps.items():
-        row = {"scope": f"api_key:{made['id']}", "span": span, "usd": str(usd)}
-        stack.sql("INSERT INTO sluiceway_overrides VALUES (:scope, :span, :usd)", **row)
-    return made["id"], made["key"]
+    made = stack.client.create_key(account, **caps)
+    return made.id, made.key
 
 
 def outcome(client, **fields):
@@ -118,6 +119,7 @@ def test_each_user_has_an_allowance_and_those_with_no_name_share_one(stack):
     assert "the budget user:a%2Fb/c (" in outcome(client, account="a/b", user="c")
 
 
+@pytest.mark.slow
 @in_process
 def test_a_job_waits_for_monday_when_its_week_is_spent(stack):
     client = stack.start(PENNY, budget={"when_spent": "wait"})
@@ -208,6 +210,7 @@ def test_spend_jobs_cancelling_and_erasing_go_by_key_and_by_user(stack):
     assert differences() == {}
 
 
+@pytest.mark.slow
 @in_process
 def test_a_users_name_stays_text(stack):
     names = ["'; DROP TABLE sluiceway_jobs; --", "<script>x</script>", "=1+1", "a\nERROR forged"]
@@ -226,3 +229,24 @@ def test_a_users_name_stays_text(stack):
     assert "&lt;script&gt;x" in usage_as("html") and "<script>" not in usage_as("html")
     for text in (usage_as("table"), stack.logs):
         assert "a\\nERROR forged" in text and "\nERROR forged" not in text
+
+
+@pytest.mark.slow
+@pytest.mark.on_both_databases
+def test_an_upgrade_counts_earlier_spend_in_its_week_and_as_no_users(stack):
+    today = datetime.now(UTC)
+    day, week, month = f"{today:%F}", f"{today:%G-W%V}", f"{today:%Y-%m}"
+    engine = sqlalchemy.create_engine(stack.database_url, poolclass=sqlalchemy.NullPool)
+    config = Config()
+    config.set_main_option("script_location", str(ROOT / "src/sluiceway/alembic"))
+    with engine.begin() as config.attributes["connection"]:
+        command.downgrade(config, "0014")
+    for period in (day, month):
+        row = "(scope, period, spent, held) VALUES ('account:a/b', :period, 7, 2)"
+        stack.sql(f"INSERT INTO sluiceway_budgets {row}", period=period)
+
+    sluiceway("migrate")
+
+    counters = stack.sql("SELECT scope, period, spent, held FROM sluiceway_budgets")
+    scopes, periods = ("account:a/b", "user:a%2Fb/"), (day, week, month)
+    assert set(map(tuple, counters)) == {(s, p, 7, 2) for s in scopes for p in periods}
