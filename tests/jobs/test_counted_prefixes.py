@@ -18,6 +18,7 @@ def stack(shared_stack):
     shared_stack.sim.configure(usage=None, default=Answer("Done"))
     providers = {name: shared_stack.provider(**PRICED) for name in ("default", "other")}
     providers["claude"] = shared_stack.provider(kind="anthropic", **PRICED)
+    providers["gpt"] = shared_stack.provider(vendor="openai", model="gpt-6-sim", **PRICED)
     shared_stack.start(providers=providers)
     return shared_stack
 
@@ -76,3 +77,13 @@ def test_a_picture_at_an_address_is_held_whole_on_every_turn(stack):
     hold_for(stack, turn("Picture", 5, [PICTURE]))
 
     assert Decimal("0.16") < hold_for(stack, turn("Picture", 6, [PICTURE])) < Decimal("0.2")
+
+
+@pytest.mark.parametrize("route", ["claude", "gpt"])
+def test_a_count_serves_the_next_turn_wherever_our_marks_were(stack, route):
+    messages = [{"role": "system", "content": "Rules.\n" * 3000}]
+    for number in range(4):
+        messages.append({"role": "user", "content": f"Part {number}. " + "abc " * 2500})
+        hold = hold_for(stack, messages, route=route, account="marked")
+        assert not number or hold < Decimal("0.072")
+        messages.append({"role": "assistant", "content": "Done"})

@@ -207,6 +207,23 @@ def test_an_account_that_holds_conversations_reads_every_earlier_turn(stack, ven
     assert [r.cached_tokens for r in replies[1:]] == [r.input_tokens for r in replies[:-1]]
 
 
+@each_vendor
+def test_an_accounts_very_first_agent_reads_its_first_turn(stack, vendor):
+    tools = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
+    stack.sim.configure(default=Answer("Done"))
+    _, second = converse(start(stack, vendor), "only", 2, params={"tools": tools})
+    assert second.cached_tokens > 1024
+
+
+def test_a_text_that_another_begins_with_is_not_mistaken_for_it(stack):
+    def turns(n):
+        texts = [f"123 is the rule.\n{document('shared')}", "123"[: n + 1]]
+        return [{"role": "user", "content": [{"type": "text", "text": text} for text in texts]}]
+
+    ask(start(stack), [{"messages": turns(n)} for n in range(3)])
+    assert bill(stack) < 0.5
+
+
 def test_a_pool_keeps_each_conversation_on_one_member_until_that_is_unavailable(stack):
     stack.sim.configure(usage=None)
     members = {

@@ -74,8 +74,10 @@ class _Prompt:
         self.blocks = list(self._blocks())
 
     def mark_before(self, place: Place) -> None:
+        texts = {i: b.text for i, b in enumerate(self.blocks) if b.text}
+        found = [i for i, text in texts.items() if text == place.text]
         # A schema may have been added to the system message's text.
-        found = [i for i, b in enumerate(self.blocks) if b.text and b.text.startswith(place.text)]
+        found = found or [i for i, text in texts.items() if text.startswith(place.text)]
         if place.occurrence >= len(found):
             return
         block = self.blocks[index := found[place.occurrence]]

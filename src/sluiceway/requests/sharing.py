@@ -54,8 +54,9 @@ class Habits:
             self.sent[turn] /= 2
             self.continued[turn] /= 2
 
-    def usually_continues(self, turn: int) -> bool:
-        return self.continued[turn] >= USUALLY * self.sent[turn]
+    def usually_continues(self, turn: int, has_tools: bool) -> bool:
+        """A turn that offers tools is likely an agent's, so it has the benefit of the doubt."""
+        return self.continued[turn] + has_tools >= USUALLY * self.sent[turn]
 
 
 class Sharing(NamedTuple):
@@ -120,7 +121,8 @@ class Seen:
                 shared.append(cut)
         turn = self.sightings[end.name].turn
         previous = self._previous_turn(prompt) if turn == LATER else None
-        return Sharing(shared, previous, self._habits_of(prompt).usually_continues(turn))
+        may_be_continued = self._habits_of(prompt).usually_continues(turn, prompt.has_tools)
+        return Sharing(shared, previous, may_be_continued)
 
     def _ends(self, cut: Cut) -> Sighting | None:
         return found if (found := self.sightings.get(cut.name)) and found.ends else None

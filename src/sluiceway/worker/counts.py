@@ -27,7 +27,7 @@ DEFERRED = b'"defer_loading":true'  # Such a tool costs no tokens until a later 
 # These members change from turn to turn, and are no part of the prompt.
 NOT_IN_PROMPT = (
     *("max_tokens", "max_completion_tokens", "max_output_tokens", "stream", "stream_options"),
-    *("metadata", "client_metadata", "prompt_cache_key"),
+    *("metadata", "client_metadata", "prompt_cache_key", "prompt_cache_options"),
 )
 
 
@@ -49,8 +49,10 @@ class Counts:
         if not isinstance(messages := body.get(member), list) or _may_be_trimmed(body):
             return None
         others = {name: body[name] for name in body if name not in (member, *NOT_IN_PROMPT)}
-        head = [model.name, model.settings.url, job.request.headers, others]
-        items, marks = prefixes.without_marks(map(to_json, [head, *messages]))
+        head = [model.name, model.settings.url, job.request.headers, _in_parts(others, "system")]
+        text_type = "text" if member == "messages" else "input_text"
+        turns = (_in_parts(each, "content", text_type) for each in messages)
+        items, marks = prefixes.without_marks(map(to_json, [head, *turns]))
         chain = prefixes.chain(job.request.account, items)
         keys = [f"sluiceway:counted:{prefix.name}" for prefix in chain[-LOOK_BACK:]]
         try:
@@ -70,6 +72,12 @@ class Counts:
         """Keep a reply's count, unless it is so low that the provider may have left a part out."""
         if response.billing == "billed" and 2 * response.tokens.input >= job.input_estimate:
             self._redis.send(("SET", prompt.key, response.tokens.input, "EX", KEEP_S))
+
+
+def _in_parts(holder: Json, name: str, text_type: str = "text") -> Json:
+    """Write a string as one part of text, which is what it becomes on a turn that marks it."""
+    text = holder.get(name)
+    return holder | {name: [{"type": text_type, "text": text}]} if isinstance(text, str) else holder
 
 
 def _most_added(model: Model, messages: list[Json], body: Json) -> int:
