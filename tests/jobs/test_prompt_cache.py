@@ -275,3 +275,12 @@ def test_marks_never_change_what_the_model_reads(stack, vendor):
     sent = [[{"content": b.get("system")}, *(b.get("messages") or b["input"])] for b in bodies]
     assert sorted(map(read, sent)) == sorted(map(read, asked))
     assert bill(stack) < 1  # So some of them were split and marked.
+
+
+def test_openais_default_is_kept_for_an_account_that_comes_back_after_ten_minutes(stack):
+    client = start(stack, "openai")
+    opening = [{"role": "user", "content": document("first")}]
+    answer = {"role": "assistant", "content": client.submit(messages=opening).result(30).text}
+    stack.advance(600)
+    client.submit(messages=[*opening, answer, {"role": "user", "content": "Why?"}]).result(30)
+    assert client.submit(document("second")).result(30).cache_write_tokens > 1024

@@ -14,7 +14,9 @@ RECENT_S = 300  # The shortest life of an entry in any vendor's cache.
 MAX_JUMP_S = 30  # A job goes ahead of none that arrived longer before it than this.
 MIN_GAIN_BYTES = MIN_BYTES // 2  # A longer prefix must add this much to be worth its own mark.
 # A write costs a quarter more and a read saves nine tenths, so marks pay from a share of 0.28.
-USUALLY = 0.4
+# The counts lag behind the sequels, so a vendor's default of marking is kept on less evidence.
+USUALLY, OFTEN = 0.4, 0.15
+LONG_LIFE_S = 1800  # Of an entry of OpenAI's, which has that default.
 REMEMBERED_TURNS = 200
 TICK_S = 2e-6  # Keeps the positions of a group's jobs apart.
 FIRST, LATER = 0, 1  # The turns of a conversation.
@@ -47,16 +49,21 @@ class Habits:
 
     sent: list[float] = field(default_factory=lambda: [0, 3])
     continued: list[float] = field(default_factory=lambda: [0, 3])
+    resumed: float = 0  # The first turns that were continued within `LONG_LIFE_S`.
 
     def count(self, turn: int) -> None:
         self.sent[turn] += 1
         if self.sent[turn] > REMEMBERED_TURNS:
             self.sent[turn] /= 2
             self.continued[turn] /= 2
+            self.resumed /= 2 if turn == FIRST else 1
 
     def usually_continues(self, turn: int, has_tools: bool) -> bool:
         """A turn that offers tools is likely an agent's, so it has the benefit of the doubt."""
         return self.continued[turn] + has_tools >= USUALLY * self.sent[turn]
+
+    def often_resumes(self) -> bool:
+        return self.resumed >= OFTEN * self.sent[FIRST]
 
 
 class Sharing(NamedTuple):
@@ -64,7 +71,8 @@ class Sharing(NamedTuple):
 
     shared: list[Cut]  # The ends of the prefixes that other jobs have too, shortest first.
     previous: Cut | None  # The end of the turn that it continues.
-    may_be_continued: bool
+    may_be_continued: bool  # Within `RECENT_S`.
+    is_conversation: bool  # A later turn, or a first one of an account that often goes on.
 
     @property
     def worth_a_leader(self) -> Cut | None:
@@ -121,8 +129,9 @@ class Seen:
                 shared.append(cut)
         turn = self.sightings[end.name].turn
         previous = self._previous_turn(prompt) if turn == LATER else None
-        may_be_continued = self._habits_of(prompt).usually_continues(turn, prompt.has_tools)
-        return Sharing(shared, previous, may_be_continued)
+        habits = self._habits_of(prompt)
+        may_be_continued = habits.usually_continues(turn, prompt.has_tools)
+        return Sharing(shared, previous, may_be_continued, turn == LATER or habits.often_resumes())
 
     def _ends(self, cut: Cut) -> Sighting | None:
         return found if (found := self.sightings.get(cut.name)) and found.ends else None
@@ -135,8 +144,9 @@ class Seen:
 
     def _continue(self, previous: Sighting, habits: Habits, now: float) -> float:
         """Count a turn as continued. The nearer its entry's expiry, the sooner its sequel goes."""
-        previous.is_continued = True
-        if (age := now - previous.seen_at) >= RECENT_S:
+        previous.is_continued, age = True, now - previous.seen_at
+        habits.resumed += previous.turn == FIRST and age < LONG_LIFE_S
+        if age >= RECENT_S:
             return now
         habits.continued[previous.turn] += 1
         return now - MAX_JUMP_S * age / RECENT_S

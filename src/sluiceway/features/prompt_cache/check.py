@@ -57,9 +57,9 @@ class CachePlan(CallPlan):
         """
         sharing, settings = self.sharing, model.settings
         kept = {*sharing.shared, *(cut for cut in self.holders if cut.place and cut.place.offset)}
-        # OpenAI marks a conversation's turns by default, and we cannot be dearer by leaving it to.
+        # OpenAI marks a conversation's turns by default, and keeping that is never dearer.
         is_vendors_choice = not may_mark(settings, self.prompt) or (
-            sharing.previous and settings.prompt_cache_rules.marks == "breakpoint"
+            sharing.is_conversation and settings.prompt_cache_rules.marks == "breakpoint"
         )
         if is_vendors_choice or sharing.may_be_continued or sharing.previous in self.holders:
             kept.add(self.prompt.cuts[-1])
