@@ -59,7 +59,8 @@ def empty_message(job_id: str, model: str) -> Json:
 
 
 def text_block(text: str) -> Json:
-    return {"type": "text", "text": text, "citations": None}
+    """Anthropic's schema requires `citations`, and Vercel's AI SDK refuses a null there."""
+    return {"type": "text", "text": text, "citations": []}
 
 
 def thinking_block(text: str) -> Json:

@@ -409,7 +409,7 @@ def _content(completion: Completion) -> Iterator[Json]:
         yield {"type": "server_tool_use", "id": id_, "name": "web_search", "input": query}
         yield {"type": "web_search_tool_result", "tool_use_id": id_, "content": found}
     if completion.text:
-        yield {"type": "text", "text": completion.text, "citations": None}
+        yield {"type": "text", "text": completion.text, "citations": []}
     for number, call in completion.numbered_tool_calls():
         id_ = f"{_AFTER_THINKING if completion.reasoning else 'toolu_'}{number}"
         yield {
