@@ -284,3 +284,14 @@ def test_openais_default_is_kept_for_an_account_that_comes_back_after_ten_minute
     stack.advance(600)
     client.submit(messages=[*opening, answer, {"role": "user", "content": "Why?"}]).result(30)
     assert client.submit(document("second")).result(30).cache_write_tokens > 1024
+
+
+@each_vendor
+def test_a_second_sequel_to_a_turn_reads_that_turn(stack, vendor):
+    client = start(stack, vendor)
+    converse(client, "earlier", 2)
+    opening = [{"role": "user", "content": document("opening")}]
+    first = client.submit(messages=opening).result(30)
+    for question in ("Why?", "When?"):
+        more = [{"role": "assistant", "content": "So."}, {"role": "user", "content": question}]
+        assert client.submit(messages=opening + more).result(30).cached_tokens >= first.input_tokens

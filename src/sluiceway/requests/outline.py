@@ -45,6 +45,10 @@ class Cut(NamedTuple):
     size: int  # The bytes that precede it.
     place: Place | None  # None at the end of a block that no text follows.
 
+    @property
+    def is_inside_text(self) -> bool:
+        return bool(self.place and self.place.offset)
+
 
 class Outline(NamedTuple):
     cuts: list[Cut]  # Shortest first. The last is the end of the prompt.

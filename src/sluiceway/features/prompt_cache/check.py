@@ -53,16 +53,22 @@ class CachePlan(CallPlan):
     def _kept(self, model: Model) -> list[Cut]:
         """Return the prefixes that a call leaves in this model's cache, shortest first.
 
-        A text stays split where a prefix in the cache ends, or it would no longer match that.
+        What the cache has must be sent as it was written, or it would no longer match. So a text
+        stays split where a prefix in the cache ends, and gets no new split inside one.
         """
         sharing, settings = self.sharing, model.settings
-        kept = {*sharing.shared, *(cut for cut in self.holders if cut.place and cut.place.offset)}
+        held = max((cut.size for cut in self.holders), default=0)
+        kept = {cut for cut in self.holders if cut.is_inside_text}
+        kept |= {cut for cut in sharing.shared if cut.size > held or not cut.is_inside_text}
         # OpenAI marks a conversation's turns by default, and keeping that is never dearer.
         is_vendors_choice = not may_mark(settings, self.prompt) or (
             sharing.is_conversation and settings.prompt_cache_rules.marks == "breakpoint"
         )
         if is_vendors_choice or sharing.may_be_continued or sharing.previous in self.holders:
             kept.add(self.prompt.cuts[-1])
+        elif held > max((cut.size for cut in kept), default=0):  # Only a later mark reads it.
+            between = (cut for cut in self.prompt.cuts if cut.place and not cut.is_inside_text)
+            kept.add(next((cut for cut in between if cut.size >= held), self.prompt.cuts[-1]))
         return sorted(kept, key=lambda cut: cut.size)
 
 
