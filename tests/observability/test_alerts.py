@@ -33,7 +33,7 @@ def address_answering(*statuses):
 @pytest.mark.parametrize(("status", "tries"), [(500, 2), (429, 2), (0, 2), (400, 1)])
 def test_an_alert_is_tried_again_after_a_failure_that_may_pass(status, tries):
     with address_answering(status) as (url, posted), closing(Alerts(url)) as alerts:
-        alerts.dead_key("first", "auth")
-        alerts.dead_key("second", "auth")
+        alerts.breaker_opened("first", "auth", None)
+        alerts.breaker_opened("second", "auth", None)
         wait_until(lambda: "second" in posted)
     assert posted == ["first"] * tries + ["second"]

@@ -40,7 +40,7 @@ def test_json_lines_on_standard_output(capsys):
     results = [(row(key="a"), reply("=é\ud83d")), (row(), REFUSED), (row(), cancelled)]
     Output(None).write(Layout(), results)
     good, failed, stopped = json_lines(capsys.readouterr().out)
-    fields = [name for name in Reply.model_fields if name != "embedding"]
+    fields = [name for name in Reply.model_fields if name not in ("embedding", "original")]
     assert list(good) == list(failed) == ["key", "state", *fields, "error"]
     assert (good["key"], good["text"], good["cost_usd"]) == ("a", "=é\ud83d", "0.000011")
     assert (failed["key"], failed["job_id"]) == (None, "j2")
