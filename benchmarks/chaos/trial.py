@@ -76,7 +76,8 @@ def run_trial(
                 happened.append(fault := Fault(kind, at, time.time(), harm))
                 is_moving = common.await_progress()
                 say(_describe(fault, len(live.accepted)))
-                if not is_moving or any(sender.done() for sender in senders):
+                has_exited = any(each.process.exit_code is not None for each in system.workers)
+                if not is_moving or has_exited or any(sender.done() for sender in senders):
                     break  # The checks will say why.
             ended = time.time()
 
