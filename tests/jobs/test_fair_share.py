@@ -33,6 +33,7 @@ def test_another_account_gets_the_next_free_slot(stack, route):
     assert count(stack, "state = 'queued'") <= 8
 
 
+@pytest.mark.slow
 def test_tokens_are_shared_by_weight_whatever_the_jobs_sizes(stack):
     # The bucket holds little more than one large job, so the order of calls is that of release.
     limits = {"tpm": 36_000, "tpm_counts": "sum", "burst": 2}

@@ -15,7 +15,7 @@ from tests.support.host import Host
 from tests.support.stack import Stack
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.on_both_databases
+pytestmark = [pytest.mark.on_both_databases, pytest.mark.slow]
 
 
 @pytest.fixture(params=COMMITS)
@@ -53,7 +53,6 @@ def test_everything_reads_the_same(upgraded):
     assert now == {key: then[key] for key in then.keys() - {"ids", "next step"}}
 
 
-@pytest.mark.slow
 def test_the_work_goes_on(upgraded):
     stack, then = upgraded
     ids, host = then["ids"], Host(stack)
