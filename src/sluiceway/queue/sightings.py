@@ -19,7 +19,7 @@ _HASHES = ("sluiceway:prefixes:newer", "sluiceway:prefixes:older")
 _TURN_OVER = Script(__package__, "turn_over")
 
 
-class Recollection:
+class SeenQuery:
     """The commands that read what is known of some prompts, and write it back once changed."""
 
     def __init__(self, prompts: Iterable[Outline]) -> None:

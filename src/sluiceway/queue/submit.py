@@ -21,7 +21,7 @@ from sluiceway.queue import broker, enqueue, queries
 from sluiceway.queue.backlog import Backlog, Partition, first_backlog
 from sluiceway.queue.scheduler import HIGH
 from sluiceway.queue.services import Services
-from sluiceway.queue.sightings import Recollection
+from sluiceway.queue.sightings import SeenQuery
 from sluiceway.requests import prefixes
 from sluiceway.requests.bounds import MAX_REQUEST_BYTES
 from sluiceway.requests.identity import fingerprint, may_share, name_within
@@ -168,7 +168,7 @@ def group_by_prefix(services: Services, rows: list[Json]) -> None:
     """Note these jobs' prompts, and put each job in line beside those that share its prefix."""
     if not (rows := [row for row in rows if row["prompt"]]):
         return
-    known = Recollection(row["prompt"] for row in rows)
+    known = SeenQuery(row["prompt"] for row in rows)
     with suppress(RedisError):  # The workers then note the prompts, as they come to them.
         seen = known.seen(services.redis.run(*known.reads))
         for row in rows:

@@ -12,7 +12,7 @@ from redis import RedisError
 
 from sluiceway.providers.marks import marked, may_mark
 from sluiceway.queue.job import ClaimedJob
-from sluiceway.queue.sightings import Recollection
+from sluiceway.queue.sightings import SeenQuery
 from sluiceway.redis.client import RedisClient
 from sluiceway.requests.outline import Cut, Outline, outline
 from sluiceway.requests.sharing import Seen
@@ -41,7 +41,7 @@ def plan_marks(redis: RedisClient, model: Model, jobs: Sequence[ClaimedJob]) -> 
     prompts = [(job, each) for job, each in outlined if each and may_mark(model.settings, each)]
     if not prompts:
         return {}
-    known, seen = Recollection(prompt for _, prompt in prompts), Seen()
+    known, seen = SeenQuery(prompt for _, prompt in prompts), Seen()
     with suppress(RedisError):
         seen = known.seen(redis.run(*known.reads))
     for job, prompt in prompts:

@@ -11,7 +11,7 @@ from sluiceway.providers.marks import marked, may_mark
 from sluiceway.queue.job import ClaimedJob
 from sluiceway.queue.outcomes import Outcome, Wait
 from sluiceway.queue.scheduler import HIGH
-from sluiceway.queue.sightings import Recollection
+from sluiceway.queue.sightings import SeenQuery
 from sluiceway.redis.client import RedisClient, Script
 from sluiceway.requests.outline import Cut, Outline, outline
 from sluiceway.requests.sharing import Sharing
@@ -20,13 +20,14 @@ from sluiceway.worker.execution import CallPlan, Execution
 from sluiceway.worker.feature import Feature, Parts
 from sluiceway.worker.routes import Model
 
-SPARE_CALLS = 16  # A member is full once it has this many more calls than half again the idlest.
+# A member is full once its calls pass 1.5 times those of the idlest member by this many.
+SPARE_CALLS = 16
 _RESIGN = Script(__package__, "resign")
 
 
 @dataclass
 class CachePlan(CallPlan):
-    """What one execution knows of its prompt, and so does to its calls."""
+    """Marks an execution's calls, and records which provider has cached their prefixes."""
 
     redis: RedisClient
     prompt: Outline
@@ -101,7 +102,7 @@ class PromptCache(Feature):
 
     async def _plan(self, execution: Execution, prompt: Outline) -> CachePlan:
         job, redis = execution.job, self.services.redis
-        known, keys = Recollection([prompt]), [entry_key(cut.name) for cut in prompt.cuts]
+        known, keys = SeenQuery([prompt]), [entry_key(cut.name) for cut in prompt.cuts]
         *replies, entries = await asyncio.gather(*map(redis.call, [*known.reads, ("MGET", *keys)]))
         seen = known.seen(replies)
         if not seen.knows(prompt):  # It has a history, or Redis has lost it.
