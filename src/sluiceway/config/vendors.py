@@ -36,9 +36,19 @@ class PromptCache:
 
 
 AUTOMATIC = PromptCache()
-IN_OWN_MEMORY = PromptCache(
-    seconds=3600
-)  # A server of one's own keeps entries until it needs room.
+# A server of one's own keeps entries until it needs room.
+IN_OWN_MEMORY = PromptCache(seconds=3600)
+
+
+@dataclass(frozen=True)
+class OwnServer:
+    """The habits of a model server that a team runs itself, and that queues calls silently."""
+
+    # The Prometheus gauges at /metrics that count its running calls and its waiting ones.
+    gauges: tuple[str, str] | None = None
+    lists_slots: bool = False  # Whether /slots says which of its slots are busy.
+    says_when_full: tuple[str, ...] = ()  # Phrases of the 503 that it sends if its queue is full.
+    cuts_prompts: bool = False  # Whether it drops part of a long prompt, and reports no error.
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,7 @@ class Vendor:
     call_defaults: Json = field(default_factory=dict)
 
     prompt_cache: PromptCache = PromptCache(is_known=False)
+    own_server: OwnServer | None = None
 
     # Money.
     reasoning_allowance: int = 0
@@ -173,9 +184,36 @@ VENDORS = {
         members=("reasoning_content",),
         reasoning_allowance=16_384,  # Its cap leaves out reasoning.
     ),
-    "vllm": Vendor(prompt_cache=IN_OWN_MEMORY, members=("reasoning", "reasoning_content")),
-    "ollama": Vendor(prompt_cache=IN_OWN_MEMORY, members=("reasoning",)),
-    "llamacpp": Vendor(prompt_cache=IN_OWN_MEMORY, members=("reasoning_content",)),
+    "vllm": Vendor(
+        prompt_cache=IN_OWN_MEMORY,
+        members=("reasoning", "reasoning_content"),
+        own_server=OwnServer(
+            gauges=("vllm:num_requests_running", "vllm:num_requests_waiting"),
+            says_when_full=("engine is currently busy", "prefill token backlog limit"),
+        ),
+    ),
+    "sglang": Vendor(
+        prompt_cache=IN_OWN_MEMORY,
+        members=("reasoning_content",),
+        own_server=OwnServer(
+            gauges=("sglang:num_running_reqs", "sglang:num_queue_reqs"),
+            says_when_full=("request queue is full", "aborted by a higher priority request"),
+        ),
+    ),
+    "llamacpp": Vendor(
+        prompt_cache=IN_OWN_MEMORY,
+        members=("reasoning_content",),
+        own_server=OwnServer(
+            gauges=("llamacpp:requests_processing", "llamacpp:requests_deferred"), lists_slots=True
+        ),
+    ),
+    "ollama": Vendor(
+        prompt_cache=IN_OWN_MEMORY,
+        members=("reasoning",),
+        own_server=OwnServer(
+            says_when_full=("maximum pending requests exceeded",), cuts_prompts=True
+        ),
+    ),
 }
 # An unknown server may be a gateway to any of those.
 VENDORS["generic"] = Vendor(
