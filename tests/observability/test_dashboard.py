@@ -3,16 +3,15 @@
 import csv
 import io
 import re
-import shutil
 from decimal import Decimal
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from sluiceway.testing.simulator import Answer, Raw
-from tests.conftest import require
 from tests.support.batches import QUICK
+from tests.support.browser import done, follow, press
 from tests.support.faults import stopped
 from tests.support.operator import await_state, report, start_dashboard
 from tests.support.stack import KEY, PENNY
@@ -20,31 +19,9 @@ from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
-OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 MARKUP = "=<img src=x onerror=alert(1)>/../&a=\"'"
 SECRET = "Rumpelstiltskin"
 PAGES = ("Overview", "Jobs", "Accounts", "Providers", "Runs", "Spend")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    require(chromium := shutil.which("chromium"), "Chromium")
-    with sync_playwright() as playwright:
-        expect.set_options(timeout=30_000)
-        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
-
-
-@pytest.fixture
-def page(browser):
-    """It fails the test on a script's error, a breach of the policy, or a request elsewhere."""
-    with browser.new_context() as context:
-        page, faults = context.new_page(), []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("dialog", lambda dialog: faults.append(dialog.message))
-        page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
-        page.on("request", lambda sent: "//127.0.0.1:" in sent.url or faults.append(sent.url))
-        yield page
-        assert faults == []
 
 
 @pytest.fixture(scope="module")
@@ -61,18 +38,6 @@ def system(shared_stack):
 
 def visit(page, system, path):
     page.goto(system.link.replace("/?", f"{path}?"))
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def follow(page, name):
-    page.get_by_role("link", name=name, exact=True).first.click()
-
-
-def done(page, message):
-    expect(page.get_by_role("status")).to_contain_text(message)
 
 
 def test_the_overview_is_live_and_keeps_the_keyboards_place(page, system):
