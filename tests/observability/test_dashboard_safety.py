@@ -6,7 +6,7 @@ import httpx2
 import pytest
 
 from sluiceway.dashboard.actions import ACTIONS, CONFIRMATIONS
-from sluiceway.dashboard.pages import PAGES
+from sluiceway.dashboard.app import PAGES
 from tests.support.operator import listening_on, report, start_dashboard
 
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from pydantic import ValidationError
 from sqlalchemy import ColumnElement
 
-from sluiceway.dashboard.pages import Dashboard, Page, Query, View, filters_of
+from sluiceway.dashboard.jobs import filters_of
+from sluiceway.dashboard.pages import Dashboard, Page, Query, View
 from sluiceway.dashboard.security import url
 from sluiceway.errors import ConfigError, InvalidRequest
 from sluiceway.features.accounts import manage as accounts

@@ -17,9 +17,9 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
-from sluiceway.dashboard import security
+from sluiceway.dashboard import accounts, jobs, pages, security
 from sluiceway.dashboard.actions import ACTIONS, CONFIRMATIONS, Action
-from sluiceway.dashboard.pages import PAGES, Dashboard, Page, View
+from sluiceway.dashboard.pages import Dashboard, Page, View
 from sluiceway.dashboard.security import Login, Session, Sessions, SignInProxy, redirect, url
 from sluiceway.errors import ConfigError, JobNotFound, SluicewayError, Unavailable
 from sluiceway.formatting import brief_duration, counted, dollars, duration, local_time, visible
@@ -30,6 +30,7 @@ from sluiceway.units import to_usd
 
 Handler = Callable[[Request, Session], Awaitable[Response]]
 
+PAGES = pages.PAGES | jobs.PAGES | accounts.PAGES
 STATIC = {
     "charts.css": ("sluiceway.monitoring", "templates", "text/css"),
     "dashboard.css": (__package__, "static", "text/css"),

@@ -1,6 +1,5 @@
 """What each page shows. A view takes the URL's query, and gives a template and its values."""
 
-import heapq
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,8 +9,8 @@ from typing import Any, NamedTuple, get_args
 
 from starlette.responses import Response
 
-from sluiceway.errors import InvalidRequest, Kind, Unavailable
-from sluiceway.features.accounts.manage import checked_account, read_budgets
+from sluiceway.errors import InvalidRequest, Unavailable
+from sluiceway.features.accounts.manage import read_budgets
 from sluiceway.features.batches.listing import list_batches
 from sluiceway.money import usage
 from sluiceway.money.budgets import TOTAL, BudgetKey, run_scope
@@ -20,10 +19,9 @@ from sluiceway.monitoring import usage as report
 from sluiceway.monitoring.activity import RANGES, Activity
 from sluiceway.monitoring.reading import Reading
 from sluiceway.monitoring.status import Memo, Monitor, Status
-from sluiceway.queue import queries
 from sluiceway.queue.filters import read_filter
 from sluiceway.queue.services import Services
-from sluiceway.schemas import PRIORITIES, Attempt, Grouping, JobInfo, Json, State
+from sluiceway.schemas import Attempt, Grouping, JobInfo, Json
 
 Query = Mapping[str, str]
 
@@ -31,26 +29,6 @@ TOP = 6
 PAGE_SIZE = 50
 RUNS_FRESH_S = 4
 ENDED_BATCHES = 10
-FILTERS = (
-    "state",
-    "priority",
-    "error",
-    "degraded",
-    "account",
-    "api_key",
-    "user",
-    "run",
-    "entity",
-    "since",
-    "until",
-    "id",
-)
-CHOICES = {
-    "state": get_args(State),
-    "priority": PRIORITIES,
-    "error": get_args(Kind),
-    "degraded": ("yes", "no"),
-}
 # We write these errors' messages ourselves. A provider's may quote the prompt.
 OWN_ERRORS = ("budget", "deadline", "worker_lost", "shed", "cancelled")
 
@@ -121,17 +99,6 @@ def overview(dashboard: Dashboard, query: Query) -> Page:
     return Page("overview.html", dashboard.memo.get(("overview", chosen), read), is_live=True)
 
 
-def jobs(dashboard: Dashboard, query: Query) -> Page:
-    filters, before = filters_of(query), query.get("before")
-    context = {"filters": filters, "choices": CHOICES, "before": before, "mistake": None}
-    try:
-        among = read_filter(dashboard.services, filters)
-    except InvalidRequest as error:
-        return Page("jobs.html", context | {"jobs": [], "mistake": str(error)}, 400)
-    found = queries.newest(dashboard.services.db, among, PAGE_SIZE + 1, before)
-    return Page("jobs.html", context | {"jobs": found[:PAGE_SIZE], "has_more": found[PAGE_SIZE:]})
-
-
 def job(dashboard: Dashboard, query: Query) -> Page:
     services, job_id = dashboard.services, query.get("id", "")
 
@@ -149,50 +116,6 @@ def job(dashboard: Dashboard, query: Query) -> Page:
     # Texts may be large, so they are not kept.
     context = read() if dashboard.shows_texts else dashboard.memo.get(("job", job_id), read)
     return Page("job.html", context, is_live=context["job"].finished_at is None)
-
-
-def accounts(dashboard: Dashboard, query: Query) -> Page:
-    dashboard.begin_snapshot()
-    today, month = (dashboard.activity.spend_by_account(whole) for whole in (False, True))
-    (status, reading), settings = dashboard.snapshot_of_jobs(), dashboard.services.settings
-    controls, running = reading.controls, reading.running
-    waiting = {each.account: each.waiting for each in status.accounts}
-    columns = {"waiting": waiting, "today": today, "month": month}
-    sort = query["sort"] if query.get("sort") in columns else "waiting"
-    search = query.get("search", "")
-
-    known = {*waiting, *running, *month, *controls.paused_accounts, *controls.stored_limits}
-    known |= {*settings.accounts, *settings.budget.accounts} - {"*"}
-    names = [name for name in known if search.casefold() in name.casefold()]
-    shown = heapq.nsmallest(
-        PAGE_SIZE, names, key=lambda name: (-columns[sort].get(name, 0), -month.get(name, 0), name)
-    )
-    context = {
-        "accounts": dashboard.activity.spenders(shown),
-        "count": len(names),
-        "backlogs": {each.account: each for each in status.accounts},
-        "running": running,
-        "paused": controls.paused_accounts,
-        "limits_of": lambda name: controls.limits(name, settings),
-        "sort": sort,
-        "search": search,
-    }
-    return Page("accounts.html", context)
-
-
-def account(dashboard: Dashboard, query: Query) -> Page:
-    name = checked_account(query.get("name"))
-    status, reading = dashboard.snapshot_of_jobs()
-    context = {
-        "name": name,
-        "is_paused": name in reading.controls.paused_accounts,
-        "limits": reading.controls.limits(name, dashboard.services.settings),
-        "backlog": next((each for each in status.accounts if each.account == name), None),
-        "running": reading.running[name],
-        "spender": dashboard.activity.spenders([name])[0],
-        "chart": dashboard.activity.daily_chart(name),
-    }
-    return Page("account.html", context)
 
 
 def providers(dashboard: Dashboard, query: Query) -> Page:
@@ -249,22 +172,12 @@ def spend_csv(dashboard: Dashboard, query: Query) -> Response:
 
 PAGES: dict[str, View] = {
     "/": overview,
-    "/jobs": jobs,
     "/jobs/one": job,
-    "/accounts": accounts,
-    "/accounts/one": account,
     "/providers": providers,
     "/runs": runs,
     "/spend": spend,
     "/spend.csv": spend_csv,
 }
-
-
-def filters_of(query: Query) -> dict[str, str]:
-    """A misspelt filter is refused, since leaving it out would widen an action."""
-    if unknown := query.keys() - {*FILTERS, "before"}:
-        raise InvalidRequest(f"{min(unknown)!r} is not a filter: try {', '.join(FILTERS)}")
-    return {name: query[name] for name in FILTERS if name in query}
 
 
 def _timeline(job: JobInfo, attempts: Sequence[Attempt], now: datetime) -> list[Step]:
