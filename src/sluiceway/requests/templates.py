@@ -1,7 +1,7 @@
 """Prompt templates: Jinja2 files, sandboxed, from the first folder that has them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,10 +17,13 @@ TOO_LARGE = "it renders to over 20 MB"
 
 
 class Templates:
-    """Jinja2 is imported at first use, since many apps never render a template."""
+    """Renders templates by name. `texts` has those that were given as text and not as files.
 
-    def __init__(self, folders: Sequence[Path]) -> None:
-        self._folders = folders
+    Jinja2 is imported at first use, since many apps never render a template.
+    """
+
+    def __init__(self, folders: Sequence[Path], texts: Mapping[str, str] | None = None) -> None:
+        self._folders, self._texts = folders, texts or {}
 
     def render(self, name: str, variables: Mapping[str, Any]) -> str:
         pieces, size = [], 0
@@ -37,6 +40,22 @@ class Templates:
         with self._blaming(name):
             return find_undeclared_variables(self._jinja.parse(self._load(name)[0]))
 
+    def sources(self, name: str) -> dict[str, str]:
+        """Return the text of this template and of those that it includes, by their names."""
+        from jinja2 import TemplateNotFound
+        from jinja2.meta import find_referenced_templates
+
+        found: dict[str, str] = {}
+        names = [name]
+        with self._blaming(name):
+            while names:
+                with suppress(TemplateNotFound):  # A template may say `ignore missing`.
+                    if (each := names.pop()) not in found:
+                        found[each] = self._load(each)[0]
+                        referenced = find_referenced_templates(self._jinja.parse(found[each]))
+                        names += filter(None, referenced)
+        return found
+
     @cached_property
     def _jinja(self) -> "Environment":
         from jinja2 import FunctionLoader, StrictUndefined
@@ -47,7 +66,9 @@ class Templates:
             loader=loader, undefined=StrictUndefined, finalize=_refuse_bytes
         )
 
-    def _load(self, name: str) -> tuple[str, str, Any]:
+    def _load(self, name: str) -> tuple[str, str | None, Any]:
+        if name in self._texts:
+            return self._texts[name], None, None
         path = self._find(name)
         changed_at = path.stat().st_mtime_ns
         source = decode(path.read_bytes())

@@ -13,11 +13,12 @@ from sluiceway.config.text import decode
 from sluiceway.errors import InvalidRequest
 from sluiceway.formatting import counted
 from sluiceway.requests.build import build_request, check_route
-from sluiceway.requests.templates import Templates
 from sluiceway.runs.cells import is_empty
-from sluiceway.runs.options import RunOptions
+from sluiceway.runs.options import REQUEST_FIELDS, RunOptions
 from sluiceway.runs.prompts import require_text
 from sluiceway.runs.rows import BadLine, Entry, Layout, Source, Spool, Wanted
+from sluiceway.runs.run_prompt import RunPrompt
+from sluiceway.runs.stored_cells import own_fields_hash
 from sluiceway.runs.text import UnreadableLine
 from sluiceway.schemas import Json, Request
 
@@ -30,29 +31,22 @@ class Checker:
 
     def __init__(self, settings: Settings, options: RunOptions) -> None:
         self._settings, self._options = settings, options
-        template = options.template and _find_template(options.template, settings)
-        folders = [template.parent, *settings.templates] if template else settings.templates
-        self._templates = Templates(folders)
+        self._prompt = RunPrompt(options, settings)
         self._defaults = _given(
             {
+                **{name: getattr(options, name) for name in REQUEST_FIELDS},
                 "run": options.run,
-                "route": options.route,
                 "priority": options.priority or "low",
                 "replay": options.replay or settings.replay,
                 "batch": options.batch or None,
                 "schema": _schema(options.schema),
-                "system": options.system,
-                "max_tokens": options.max_tokens,
-                "temperature": options.temperature,
-                "dimensions": options.dimensions,
             }
         )
         self._check_options()
         options.deadline_at(settings.budget.timezone)
-        variables = self._variables(template) if template else {*filter(None, [options.embed])}
-        self.wanted = Wanted(variables, options.key_column)
-        if template:
-            self._defaults["template"] = template.name
+        is_data = bool(options.embed) or self._prompt.is_given
+        self.wanted = Wanted(self._columns(), options.key_column, is_data)
+        self._defaults |= self._prompt.fields
 
     def check(self, source: Source) -> Spool:
         """Return every row, or raise one `InvalidRequest` for all bad lines. Close the result."""
@@ -71,13 +65,15 @@ class Checker:
             if gaps.rows != self._options.limit:  # Else a later row may have a value.
                 gaps.refuse_empty_columns(source.layout)
             spool.warnings += [*source.warnings(), *gaps.warnings(source.layout)]
+            spool.used = self.wanted.variables | self._prompt.read_by_function
+            spool.templates = self._prompt.sources()
             on_failure.pop_all()
         return spool
 
     def _check_options(self) -> None:
         options, text = self._options, "A row with nothing wrong."
-        if options.embed and (options.template or options.samples):
-            raise InvalidRequest("--embed does not go with --template or --samples")
+        if options.embed and (self._prompt.is_given or options.samples):
+            raise InvalidRequest("--embed does not go with --prompt, --template or --samples")
         if options.embed:
             self._request({"texts": [text]})
             return
@@ -109,7 +105,13 @@ class Checker:
     def _add(self, spool: Spool, entry: Entry) -> BadLine | None:
         try:
             fields = _to_embed(entry.fields) if self._options.embed else entry.fields
-            spool.add(entry, self._request(fields), self._options.samples or 1)
+            if callable(function := self._options.prompt):
+                fields = fields | self._prompt.call(
+                    function, spool.layout.record(entry), entry.line
+                )
+            request = self._request(fields)
+            own = "" if self.wanted.is_data else own_fields_hash(fields)
+            spool.add(entry, request, self._options.samples or 1, own)
         except InvalidRequest as error:
             return BadLine(entry.line, str(error))
         return None
@@ -118,20 +120,28 @@ class Checker:
         fields = self._defaults | _given(own)
         for name in _set_another_way(own):
             fields[name] = own.get(name)
+        for name in ("params", "metadata"):
+            if name in self._defaults:
+                fields[name] = _merged(self._defaults[name], fields[name])
+        if self._options.variables and (fields.get("template") or fields.get("system_template")):
+            fields["variables"] = _merged(self._options.variables, own.get("variables") or {})
         if isinstance(cap := fields.get("max_tokens"), float) and cap.is_integer():
             fields["max_tokens"] = int(cap)  # pandas writes 100.0 in a column that has gaps.
         if self._options.samples:
             fields["cache"] = False
-        request = build_request(fields, self._templates)
+        request = build_request(fields, self._prompt.templates)
         if request.run != self._options.run:
             raise InvalidRequest("run: a file is one run, named with --run")
         check_route(request, self._settings)
         return request
 
-    def _variables(self, template: Path) -> set[str]:
-        if not (variables := self._templates.variables(template.name)):
-            raise InvalidRequest(f"The template {template} uses no column: write {{{{ name }}}}")
-        return variables
+    def _columns(self) -> set[str]:
+        """Return the columns that every row needs for its prompt, or for its text to embed."""
+        options, columns = self._options, self._prompt.columns()
+        if "template" in self._prompt.fields and not columns:
+            what = f"template {options.template}" if options.template else "prompt"
+            raise InvalidRequest(f"The {what} uses no column: write {{{{ name }}}}")
+        return {options.embed} if options.embed else columns
 
 
 class Gaps:
@@ -179,23 +189,23 @@ def _given(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
+def _merged(shared: Json, own: Any) -> Any:
+    """Lay a row's own members over the run's. If they are no dict, the request will say so."""
+    return shared | own if isinstance(own, dict) else own
+
+
 def _set_another_way(own: Json) -> list[str]:
     """The fields that a row sets by other means, so that the options must not add them."""
     names = []
     match own:
         case {"system_template": str()} | {"messages": [{"role": "system" | "developer"}, *_]}:
-            names.append("system")
+            names += ["system", "system_template"]
+        case {"system": str()}:
+            names.append("system_template")
     match own:
         case {"params": {"temperature": _}}:
             names.append("temperature")
     return names
-
-
-def _find_template(template: Path, settings: Settings) -> Path:
-    for path in (template, *(folder / template for folder in settings.templates)):
-        if path.is_file():
-            return path
-    raise InvalidRequest(f"The template {template} is not a file")
 
 
 def _schema(given: Any) -> Any:

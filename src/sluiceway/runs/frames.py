@@ -28,6 +28,7 @@ DTYPES: dict[Any, Any] = {
     array: nw.List(nw.Float32()),
 }
 VECTORS_AT_ONCE = 1000
+ROWS_AT_ONCE = 256
 
 
 def open_rows(rows: Any, wanted: Wanted, settings: Settings) -> "Dicts | Frame":
@@ -48,13 +49,14 @@ class Dicts(Objects):
     def __init__(self, rows: Iterable[Any], wanted: Wanted, settings: Settings) -> None:
         self._rows = list(rows)
         super().__init__(enumerate(self._rows), "row", wanted, settings)
+        self.layout.record_at = lambda at: {str(n): cell for n, cell in self._rows[at].items()}
 
     def __iter__(self) -> Iterator[Entry | BadLine]:
         return map(_without_cells, super().__iter__())
 
     def own_schema(self, position: int) -> Any:
         """The `schema` that this row sets for itself. Under a template, that name is only data."""
-        return None if self._wanted.variables else self._rows[position].get("schema")
+        return None if self._wanted.is_data else self._rows[position].get("schema")
 
     def answer_layout(self) -> Layout:
         names = {str(n): None for row in self._rows if isinstance(row, Mapping) for n in row}
@@ -82,7 +84,8 @@ class Dicts(Objects):
 class Frame(Table):
     def __init__(self, frame: nw.DataFrame[Any], wanted: Wanted) -> None:
         self._frame = frame
-        layout = Layout(list(map(str, frame.columns)), unit="row")
+        self._block: tuple[int, list[list[Any]]] = (-1, [])  # Its first position, and its columns.
+        layout = Layout(list(map(str, frame.columns)), unit="row", record_at=self._record)
         super().__init__(layout, self._used_cells(), wanted)
 
     def __iter__(self) -> Iterator[Entry | BadLine]:
@@ -102,6 +105,14 @@ class Frame(Table):
         )
         replaced = [frame.columns[at] for at in table.replaced]
         return frame.drop(replaced).with_columns(added).to_native()
+
+    def _record(self, position: int) -> dict[str, Any]:
+        """Return all of a row's cells. The rows are converted a block at a time."""
+        if (first := position - position % ROWS_AT_ONCE) != self._block[0]:
+            rows = self._frame[first : first + ROWS_AT_ONCE]
+            self._block = first, [_values(rows.get_column(name)) for name in rows.columns]
+        cells = (column[position - first] for column in self._block[1])
+        return dict(zip(self.layout.columns, cells, strict=True))
 
     def _used_cells(self) -> Records:
         """Only the columns that requests are made from are converted to Python's values."""

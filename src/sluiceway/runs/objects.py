@@ -48,7 +48,7 @@ class Objects:
     """
 
     def __init__(self, items: Items, unit: str, wanted: Wanted, settings: Settings) -> None:
-        self.layout = Layout(unit=unit, shows_request=not wanted.variables)
+        self.layout = Layout(unit=unit, shows_request=not wanted.is_data)
         self._items, self._wanted = items, wanted
         self._batch_lines = BatchLines(settings.providers)
         self._positions: dict[str, int] = {}
@@ -68,7 +68,8 @@ class Objects:
             raise InvalidRequest(f"not a JSON object, but {as_text(item)[:40]!r}")
         members = {str(name): value for name, value in item.items()}
         has_prompt = any(name in members for name in PROMPT_FIELDS)
-        if variables := self._wanted.variables:
+        if self._wanted.is_data:
+            variables = self._wanted.variables
             values = {name: template_value(name, _member(members, name)) for name in variables}
             fields: Json = {"variables": values}
             carried = members

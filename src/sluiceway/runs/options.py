@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, time, timedelta
 from pathlib import Path
@@ -15,17 +16,25 @@ from sluiceway.config.problems import describe, unknown
 from sluiceway.config.sections import Allowance, Count
 from sluiceway.errors import InvalidRequest
 from sluiceway.queue import queries
-from sluiceway.schemas import Name, Priority
+from sluiceway.schemas import Json, Name, Priority
 from sluiceway.sql.database import Database
 
 MOST_SAMPLES = 1000
+# The options that go into each row's request as they are.
+REQUEST_FIELDS = (
+    *("route", "system", "max_tokens", "temperature", "params", "dimensions", "schema_options"),
+    *("fallback", "cache", "prompt_version", "account", "user", "entity", "history", "metadata"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
     """Named after the command's flags. A row's own request fields win over these."""
 
+    prompt: str | Callable[[Json], Any] | None = None  # A template's text, or a function of a row.
     template: Path | None = None
+    system_template: Path | None = None
+    variables: Json | None = None
     schema: Any = None  # A file, a JSON Schema or a Pydantic class.
     embed: str | None = None
     dimensions: Count | None = None
@@ -38,6 +47,16 @@ class RunOptions:
     system: str | None = None
     max_tokens: Count | None = None
     temperature: float | None = None
+    params: Json | None = None
+    schema_options: Json | None = None
+    fallback: Any = None
+    cache: bool | None = None
+    prompt_version: Name | None = None
+    account: Name | None = None
+    user: Name | None = None
+    entity: Name | None = None
+    history: int | None = None
+    metadata: Json | None = None
     route: str | None = None
     priority: Priority | None = None
     deadline: Any = None  # See `deadline_at`.
@@ -51,6 +70,8 @@ class RunOptions:
     def checked(cls, **given: Any) -> "RunOptions":
         for name in given.keys() - cls.__annotations__:
             raise InvalidRequest(f"{name}: {unknown(name, cls.__annotations__, 'option')}")
+        if not (callable(prompt := given.get("prompt")) or isinstance(prompt, str | None)):
+            raise InvalidRequest("prompt: give a template as text, or a function of the row")
         try:
             return TypeAdapter(cls).validate_python(given)
         except ValidationError as error:

@@ -46,7 +46,7 @@ def template_value(column: str, cell: Any) -> Any:
 
 def guarded(column: str, value: Any) -> Any:
     """Wrap the parts of a value that are not text, so that printing them is refused."""
-    value = _without_binary(column, value)
+    value = without_binary(column, value)
     if is_conversation(value):
         value = Messages(value)
         value.column = column
@@ -92,7 +92,7 @@ def _is_message(value: Any) -> bool:
     return has_words and "role" in value
 
 
-def _without_binary(column: str, value: Any) -> Any:
+def without_binary(column: str, value: Any) -> Any:
     if isinstance(value, bytes | bytearray | memoryview):
         return _decoded(column, bytes(value))
     if getattr(value, "ndim", 0) and hasattr(value, "tolist"):
@@ -100,9 +100,9 @@ def _without_binary(column: str, value: Any) -> Any:
     elif hasattr(value, "tobytes") and not hasattr(value, "ndim"):  # Such as Pillow's images.
         return Binary(column)
     if type(value) is dict:
-        return {name: _without_binary(column, each) for name, each in value.items()}
+        return {name: without_binary(column, each) for name, each in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_without_binary(column, each) for each in value)
+        return type(value)(without_binary(column, each) for each in value)
     return value
 
 

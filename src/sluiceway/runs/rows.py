@@ -5,7 +5,7 @@ import json
 import pickle
 import re
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -59,6 +59,7 @@ class Row(NamedTuple):
     job_id: str | None = None
     sample: int = 1
     number: int = 0  # Its place in the spool.
+    own: str = ""  # A hash of the request fields that the row sets, if it has its own prompt.
 
 
 @dataclass
@@ -76,6 +77,14 @@ class Layout:
     has_samples: bool = False
     embeds: bool = False  # Whether each row is one text, whose answer is its vector.
     has_vectors: bool = False  # Whether any row is an embedding job.
+    # Rows that are in memory have no `cells`. This gives the cells of one of them, by its line.
+    record_at: Callable[[int], Json] | None = None
+
+    def record(self, row: Entry | Row) -> Json:
+        """Return all of a row's cells, by the names of their columns."""
+        if self.record_at:
+            return self.record_at(row.line)
+        return dict(zip(self.columns, row.cells, strict=False))
 
     def add_data_fields(self, request: Request) -> None:
         self.has_vectors |= bool(request.texts)
@@ -88,11 +97,12 @@ class Layout:
 class Wanted(NamedTuple):
     """The columns that the options name."""
 
-    variables: set[str]  # The template's, or the one to embed. With none, a row has its prompt.
+    variables: set[str]  # The template's, or the one to embed.
     key_column: str | None
+    is_data: bool = False  # Whether the options make the prompts. If not, each row has its own.
 
     def columns(self, prompt: str) -> set[str]:
-        return {*(self.variables or [prompt]), *filter(None, [self.key_column])}
+        return {*(self.variables if self.is_data else [prompt]), *filter(None, [self.key_column])}
 
 
 class Source(Protocol):
@@ -118,6 +128,8 @@ class Spool:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.warnings: list[str] = []
+        self.used: set[str] = set()  # The columns that the options make the prompts from.
+        self.templates: dict[str, str] = {}  # The text of each template that they use, by its name.
         self.packed: Spool | None = None  # The jobs, where several rows share each.
         self._length = 0
         # With no name, SQLite uses a private file that is deleted at exit, even by kill -9.
@@ -149,12 +161,21 @@ class Spool:
         pairs = ((row.number, job_id) for row, job_id in jobs)
         self._db.executemany("REPLACE INTO jobs VALUES (?, ?)", pairs)
 
+    def set_request(self, row: Row, request: Request) -> None:
+        """Make this row ask another request, which has its key already."""
+        content = pickle.dumps(
+            (row.line, row.key, request.stored(), row.cells, row.sample, row.own)
+        )
+        self._db.execute("UPDATE rows SET content = ? WHERE number = ?", (content, row.number))
+        call = digest(request.account, request.key, fingerprint(request))
+        self._db.execute("REPLACE INTO asked VALUES (?)", (call,))
+
     def has_job(self, account: str, key: str, request_fingerprint: str) -> bool:
         """Whether a row still asks for the job with this key and request."""
         call = digest(account, key, request_fingerprint)
         return bool(self._db.execute("SELECT 1 FROM asked WHERE call = ?", (call,)).fetchone())
 
-    def add(self, entry: Entry, request: Request, samples: int) -> None:
+    def add(self, entry: Entry, request: Request, samples: int, own: str = "") -> None:
         asked = fingerprint(request)
         first_key = self._job_key(entry.line, request, asked)
         for sample in range(1, samples + 1):
@@ -164,7 +185,7 @@ class Spool:
                 else self._sample_key(entry.line, request, first_key, sample)
             )
             stored = request.stored() | {"key": key}
-            content = pickle.dumps((entry.line, request.key, stored, entry.cells, sample))
+            content = pickle.dumps((entry.line, request.key, stored, entry.cells, sample, own))
             call = digest(request.account, key, asked)
             self._db.execute("REPLACE INTO asked VALUES (?)", (call,))
             self._db.execute("INSERT INTO rows (content) VALUES (?)", (content,))
@@ -199,9 +220,9 @@ class Spool:
     def _chunk(self, after: int, size: int) -> list[Row]:
         chunk, total = [], 0
         for number, content, job_id in self._db.execute(ROWS_AFTER, (after, size)):
-            line, key, stored, cells, sample = pickle.loads(content)
+            line, key, stored, cells, sample, own = pickle.loads(content)
             request = Request.model_validate(stored)
-            chunk.append(Row(line, key, request, cells, job_id, sample, number))
+            chunk.append(Row(line, key, request, cells, job_id, sample, number, own))
             if (total := total + len(content)) > CHUNK_BYTES:
                 break
         return chunk

@@ -37,11 +37,12 @@ class Table:
 
     def __init__(self, layout: Layout, records: Records, wanted: Wanted) -> None:
         self.layout, self._records, self._key_column = layout, records, wanted.key_column
+        self._is_data = wanted.is_data
         present = set(map(normalized, layout.columns))
         prompt = "messages" if "messages" in present and "prompt" not in present else "prompt"
         _require(layout.columns, wanted, "It has")
         self._variables = self._locate({name: name for name in wanted.variables})
-        names = () if wanted.variables else (prompt, *TEXT_FIELDS, *NAME_FIELDS, *NUMBER_FIELDS)
+        names = () if wanted.is_data else (prompt, *TEXT_FIELDS, *NAME_FIELDS, *NUMBER_FIELDS)
         key = {"key": wanted.key_column} if wanted.key_column else {}
         self._fields = self._locate({name: name for name in names} | key)
         layout.request_fields = {
@@ -80,7 +81,7 @@ class Table:
         fields = {name: _field(name, cell) for name, cell in given.items()}
         if self._key_column and "key" not in fields:
             raise InvalidRequest(f"its key, in the column {self._key_column!r}, is empty")
-        if self._variables:
+        if self._is_data:
             fields["variables"] = {
                 name: template_value(name, cells[at]) for name, at in self._variables.items()
             }

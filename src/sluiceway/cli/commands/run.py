@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import click
 from pydantic import TypeAdapter, ValidationError
@@ -17,6 +17,7 @@ from sluiceway.cli.session import pass_services
 from sluiceway.cli.signals import sigterm_as_ctrl_c
 from sluiceway.config import Settings
 from sluiceway.config.sections import Allowance
+from sluiceway.config.strict_json import parse_json
 from sluiceway.embedded import simulation
 from sluiceway.embedded.stack import load_worker, open_stack, run_lock
 from sluiceway.embedded.worker import WorkerConfig
@@ -27,6 +28,7 @@ from sluiceway.money.budgets import run_scope
 from sluiceway.queue.services import Services
 from sluiceway.queue.session import open_services
 from sluiceway.runs import estimate
+from sluiceway.runs.cells import as_text
 from sluiceway.runs.options import MOST_SAMPLES, RunOptions, new_name, replay_name
 from sluiceway.runs.progress import Screen
 from sluiceway.runs.reading import read_file
@@ -35,13 +37,16 @@ from sluiceway.runs.rows import Spool
 from sluiceway.runs.runner import RowRunner, SharedWorkers, Workers
 from sluiceway.runs.summary import Summary, outcomes
 from sluiceway.runs.writing import Output, OutputFormat
-from sluiceway.schemas import PRIORITIES
+from sluiceway.schemas import PRIORITIES, Json
 from sluiceway.sql.database import Database
 from sluiceway.tasks.celery_app import DEFAULT_SLOTS
 
 PATH = click.Path(path_type=Path, readable=False)  # The readers give better errors.
 EMBED_SLOTS = 16  # A call has up to 256 texts, and its reply takes megabytes.
+PAIR_FLAGS = {"params": "--param", "variables": "--variable", "metadata": "--metadata"}
 SIMULATED = "Simulated: the answers are made up, no provider is called and nothing is kept."
+
+Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 def _allowance(context: click.Context, option: click.Parameter, value: str | None) -> Any:
@@ -49,6 +54,28 @@ def _allowance(context: click.Context, option: click.Parameter, value: str | Non
         return None if value is None else TypeAdapter(Allowance).validate_python(value)
     except ValidationError:
         raise click.BadParameter("give dollars, such as 2.50, or unlimited") from None
+
+
+def _pairs(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Any:
+    """Read NAME=VALUE flags. The values are text, but a param's is JSON if it can be read so."""
+    pairs = {}
+    for name, equals, text in (each.partition("=") for each in given):
+        if not (name and equals):
+            raise click.BadParameter("give NAME=VALUE, such as seed=7")
+        pairs[name] = _json_or_text(text) if option.name == "params" else text
+    return pairs or None
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return parse_json(text)
+    except ValueError:
+        return text
+
+
+def _pairs_option(name: str, help: str) -> Callable[[Command], Command]:
+    flag = PAIR_FLAGS[name]
+    return click.option(flag, name, multiple=True, metavar="NAME=VALUE", callback=_pairs, help=help)
 
 
 output_options = filters.together(
@@ -67,7 +94,9 @@ output_options = filters.together(
 @click.option("--run", "name", type=filters.name, help="Name the run. The same name resumes it.")
 @click.option("--redo", is_flag=True, help="Ask again for rows that another model answered.")
 @click.option("--limit", type=click.IntRange(1), metavar="N", help="Take only the first N rows.")
-@click.option("--template", type=PATH, help="A Jinja2 prompt over each row's columns.")
+@click.option("--prompt", metavar="TEXT", help="A Jinja2 prompt over each row's columns.")
+@click.option("--template", type=PATH, help="The same, from a file.")
+@_pairs_option("variables", "A value for the template, the same in every row.")
 @click.option("--embed", metavar="COLUMN", help="Get this column's vectors, in place of answers.")
 @click.option("--dimensions", type=click.IntRange(1), metavar="N", help="The length of a vector.")
 @click.option("--schema", type=PATH, help="A JSON Schema that the answers must fit.")
@@ -75,8 +104,18 @@ output_options = filters.together(
     "--samples", type=click.IntRange(1, MOST_SAMPLES), metavar="N", help="Answers for each row."
 )
 @click.option("--system", metavar="TEXT", help="The system prompt of rows that have none.")
+@click.option("--system-template", type=PATH, help="The same, from a Jinja2 file.")
 @click.option("--max-tokens", type=click.IntRange(1), metavar="N", help="Of rows that set none.")
 @click.option("--temperature", type=click.FloatRange(0), metavar="X", help="Of rows that set none.")
+@_pairs_option("params", "A parameter for the provider, such as seed=7.")
+@click.option("--cache/--no-cache", default=None, help="Whether answers may be used again.")
+@click.option("--fallback", metavar="ANSWER", help="Of rows that fail. With --schema, as JSON.")
+@click.option("--prompt-version", metavar="NAME", help="A label for the prompt, as in `usage`.")
+@click.option("--account", metavar="NAME", help="Who pays for rows that name no account.")
+@click.option("--user", metavar="NAME", help="The end user, within the account.")
+@click.option("--entity", metavar="NAME", help="The entity of rows that name none.")
+@click.option("--history", type=click.IntRange(0), metavar="N", help="Earlier exchanges to send.")
+@_pairs_option("metadata", "A note that is stored with each job.")
 @click.option("--route", metavar="NAME", help="The route of rows that name none.")
 @click.option("--priority", type=click.Choice(PRIORITIES), help="Of rows with none. Default: low.")
 @click.option("--deadline", metavar="T", help="When unanswered rows fail: in 8h, or at 07:00.")
@@ -134,11 +173,14 @@ class RunCommand:
         as_json: bool,
         **flags: Any,
     ) -> None:
+        if flags["schema"] and flags["fallback"]:
+            flags["fallback"] = _json_or_text(flags["fallback"])
         options = RunOptions.checked(run=name or new_name(file.stem), **flags)
         if simulate and options.replay:
             raise click.UsageError("--simulate has no recordings, so it cannot go with --replay")
         self.settings = simulation.detached_settings() if simulate else Settings()
-        self.output = Output(output, format, inputs=[file, options.template, options.schema])
+        inputs = [file, options.template, options.system_template, options.schema]
+        self.output = Output(output, format, inputs=inputs)
         if recorded := options.replay or self.settings.replay:
             with closing(open_services(self.settings)) as services:
                 name = replay_name(services.db, recorded, options.run)
@@ -258,8 +300,23 @@ class RunCommand:
 
     def _resume_command(self, max_usd: str | None = None) -> str:
         """The run keeps its budget unless it is given another, so that flag is left out."""
-        words = ["sluiceway", "run", str(self.file)]
-        for flag, value in (self._own_flags | vars(self.options) | {"max_usd": max_usd}).items():
-            if value is not None and value is not False:
-                words += [f"--{flag.replace('_', '-')}", *([] if value is True else [str(value)])]
-        return shlex.join(words)
+        return run_command(self.file, self._own_flags | vars(self.options) | {"max_usd": max_usd})
+
+
+def run_command(file: Path, options: Json) -> str:
+    """Return the shell command that runs this file with these options."""
+    words = (word for name, value in options.items() for word in _flag_words(name, value))
+    return shlex.join(["sluiceway", "run", str(file), *words])
+
+
+def _flag_words(name: str, value: Any) -> list[str]:
+    flag = PAIR_FLAGS.get(name, f"--{name.replace('_', '-')}")
+    if value is None:
+        return []
+    if isinstance(value, bool):
+        return [flag] if value else ["--no-cache"] if name == "cache" else []
+    if name in PAIR_FLAGS:
+        written = json.dumps if name == "params" else as_text
+        value = tuple(f"{member}={written(each)}" for member, each in value.items())
+    values = value if isinstance(value, tuple) else [value]
+    return [word for each in values for word in (flag, as_text(each))]
