@@ -6,7 +6,6 @@ import io
 import json
 import zipfile
 from datetime import date, datetime
-from decimal import Decimal
 
 import openpyxl
 import pandas as pd
@@ -261,7 +260,7 @@ def test_parquet_output_keeps_the_inputs_types_and_types_the_answers(read, write
     pd.testing.assert_frame_equal(pd.read_parquet(path)[COLUMNS], frame)
     good, failed = pq.read_table(path).to_pylist()
     assert (good["score"], good["tags"], good["mixed"]) == (1, ["é"], '{"a": 1}')
-    assert (good["answer"], good["cost_usd"]) == ("\\ud83d", Decimal("0.000011"))
+    assert (good["answer"], good["cost_usd"]) == ("\\ud83d", 0.000011)
     assert (failed["answer"], failed["error"], failed["score"]) == (None, "refusal: No", None)
 
 

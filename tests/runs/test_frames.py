@@ -71,7 +71,8 @@ def test_the_same_type_comes_back_and_a_rerun_pays_only_for_what_failed(client, 
     good, _, failed = records(out)
     assert list(good)[:7] == [*TICKETS, "answer", "team", "tags", "state"]
     assert (good["Ticket ID"], good["team"], list(good["tags"])) == ("007", "post", ["a"])
-    assert (good["cost_usd"], failed["state"]) == (Decimal("0.000011"), "failed")
+    cost = Decimal("0.000011") if kind == "dicts" else 0.000011
+    assert (good["cost_usd"], failed["state"]) == (cost, "failed")
     assert pd.isna(failed["team"])
     assert sorted(r.prompt for r in sim.requests) == [
         "Classify .",

@@ -2,17 +2,22 @@
 
 import pickle
 from array import array
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from datetime import date, datetime
-from decimal import Decimal
 from tempfile import TemporaryFile
 from typing import IO, Any, NamedTuple
 
 from sluiceway.errors import JobFailed
 from sluiceway.queue.finished import JobResult
-from sluiceway.runs.cells import EXACT_FLOATS, as_text, encodable, normalized
+from sluiceway.runs.cells import as_text, normalized
+from sluiceway.runs.column_types import (
+    ColumnType,
+    common_type,
+    converted,
+    property_types,
+    type_of,
+    widened,
+)
 from sluiceway.runs.columns import (
     OPTIONAL,
     REPLY_TYPES,
@@ -23,20 +28,18 @@ from sluiceway.runs.columns import (
     unused_name,
 )
 from sluiceway.runs.rows import Layout, Row, state_of
+from sluiceway.schemas import Json
 
 Results = Iterable[tuple[Row, JobResult]]
 
-USUAL_TYPES = {"sample": int, "vector": array, **STATUS_TYPES}  # Of a column with no value in it.
-
-
-class LargeInt:
-    """The type of a whole number that a float cannot hold, but 64 bits can."""
+# The other columns of a reply, and those of a request, are text.
+FIXED_TYPES = {"sample": int, "vector": array, **STATUS_TYPES}
 
 
 class Column(NamedTuple):
     name: str
     place: Place
-    type: Any  # The one type that all its values have, or `str` if they must be written as text.
+    type: ColumnType
 
     @property
     def is_input(self) -> bool:
@@ -44,15 +47,7 @@ class Column(NamedTuple):
 
     def typed(self, value: Any) -> Any:
         """Return the value as a column of one type can hold it."""
-        if value is None:
-            return None
-        if self.type is array:
-            return value.tolist()
-        if self.type == list[str]:
-            return list(map(encodable, value))
-        if self.type is str:
-            return encodable(as_text(value))
-        return float(value) if self.type is float else value
+        return converted(self.type, value)
 
 
 class AnswerTable:
@@ -60,12 +55,12 @@ class AnswerTable:
 
     def __init__(self, layout: Layout, results: Results, file: IO[bytes]) -> None:
         self.layout, self._file, self._length = layout, file, 0
-        self._types: defaultdict[Place, set[Any]] = defaultdict(set)
+        self._types: dict[Place, ColumnType] = {}
+        self._schema: Json | None = None
         for row, outcome in results:
             cells = _cells(layout, row, outcome)
-            for place, value in cells.items():
-                if value is not None:
-                    self._types[place].add(_type_of(value))
+            self._add_schema(row.request.json_schema)
+            self._add_values(cells)
             pickle.dump(cells, file)
             self._length += 1
         self.replaced = replaced_columns(layout)
@@ -79,6 +74,24 @@ class AnswerTable:
         for _ in range(self._length):
             cells = pickle.load(self._file)
             yield [cells.get(column.place) for column in self.columns]
+
+    def _add_schema(self, schema: Json | None) -> None:
+        """Give the properties' columns their types. Each row may have a schema of its own."""
+        if schema and schema != self._schema:
+            self._schema = schema
+            for name, kind in property_types(schema).items():
+                self._types["data", name] = common_type(self._types.get(("data", name)), kind)
+
+    def _add_values(self, cells: dict[Place, Any]) -> None:
+        for place, value in cells.items():
+            if value is None:
+                continue
+            if place[0] == "input":
+                self._types[place] = common_type(self._types.get(place), type_of(value))
+            elif place[0] == "data":
+                self._types[place] = widened(self._types.get(place), value)
+            elif place not in self._types:
+                self._types[place] = _fixed_type(place)
 
     def _columns(self) -> list[Column]:
         layout, answers = self.layout, answer_names(self.layout)
@@ -95,14 +108,8 @@ class AnswerTable:
         names |= {place: name for place, name in answers.items() if place not in absent}
         return [Column(name, place, self._type(place)) for place, name in names.items()]
 
-    def _type(self, place: Place) -> Any:
-        usual = USUAL_TYPES.get(str(place[1]), str) if place[0] == "reply" else str
-        types = self._types.get(place) or {usual}
-        if types <= {int, LargeInt}:
-            return int
-        if types <= {int, float}:
-            return float
-        return next(iter(types)) if len(types) == 1 else str
+    def _type(self, place: Place) -> ColumnType:
+        return self._types.get(place) or _fixed_type(place)
 
 
 @contextmanager
@@ -136,10 +143,5 @@ def _cells(layout: Layout, row: Row, outcome: JobResult) -> dict[Place, Any]:
     return cells | {("reply", name): value for name, value in reply.items()}
 
 
-def _type_of(value: Any) -> Any:
-    kind = type(value)
-    if kind is int and abs(value) > EXACT_FLOATS:
-        return LargeInt if abs(value) < 2**63 else str
-    if kind is list and all(isinstance(each, str) for each in value):
-        return list[str]
-    return kind if kind in (bool, int, float, Decimal, date, datetime, array) else str
+def _fixed_type(place: Place) -> ColumnType:
+    return FIXED_TYPES.get(str(place[1]), str) if place[0] == "reply" else str

@@ -4,8 +4,6 @@ An answer never moves aside for an input column. If it did, someone who compares
 own labels would be comparing the labels with themselves.
 """
 
-from decimal import Decimal
-
 from sluiceway.errors import InvalidRequest
 from sluiceway.runs.cells import normalized
 from sluiceway.runs.rows import Layout
@@ -13,7 +11,7 @@ from sluiceway.runs.rows import Layout
 Place = tuple[str, str | int]  # A column's group (`request`, `input`, `data`, `reply`) and name.
 
 REPLY_TYPES = {"source": str, "degraded": bool, "model": str, "finish_reason": str}
-STATUS_TYPES = {"state": str, "error": str, **REPLY_TYPES, "cost_usd": Decimal, "job_id": str}
+STATUS_TYPES = {"state": str, "error": str, **REPLY_TYPES, "cost_usd": float, "job_id": str}
 OPTIONAL = ("reasoning", "logprobs", "annotations", "vectors")  # Only if some reply has them.
 VECTOR_STATUS = ("state", "error", "model", "job_id")  # The rest are a whole job's, not a row's.
 

@@ -1,30 +1,46 @@
-"""Rows that are in memory: a list of dicts, or a pandas, Polars or Arrow table."""
+"""Rows that are in memory: a list of dicts, or a pandas, Polars, Arrow or Hugging Face table."""
 
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import narwhals.stable.v2 as nw
 from narwhals.exceptions import DuplicateError
 
 from sluiceway.config import Settings
 from sluiceway.errors import InvalidRequest
+from sluiceway.runs import datasets
 from sluiceway.runs.answers import AnswerTable, Column
+from sluiceway.runs.column_types import (
+    ColumnType,
+    LargeInt,
+    ListOf,
+    Struct,
+    ZonedDatetime,
+    converted,
+)
 from sluiceway.runs.objects import Objects
 from sluiceway.runs.rows import BadLine, Entry, Layout, Wanted
 from sluiceway.runs.tables import Records, Table
 
-# Without these, a column with no value in it would have no type in Polars or Arrow.
-DTYPES: dict[Any, Any] = {
-    str: nw.String(),
+LIBRARIES = {"pandas": "pandas", "polars": "polars", "arrow": "pyarrow", "datasets": "datasets"}
+# pandas' plain booleans and whole numbers cannot hold the gap that a failed row leaves.
+PANDAS_TYPES = {bool: "boolean", int: "Int64", LargeInt: "Int64", float: "float64"}
+DTYPES: dict[ColumnType, Any] = {
     bool: nw.Boolean(),
     int: nw.Int64(),
+    LargeInt: nw.Int64(),
     float: nw.Float64(),
     Decimal: nw.Decimal(28, 9),
-    list[str]: nw.List(nw.String()),
+    date: nw.Date(),
+    datetime: nw.Datetime(),
+    ZonedDatetime: nw.Datetime(time_zone="UTC"),
+    time: nw.Time(),
+    timedelta: nw.Duration(),
     array: nw.List(nw.Float32()),
 }
 VECTORS_AT_ONCE = 1000
@@ -32,6 +48,8 @@ ROWS_AT_ONCE = 256
 
 
 def open_rows(rows: Any, wanted: Wanted, settings: Settings) -> "Dicts | Frame":
+    if datasets.is_dataset(rows):
+        return Dataset(rows, wanted)
     try:
         frame = nw.from_native(rows, eager_only=True, pass_through=True)
     except DuplicateError:
@@ -41,8 +59,28 @@ def open_rows(rows: Any, wanted: Wanted, settings: Settings) -> "Dicts | Frame":
     if isinstance(rows, list | tuple | Iterator):
         return Dicts(rows, wanted, settings)
     raise InvalidRequest(
-        f"give a list of dicts, or a pandas, Polars or Arrow table, not a {type(rows).__name__}"
+        f"give a list of dicts, a pandas, Polars or Arrow table, or a Hugging Face Dataset, "
+        f"not a {type(rows).__name__}"
     )
+
+
+def new_frame(table: AnswerTable, into: str | None) -> Any:
+    """Return the whole table as a list of dicts, or as a table of the library that `into` names."""
+    names = _distinct_names(table.columns)
+    if into is None:
+        return [dict(zip(names, map(_native, values), strict=True)) for values in table]
+    if into not in LIBRARIES:
+        raise InvalidRequest(f"into: give one of {', '.join(map(repr, LIBRARIES))}")
+    try:
+        library = import_module(LIBRARIES[into])
+    except ImportError:
+        raise InvalidRequest(f"into: {into!r} needs `pip install {LIBRARIES[into]}`") from None
+    if into == "datasets":
+        return datasets.as_dataset(new_frame(table, "arrow"))
+    backend: Any = nw.Implementation.from_native_namespace(library)
+    columns = zip(names, _by_column(table), strict=True)
+    parts = [_series(c._replace(name=n), cells, backend).to_frame() for n, (c, cells) in columns]
+    return nw.concat(parts, how="horizontal").to_native()
 
 
 class Dicts(Objects):
@@ -98,8 +136,8 @@ class Frame(Table):
         return self.layout
 
     def with_answers(self, table: AnswerTable, positions: list[int]) -> Any:
-        columns = zip(table.columns, zip(*table, strict=True), strict=True)
-        added = [self._series(column, cells) for column, cells in columns if not column.is_input]
+        backend = self._frame.implementation
+        added = [_series(c, cells, backend) for c, cells in _by_column(table) if not c.is_input]
         frame = (
             self._frame if positions == list(range(len(self._frame))) else self._frame[positions]
         )
@@ -121,21 +159,66 @@ class Frame(Table):
         for position in range(len(self._frame)):
             yield position, [used[at][position] if at in used else None for at in range(len(names))]
 
-    def _series(self, column: Column, cells: Sequence[Any]) -> nw.Series[Any]:
-        backend = self._frame.implementation
-        dtype = None if backend.is_pandas_like() else DTYPES[column.type]
 
-        def series(values: Iterable[Any]) -> nw.Series[Any]:
-            return nw.new_series(column.name, list(values), dtype, backend=backend)
+class Dataset(Frame):
+    def __init__(self, dataset: Any, wanted: Wanted) -> None:
+        self._dataset = dataset
+        super().__init__(nw.from_native(datasets.arrow_table(dataset), eager_only=True), wanted)
 
-        if column.type is not array:
-            return series(map(column.typed, cells))
-        # As lists of Python's floats, all the vectors at once would take eight times the memory.
-        if backend.is_pandas_like():
-            return series(cell and import_module("numpy").asarray(cell) for cell in cells)
-        parts = (cells[at : at + VECTORS_AT_ONCE] for at in range(0, len(cells), VECTORS_AT_ONCE))
-        frame: nw.DataFrame[Any] = nw.concat(series(map(column.typed, p)).to_frame() for p in parts)
-        return frame.get_column(column.name)
+    def with_answers(self, table: AnswerTable, positions: list[int]) -> Any:
+        own = tuple(column.name for column in table.columns if column.is_input)
+        return datasets.as_dataset(super().with_answers(table, positions), self._dataset, own)
+
+
+def _distinct_names(columns: Sequence[Column]) -> list[str]:
+    """A sheet may have columns with no name, and a frame cannot have two of one name."""
+    return [column.name or f"column_{at + 1}" for at, column in enumerate(columns)]
+
+
+def _by_column(table: AnswerTable) -> Iterator[tuple[Column, Sequence[Any]]]:
+    cells = zip(*table, strict=True) if table else [()] * len(table.columns)
+    return zip(table.columns, cells, strict=True)
+
+
+def _series(column: Column, cells: Sequence[Any], backend: Any) -> nw.Series[Any]:
+    if backend.is_pandas_like():
+        native = _pandas_series(column, cells, backend.to_native_namespace())
+        return cast(nw.Series[Any], nw.from_native(native, series_only=True))
+
+    def series(part: Sequence[Any]) -> nw.Series[Any]:
+        values = list(map(column.typed, part))
+        return nw.new_series(column.name, values, _dtype(column.type), backend=backend)
+
+    if column.type is not array or not cells:
+        return series(cells)
+    # As lists of Python's floats, all the vectors at once would take eight times the memory.
+    parts = (cells[at : at + VECTORS_AT_ONCE] for at in range(0, len(cells), VECTORS_AT_ONCE))
+    frame: nw.DataFrame[Any] = nw.concat(series(part).to_frame() for part in parts)
+    return frame.get_column(column.name)
+
+
+def _pandas_series(column: Column, cells: Sequence[Any], pandas: Any) -> Any:
+    kind = column.type
+    if kind is array:
+        values = [cell and import_module("numpy").asarray(cell) for cell in cells]
+    else:
+        values = [converted(kind, cell, holds_dicts=True) for cell in cells]
+    if kind is str:
+        dtype = pandas.Series([""]).dtype  # It depends on pandas' version.
+    elif kind in (datetime, ZonedDatetime, timedelta):
+        dtype = None  # pandas finds their unit and time zone.
+    else:
+        dtype = PANDAS_TYPES.get(kind, object)
+    return pandas.Series(values, dtype=dtype, name=column.name)
+
+
+def _dtype(kind: ColumnType) -> Any:
+    match kind:
+        case ListOf(item):
+            return nw.List(_dtype(item))
+        case Struct(members):
+            return nw.Struct({name: _dtype(each) for name, each in members.items()})
+    return DTYPES.get(kind, nw.String())
 
 
 def _without_cells(entry: Entry | BadLine) -> Entry | BadLine:

@@ -3,7 +3,7 @@
 import json
 from array import array
 from collections.abc import Iterator
-from datetime import date, datetime
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from itertools import islice
 from typing import IO, Any
@@ -14,6 +14,8 @@ import pyarrow.parquet as pq
 from sluiceway.errors import InvalidRequest
 from sluiceway.runs.answers import AnswerTable, Column
 from sluiceway.runs.cells import encodable
+from sluiceway.runs.column_types import ColumnType, LargeInt, ListOf, Struct, ZonedDatetime
+from sluiceway.runs.frames import PANDAS_TYPES
 from sluiceway.runs.rows import Layout, Wanted
 from sluiceway.runs.tables import Records, Table
 
@@ -21,14 +23,16 @@ ROWS_AT_ONCE = 256
 BUFFER_BYTES = 1 << 20
 ROW_GROUP_BYTES = 8 << 20
 ARROW_TYPES = {
-    str: pa.string(),
     bool: pa.bool_(),
     int: pa.int64(),
+    LargeInt: pa.int64(),
     float: pa.float64(),
     Decimal: pa.decimal128(28, 9),
     date: pa.date32(),
     datetime: pa.timestamp("us"),
-    list[str]: pa.list_(pa.string()),
+    ZonedDatetime: pa.timestamp("us", "UTC"),
+    time: pa.time64("us"),
+    timedelta: pa.duration("us"),
     array: pa.list_(pa.float32()),
 }
 # Arrow raises OSError for a damaged page, and Python's errors for a value that Python cannot hold.
@@ -63,10 +67,10 @@ def write_parquet(file: IO[bytes], table: AnswerTable) -> None:
     fields = [
         given.field(column.place[1])
         if kept[at]
-        else pa.field(_name(column, at), ARROW_TYPES[column.type])
+        else pa.field(_name(column, at), _arrow_type(column.type))
         for at, column in enumerate(table.columns)
     ]
-    schema = pa.schema(fields, metadata=_pandas_metadata(given, table.replaced))
+    schema = pa.schema(fields, metadata=_pandas_metadata(table))
     with pq.ParquetWriter(file, schema) as writer:
         group: list[Any] = []
         for rows in _chunks(table):
@@ -84,15 +88,30 @@ def _name(column: Column, at: int) -> str:
     return encodable(column.name.strip()) or f"column_{at + 1}"
 
 
-def _pandas_metadata(given: Any, replaced: set[int]) -> dict[str, str] | None:
-    """Keep pandas' index, and its types for the columns that stay.
+def _arrow_type(kind: ColumnType) -> Any:
+    match kind:
+        case ListOf(item):
+            return pa.list_(_arrow_type(item))
+        case Struct(members):
+            return pa.struct({name: _arrow_type(each) for name, each in members.items()})
+    return ARROW_TYPES.get(kind, pa.string())
 
+
+def _pandas_metadata(table: AnswerTable) -> dict[str, str]:
+    """Keep pandas' index and its types for the input's columns, and add those for the answers.
+
+    Without them, pandas would read booleans with a gap as objects, and whole numbers as floats.
     Other metadata, such as a data set's list of features, would not fit the new columns.
     """
-    if not (pandas := given and given.pandas_metadata):
-        return None
-    gone = {given.names[at] for at in replaced}
+    given = table.layout.arrow_schema
+    pandas = (given and given.pandas_metadata) or {"index_columns": [], "columns": []}
+    gone = {given.names[at] for at in table.replaced} if given else ()
     columns = [column for column in pandas["columns"] if column["name"] not in gone]
+    for at, column in enumerate(table.columns):
+        if not column.is_input and column.type in (bool, int, LargeInt):
+            names = dict.fromkeys(("name", "field_name"), _name(column, at))
+            types = {"pandas_type": "bool" if column.type is bool else "int64", "metadata": None}
+            columns.append(names | types | {"numpy_type": PANDAS_TYPES[column.type]})
     return {"pandas": json.dumps(pandas | {"columns": columns})}
 
 
