@@ -4,7 +4,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 import httpx2
 import psutil
@@ -15,6 +15,8 @@ from benchmarks.harness.meters import seconds_of
 from benchmarks.harness.ours import COMMAND, Sluiceway
 from benchmarks.harness.scoring import OURS, Row, Target
 from benchmarks.harness.system import AMPLE_RPM, prompts
+from sluiceway.money import summaries
+from sluiceway.sql.database import Database
 
 ONE = "one dashboard"
 PAGES = {
@@ -32,6 +34,9 @@ PAGES = {
     "Providers": "/providers",
     "Runs": "/runs",
     "Spend": "/spend",
+    "Spend of the whole ledger": "/spend?since=40d",
+    "Spend of the whole ledger by run": "/spend?since=40d&by=run",
+    "Spend of the whole ledger by key and user": "/spend?since=40d&by=api_key&then=user",
 }
 REFRESH_S = 2
 
@@ -40,7 +45,8 @@ def dashboard(bench: Bench) -> Iterator[Row]:
     """1,000,000 jobs of 5,000 accounts and 100 runs: 950,000 finished over the last 30 days, each
     with an attempt, and 50,000 waiting. Each page is timed as the first load after an action, when
     the dashboard has kept nothing. Then one visitor, and then ten, refresh the overview every 2 s
-    for 12 s, while the CPU time of PostgreSQL's processes is measured. No worker runs."""
+    for 12 s, while the CPU time of PostgreSQL's processes is measured. No worker runs, so the past
+    days are first summed up as the leader does each hour."""
     finished, waiting, accounts, seconds = bench.size(
         (950_000, 50_000, 5000, 12), (2000, 200, 100, 4)
     )
@@ -50,6 +56,7 @@ def dashboard(bench: Bench) -> Iterator[Row]:
         system.stop_workers()
         system.send_all(prompts(100), priority="low")
         fill_accounts(system, finished, waiting, accounts)
+        yield Row("Summing up the past days", {OURS: seconds_of(lambda: _sum_up(system))}, "s")
         newest = "SELECT max(id) FROM sluiceway_jobs WHERE state = :state"
         ids = {
             name: system.sql(newest, state=state)[0][0]
@@ -66,10 +73,15 @@ def dashboard(bench: Bench) -> Iterator[Row]:
             for name, path in PAGES.items():
                 took = bench.medians(lambda path=path: load(path.format_map(ids)))
                 yield Row(name, took, "s", Target("under", 0.5))
-            yield Row("Spend of the whole ledger", load("/spend?since=40d"), "s")
 
             costs = {name: _watch(system, link, n, seconds) for name, n in ((ONE, 1), (OURS, 10))}
             yield Row("PostgreSQL's CPU for ten dashboards", costs, "s", Target("at most", 2, ONE))
+
+
+def _sum_up(system: Sluiceway) -> None:
+    with closing(Database(system.database_url)) as db:
+        list(summaries.catch_up(db))
+    system.sql("ANALYZE sluiceway_summaries")
 
 
 @contextmanager

@@ -26,5 +26,7 @@ def features() -> list[type["Feature"]]:
     from sluiceway.features.prompt_cache.check import PromptCache
     from sluiceway.features.replay.check import Replay
     from sluiceway.features.retention.check import TransientTexts
+    from sluiceway.features.summaries.check import LedgerSummaries
 
-    return [AccountLimits, Replay, Callers, AnswerCache, Batches, PromptCache, TransientTexts]
+    chores = [TransientTexts, LedgerSummaries]
+    return [AccountLimits, Replay, Callers, AnswerCache, Batches, PromptCache, *chores]

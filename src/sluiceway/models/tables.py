@@ -23,11 +23,12 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0020"  # The oldest migration that this code can run on.
+REVISION = "0021"  # The oldest migration that this code can run on.
 VERSION_TABLE = "sluiceway_version"
 UNSTARTED = "state IN ('queued', 'waiting')"
 IN_BACKLOG = "turn IS NOT NULL"
 TROUBLED = "(error IS NOT NULL OR degraded)"
+FAILED = "state = 'failed'"
 TO_ERASE = "is_transient AND request IS NOT NULL"
 FLAGGED = "(warned OR exhausted)"
 # The overall budgets, and those of accounts and runs. Keys and end users may have millions more.
@@ -163,6 +164,7 @@ jobs = Table(
     _partial("api_key_jobs", "api_key", "created_at", where="api_key <> ''"),
     _partial("user_jobs", "user", "created_at", where="end_user <> ''"),
     _partial("troubled", "created_at", where=TROUBLED),
+    _partial("failures", "finished_at", where=FAILED),
     _partial("unerased", "created_at", where="finished_at IS NOT NULL AND request IS NOT NULL"),
     _partial("transient", "finished_at", where=TO_ERASE),
     _partial("delivered", "delivered_at", where=TO_ERASE),
@@ -253,6 +255,20 @@ totals = Table(
     *map(_counter, TOTAL_SUMS[-2:]),
     Index("sluiceway_account_totals", "account", "day_start"),
     Index("sluiceway_run_totals", "run"),
+)
+
+# The ledger's sums for each past day in UTC, which make long reports quick. They can be made again
+# from the ledger at any time: see money/summaries.py.
+summaries = Table(
+    "sluiceway_summaries",
+    metadata,
+    Column("kind", Text, primary_key=True),  # Says which of the names are filled in.
+    Column("utc_day", Integer, primary_key=True),  # Counted from the epoch.
+    Column("number", Integer, primary_key=True),  # A table needs a key to be replicated.
+    Column("made_at", Double, nullable=False),
+    *(Column(name, Text) for name in TOTAL_NAMES[:-1]),
+    Column("end_user", Text, key="user"),
+    *(_counter(name) for name in TOTAL_SUMS if name != "saved"),
 )
 
 # Running sums of the ledger. They are kept for unlimited budgets too, which may get a cap later.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sqlalchemy import select, update
 
 from sluiceway.models import attempts, jobs
-from sluiceway.money import counters
+from sluiceway.money import counters, summaries
 from sluiceway.money.budgets import BudgetKey, Payer
 from sluiceway.queue import edits
 from sluiceway.queue.queries import JobFilter
@@ -35,7 +35,7 @@ def settle(db: Database, among: JobFilter, provider: str | None, amount: int) ->
     left out, because that worker would overwrite its cost.
     """
     query = (
-        select(*attempts.c["job_id", "number", *Payer._fields, "day", "hold"])
+        select(*attempts.c["job_id", "number", *Payer._fields, "day", "hold", "started_at"])
         .join(jobs, jobs.c.id == attempts.c.job_id)
         .where(*among.conditions(), jobs.c.finished_at.is_not(None), jobs.c.lease.is_(None))
         .where(attempts.c.billing == "uncertain", attempts.c.hold > 0)
@@ -54,6 +54,7 @@ def settle(db: Database, among: JobFilter, provider: str | None, amount: int) ->
             for key in Payer.of(call).budgets(call.day):
                 moves[key].spent += cost
                 moves[key].uncertain -= call.hold
+        summaries.drop(connection, (call.started_at for call in calls))
         edits.add_costs(connection, by_job)
         billed = rows(call._asdict() | {"cost": cost} for call, cost in shares)
         connection.execute(_BILL.values(settled_at=db.now()), billed)

@@ -1,8 +1,9 @@
-"""Reading the ledger, and the daily totals of what has been deleted from it."""
+"""Reading the ledger, its summaries, and the daily totals of what has been deleted from it."""
 
 import json
+import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import compress
@@ -19,12 +20,13 @@ from sqlalchemy import (
     func,
     literal_column,
     null,
+    or_,
     select,
     union_all,
 )
 
 from sluiceway.models import attempts, jobs
-from sluiceway.models.tables import TOTAL_SUMS, totals
+from sluiceway.models.tables import TOTAL_SUMS, summaries, totals
 from sluiceway.money import texts
 from sluiceway.queue import prefixes
 from sluiceway.queue.queries import JobFilter
@@ -35,6 +37,17 @@ from sluiceway.units import day_of, to_usd
 By = Grouping | tuple[Grouping, ...] | None
 Names = tuple[str | None, ...]
 Query = Select[*tuple[Any, ...]]
+
+DAY_S = 86_400
+# The names that each kind of summary is grouped by, the smallest kind first. One summary by all the
+# names together could have nearly as many rows as the ledger.
+SUMMARY_KINDS = {
+    "model": ("day", "provider", "model", "prompt_version"),
+    "account": ("day", "account", "api_key", "provider", "model"),
+    "run": ("day", "run", "provider", "model"),
+    "user": ("day", "account", "api_key", "user"),
+}
+SUMMARY_SUMS = tuple(name for name in TOTAL_SUMS if name in summaries.c)
 
 _QUARTER_HOUR = 900  # Every time zone's midnight falls on one.
 _SUMS = (*TOTAL_SUMS, "held")  # As `Usage` names them, less the "_usd" of money.
@@ -97,6 +110,9 @@ SAVINGS = Source(
     (jobs.c.saved > _ZERO,),
 )
 TOTALS = Source(totals.c.day_start, dict(totals.c.items()), dict(totals.c.items()))
+SUMMARIES = Source(
+    summaries.c.utc_day * DAY_S, dict(summaries.c.items()), dict(summaries.c.items())
+)
 
 
 def add_up(db: Database, among: JobFilter, by: By, timezone: str) -> dict[Any, Usage]:
@@ -105,16 +121,55 @@ def add_up(db: Database, among: JobFilter, by: By, timezone: str) -> dict[Any, U
     The keys have the shape of `by`: a name, a tuple of names, or None for the one total.
     """
     fields = fields_of(by)
-    parts = [
-        each.grouped(fields).where(*each.matching(among)) for each in (LEDGER, SAVINGS, TOTALS)
-    ]
+    kind = _summary_kind(fields, among)
+    others = [each.grouped(fields).where(*each.matching(among)) for each in (SAVINGS, TOTALS)]
     with db.transaction(read_only=True, bulk=True) as connection:
-        sums = read_sums(connection, parts, fields, timezone)
+        while True:
+            days = summarized_days(connection, among.since, among.until) if kind else {}
+            parts = [*_calls(fields, among, kind, days), *others]
+            sums = read_sums(connection, parts, fields, timezone)
+            # A summary that was dropped meanwhile would be missing from the sums.
+            if not days or days.items() <= summarized_days(connection).items():
+                break
     groups = sorted(sums, key=lambda names: [name or "" for name in names])
     return {
         names if isinstance(by, tuple) else next(iter(names), None): _usage(sums[names])
         for names in groups
     }
+
+
+def summarized_days(
+    connection: Connection, since: float | None = None, until: float | None = None
+) -> dict[int, float]:
+    """The whole days between these times that have a summary, and when each was made."""
+    query = select(summaries.c.utc_day, summaries.c.made_at)
+    found = connection.execute(query.where(summaries.c.kind == "model", summaries.c.number == 1))
+    start, end = since or 0, math.inf if until is None else until
+    return {day: made_at for day, made_at in found if start <= day * DAY_S <= end - DAY_S}
+
+
+def _summary_kind(fields: Sequence[str], among: JobFilter) -> str | None:
+    """Choose a summary that has the names which a report needs, if there is one."""
+    if among.api_key or among.user or among.run:  # An index finds their calls sooner.
+        return None
+    needed = {*fields, "account"} if among.account else {*fields}
+    return next((kind for kind, names in SUMMARY_KINDS.items() if needed.issubset(names)), None)
+
+
+def _calls(
+    fields: Sequence[str], among: JobFilter, kind: str | None, days: Collection[int]
+) -> list[Query]:
+    """Queries for the calls' sums: from the summaries of these days, and else from the ledger."""
+    ledger = LEDGER.grouped(fields).where(*LEDGER.matching(among))
+    if not days:
+        return [ledger]
+    # The gaps around the days are spelt as ranges, so that the ledger's index finds their calls.
+    starts = [0, *sorted((day + 1) * DAY_S for day in days if day + 1 not in days)]
+    ends = [*sorted(day * DAY_S for day in days if day - 1 not in days), math.inf]
+    gaps = ((LEDGER.time >= a) & (LEDGER.time < b) for a, b in zip(starts, ends, strict=True))
+    chosen = (summaries.c.kind == kind, summaries.c.utc_day.in_(days))
+    summed = SUMMARIES.grouped(fields).where(*chosen, *among.payer_conditions(summaries.c))
+    return [ledger.where(or_(*gaps)), summed]
 
 
 def read_sums(

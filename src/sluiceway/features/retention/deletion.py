@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, Executable, delete, exists, select
 
 from sluiceway.models import attempts, batch_lines, batches, jobs
 from sluiceway.models.tables import TOTAL_NAMES, TOTAL_SUMS, prefix_uses, run_providers, totals
-from sluiceway.money import usage
+from sluiceway.money import summaries, usage
 from sluiceway.queue import edits, prefixes, queries
 from sluiceway.queue.queries import HAS_RUN, JobRow
 from sluiceway.requests.identity import digest
@@ -38,7 +38,8 @@ def delete_jobs(db: Database, job_ids: list[str], ended_before: float, timezone:
             amounts = {name: sums[name] for name in TOTAL_SUMS}
             added.append(key | dict(zip(TOTAL_NAMES, names, strict=True)) | amounts)
         connection.execute(_add(connection.dialect.name), rows(added))
-        connection.execute(delete(attempts).where(its_calls))
+        deleted = delete(attempts).where(its_calls).returning(attempts.c.started_at)
+        summaries.drop(connection, connection.scalars(deleted))
         edits.remove(connection, gone)
         prefixes.release(connection, prefix_uses.c.job_id.in_(gone))
     return len(gone)

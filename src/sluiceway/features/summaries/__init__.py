@@ -1,0 +1,1 @@
+"""Keeping the summaries of the ledger's past days up to date."""
