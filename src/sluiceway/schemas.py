@@ -293,10 +293,12 @@ class JobInfo(FrozenModel):
     api_key: str | None = None  # The id of the key that sent it over HTTP.
     user: str | None = None
     retry_of: str | None
+    retried_as: str | None = None  # The job that `retry` made of this one.
     created_at: datetime
     finished_at: datetime | None
     attempts: int
     cost_usd: Usd
+    uncertain_usd: Usd = Decimal(0)  # What its calls may have been billed, beside the cost.
     provider: str | None
     source: Source | None
     degraded: bool

@@ -19,6 +19,8 @@ COMPLAINT = "That answer cannot be used:"
 TRANSIENT: frozenset[Kind] = frozenset({"network", "timeout", "server", "unknown"})
 DEAD_KEY: frozenset[Kind] = frozenset({"auth", "quota"})
 STOPPED_BY_US: frozenset[Kind] = frozenset({"deadline", "cancelled", "worker_lost"})
+# The message of a job that passed over a provider because its breaker was open.
+NOT_CALLED = "not called, since its latest calls failed ({cause})"
 NO_FALLBACK: frozenset[Kind] = frozenset({"shed", "cancelled", "replay_miss", "replay_mismatch"})
 
 

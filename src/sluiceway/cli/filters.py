@@ -8,9 +8,9 @@ import click
 
 from sluiceway.errors import Kind
 from sluiceway.queue.filters import Moment, time, to_seconds
-from sluiceway.queue.queries import JobFilter
+from sluiceway.queue.queries import JobFilter, StateFilter
 from sluiceway.queue.services import Services
-from sluiceway.schemas import PRIORITIES, State
+from sluiceway.schemas import PRIORITIES
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -42,19 +42,30 @@ ledger_filters = together(
     click.option("--until", type=time, help="The same; the moment itself is left out."),
 )
 job_filters = together(
-    click.option("--state", type=click.Choice(get_args(State))),
+    click.option("--state", type=click.Choice(get_args(StateFilter))),
     click.option("--priority", type=click.Choice(PRIORITIES)),
     click.option("--error", type=click.Choice(get_args(Kind)), metavar="KIND"),
     click.option("--entity", type=name),
+    click.option("--ended-since", type=time, help="Like --since, but of the job's end."),
+    click.option(
+        "--current", flag_value=True, default=None, help="Leave out jobs that were asked again."
+    ),
     ledger_filters,
 )
 
 
 def job_filter(
-    services: Services, since: Moment | None, until: Moment | None, **others: Any
+    services: Services,
+    since: Moment | None,
+    until: Moment | None,
+    ended_since: Moment | None = None,
+    **others: Any,
 ) -> JobFilter:
     among = JobFilter(
-        since=to_seconds(services, since), until=to_seconds(services, until), **others
+        since=to_seconds(services, since),
+        until=to_seconds(services, until),
+        ended_since=to_seconds(services, ended_since),
+        **others,
     )
     if among.since is not None and among.until is not None and among.since >= among.until:
         raise click.UsageError("--since must be earlier than --until")

@@ -67,7 +67,9 @@ class BaseClient:
         return JobRef(row.id, model_class(schema), has_ended=bool(row.finished_at))
 
     def newest(self, limit: int, before: str | None, among: dict[str, Any]) -> list[JobRef]:
-        among |= {name: self._seconds(among.get(name)) for name in ("since", "until")}
+        among |= {
+            name: self._seconds(among.get(name)) for name in ("since", "until", "ended_since")
+        }
         checked = _checked(JobFilter, among)
         if not isinstance(limit, int) or limit < 1:
             raise InvalidRequest("limit: must be a whole number, at least 1")

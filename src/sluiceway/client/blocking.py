@@ -193,7 +193,7 @@ class Client:
         """List jobs, newest first. For the next page, pass the last one's id as `before`.
 
         Filters: state, priority, account, api_key, user, run, entity, error, degraded,
-        since and until.
+        current, since, until and ended_since.
         """
         return [
             Job(self._base.services, each) for each in self._base.newest(limit, before, filters)

@@ -179,6 +179,7 @@ def _environment() -> Environment:
         duration=duration,
         indented=_indented,
         nano_dollars=lambda nano: dollars(to_usd(nano)),
+        usd=to_usd,
         with_code=_with_code,
     )
     return jinja

@@ -6,13 +6,14 @@ from sluiceway.dashboard.pages import PAGE_SIZE, Dashboard, Page, Query, View
 from sluiceway.errors import InvalidRequest, Kind
 from sluiceway.queue import queries
 from sluiceway.queue.filters import read_filter
-from sluiceway.schemas import PRIORITIES, State
+from sluiceway.schemas import PRIORITIES
 
 FILTERS = (
     "state",
     "priority",
     "error",
     "degraded",
+    "current",
     "account",
     "api_key",
     "user",
@@ -20,13 +21,15 @@ FILTERS = (
     "entity",
     "since",
     "until",
+    "ended_since",
     "id",
 )
 CHOICES = {
-    "state": get_args(State),
+    "state": get_args(queries.StateFilter),
     "priority": PRIORITIES,
     "error": get_args(Kind),
     "degraded": ("yes", "no"),
+    "current": ("yes", "no"),
 }
 
 

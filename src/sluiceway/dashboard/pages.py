@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, get_args
 from starlette.responses import Response
 
 from sluiceway.errors import InvalidRequest, Unavailable
+from sluiceway.features.accounts import keys
 from sluiceway.features.accounts.manage import read_budgets
 from sluiceway.features.batches.listing import list_batches
 from sluiceway.money import usage
@@ -29,8 +30,7 @@ TOP = 6
 PAGE_SIZE = 50
 RUNS_FRESH_S = 4
 ENDED_BATCHES = 10
-# We write these errors' messages ourselves. A provider's may quote the prompt.
-OWN_ERRORS = ("budget", "deadline", "worker_lost", "shed", "cancelled")
+SPEND_FILTERS = ("account", "api_key", "user", "run")
 
 
 @dataclass(frozen=True)
@@ -87,14 +87,18 @@ def overview(dashboard: Dashboard, query: Query) -> Page:
         found: Json = {"activity": None, "ranges": RANGES, "top": TOP}
         with suppress(Unavailable):  # The snapshot says so.
             span = chosen or activity.default_range()
+            charted_since, charted_failures = activity.failed_jobs(RANGES[span])
             found |= {
                 "range": span,
                 "activity": activity.charts(RANGES[span]),
+                "charted_failures": charted_failures,
+                "charted_since": _written(charted_since),
                 "overall": activity.spenders([None])[0],
                 "spenders": activity.biggest_spenders(TOP),
             }
         status, reading = dashboard.snapshot()
-        return found | {"status": status} | ({"activity": None} if reading.sql_error else {})
+        found |= {"status": status, "failed_since": _written(reading.failures.since)}
+        return found | ({"activity": None} if reading.sql_error else {})
 
     return Page("overview.html", dashboard.memo.get(("overview", chosen), read), is_live=True)
 
@@ -105,12 +109,13 @@ def job(dashboard: Dashboard, query: Query) -> Page:
     def read() -> Json:
         found = explain.describe(services, job_id)
         now = datetime.fromtimestamp(services.db.now(), UTC)
+        attempts = usage.attempts_of(services.db, job_id)
         return {
             "job": found,
-            "timeline": _timeline(found, usage.attempts_of(services.db, job_id), now),
+            "timeline": _timeline(found, attempts, now),
             "texts": explain.texts(services, job_id) if dashboard.shows_texts else None,
-            "shows_error": found.error_message
-            and (dashboard.shows_texts or found.error in OWN_ERRORS),
+            "own_error": explain.own_error(found, attempts),
+            "own_call_error": explain.own_call_error,
         }
 
     # Texts may be large, so they are not kept.
@@ -141,6 +146,7 @@ def runs(dashboard: Dashboard, query: Query) -> Page:
 def spend(dashboard: Dashboard, query: Query) -> Page:
     filters = _spend_filters(dashboard.services, query)
     context: Json = {"filters": filters, "groupings": get_args(Grouping), "mistake": None}
+    context["filterable"] = SPEND_FILTERS
     try:
         by, groups = _spend(dashboard.services, filters)
     except InvalidRequest as error:
@@ -149,11 +155,16 @@ def spend(dashboard: Dashboard, query: Query) -> Page:
         list(report.ordered(groups, by).items())[:PAGE_SIZE],
         report.total(groups.values()),
     )
-    *figures, totals = report.columns([*(each for _, each in shown), total])
+    headings = report.HEADINGS
+    if total.cached_tokens or total.cache_write_tokens:
+        headings = headings | {"prompt_cache_saved_usd": "Saved by prompt caches"}
+    *figures, totals = report.columns([*(each for _, each in shown), total], headings)
+    known_keys = keys.listed(dashboard.services) if "api_key" in by else []
     context |= {
         "by": by,
         "count": len(groups),
-        "headings": report.HEADINGS.values(),
+        "headings": headings.values(),
+        "key_names": {key.id: key.name for key in known_keys},
         "lines": [(names, line) for (names, _), line in zip(shown, figures, strict=True)],
         "total": total,
         "totals": totals,
@@ -178,6 +189,11 @@ PAGES: dict[str, View] = {
     "/spend": spend,
     "/spend.csv": spend_csv,
 }
+
+
+def _written(seconds: int) -> str:
+    """Write a time as a filter takes it."""
+    return datetime.fromtimestamp(seconds, UTC).isoformat()
 
 
 def _timeline(job: JobInfo, attempts: Sequence[Attempt], now: datetime) -> list[Step]:
@@ -209,7 +225,7 @@ def _timeline(job: JobInfo, attempts: Sequence[Attempt], now: datetime) -> list[
 
 def _spend_filters(services: Services, query: Query) -> dict[str, str]:
     today = services.today()
-    names = ("by", "then", "since", "until", "account", "run")
+    names = ("by", "then", "since", "until", *SPEND_FILTERS)
     return {"by": "account", "since": today} | {
         name: query[name] for name in names if name in query
     }

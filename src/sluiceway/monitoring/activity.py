@@ -9,6 +9,7 @@ from decimal import Decimal
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
+from sluiceway.errors import Kind
 from sluiceway.features.accounts.manage import read_budgets
 from sluiceway.formatting import brief_duration
 from sluiceway.money.budgets import (
@@ -19,7 +20,7 @@ from sluiceway.money.budgets import (
     period_end,
     periods_of,
 )
-from sluiceway.monitoring import stats
+from sluiceway.monitoring import failures, stats
 from sluiceway.monitoring.charts import Amounts, Chart, chart, daily_chart, spend_chart
 from sluiceway.monitoring.stats import CallCounts, MeanWait
 from sluiceway.monitoring.status import Memo
@@ -59,6 +60,7 @@ class Spender:
     month: BudgetState
     hourly: int  # Nano-dollars, at the rate of the last ten minutes.
     seconds_left: float | None  # Set if at that rate a budget runs out before its period ends.
+    is_refusing: bool  # One of these budgets has refused a job lately, and would do so again.
 
     @property
     def has_limit(self) -> bool:
@@ -131,6 +133,11 @@ class Activity:
             name: charts[name] if has else None for name, has in zip(charts, has_data, strict=True)
         }
 
+    def failed_jobs(self, span: Range) -> tuple[int, dict[Kind, int]]:
+        """When the charts of this range begin, and the jobs that have failed since, by cause."""
+        since = (int(self._db.now() // span.step_s) - STEPS + 1) * span.step_s
+        return since, failures.count_by_cause(self._db, since)
+
     def spend_by_account(self, whole_month: bool = False) -> dict[str, int]:
         today = self._services.today()
         period = today[:7] if whole_month else today
@@ -144,6 +151,7 @@ class Activity:
         """Read these accounts' budgets and rates. None stands for all accounts together."""
         now, today = self._db.now(), self._services.today()
         rates = self._memo.get("rates", self._hourly_rates, RATE_FRESH_S)
+        refusing = {budget.scope for budget in self._memo.get("refusing", self._refusing)}
         keys = [key for account in accounts for key in periods_of(_scope(account), today)]
         budgets, found = read_budgets(self._services, keys), []
         for number, account in enumerate(accounts):
@@ -156,7 +164,8 @@ class Activity:
                 for seconds in [3600 * max(0, budget.cap - budget.used) / hourly]
                 if now + seconds < (period_end(budget.period, self._timezone) or 0)
             ]
-            found.append(Spender(account, day, week, month, hourly, min(lasts, default=None)))
+            left = min(lasts, default=None)
+            found.append(Spender(account, day, week, month, hourly, left, day.scope in refusing))
         return found
 
     def daily_chart(self, account: str | None) -> Chart | None:
@@ -175,6 +184,9 @@ class Activity:
     def _read(self, span: Range, steps: range) -> tuple[list[CallCounts], list[MeanWait]]:
         between = (self._db, span.step_s, steps[0], steps[-1])
         return stats.calls_by_step(*between), stats.waits_by_step(*between)
+
+    def _refusing(self) -> list[BudgetState]:
+        return failures.refusing_budgets(self._services, self._db.now() - failures.RECENT_S)
 
     def _hourly_rates(self) -> dict[str, int]:
         now = self._db.now()

@@ -17,8 +17,10 @@ from sluiceway.calls.recovery import DEAD_KEY
 from sluiceway.features.batches.gate import STOPPED_MANAGER
 from sluiceway.formatting import counted, duration
 from sluiceway.limits.limiter import AccountBreaker
+from sluiceway.money.budgets import TOTAL
 from sluiceway.monitoring import stats
-from sluiceway.monitoring.health import Failing, Hanging
+from sluiceway.monitoring.failures import RECENT_S, by_cause
+from sluiceway.monitoring.health import Failing
 from sluiceway.monitoring.reading import Reading
 from sluiceway.queue import roster
 from sluiceway.queue.backlog import Backlog
@@ -29,6 +31,8 @@ from sluiceway.schemas import PRIORITIES, Json
 CONFIRM_S = 5  # How long ready jobs are watched. It is longer than a heartbeat and an election.
 ABANDONED_AFTER_LEASES = 4  # A live worker recovers a job within two.
 REDIS_NEARLY_FULL = 0.9
+MANY_FAILED_CALLS = 0.25  # Of a provider's calls in the last minute.
+MAX_NAMED = 3  # Of the budgets or accounts in warnings of one kind.
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,7 @@ def problems(reading: Reading, stalled: list[JobGroup]) -> list[str]:
         if reading.down_cause(name) in DEAD_KEY and (count := reading.waiting_for(name)):
             found.append(_dead_key(reading, name, f", and {counted(count, 'job')} must wait"))
         elif reading.is_unwell(name):
-            found.append(_unwell(name, reading.unwell[name]))
+            found.append(_unwell(reading, name))
 
     waiting = {group.priority for group in reading.ours if group in reading.waits}
     unserved = sorted(waiting - reading.served)
@@ -121,10 +125,58 @@ def warnings(reading: Reading) -> Iterator[Notice]:
                 f"The provider {name} fails the calls of the account {account!r} "
                 f"({breaker.cause}) and answers others: only that account's breaker is open",
             )
-    warn_at = reading.services.settings.budget.warn_at
+    yield from (Notice("budget", message) for message in _budget_warnings(reading))
+    if reading.failures.are_many:
+        causes = reading.failures.by_cause
+        yield Notice(
+            "jobs",
+            f"{counted(sum(causes.values()), 'job')} failed in the last {duration(RECENT_S)} "
+            f"({by_cause(causes)}): `sluiceway jobs --state failed` lists them",
+        )
+    paused = reading.controls.paused_accounts
+    if held_up := sorted(paused.intersection(group.account for group in reading.waits)):
+        names = ", ".join(map(repr, held_up[:MAX_NAMED])) + (", ..." if held_up[MAX_NAMED:] else "")
+        yield Notice(
+            "accounts",
+            f"Jobs wait in {counted(len(held_up), 'paused account')} ({names}): "
+            "`sluiceway resume --account NAME` ends a pause",
+        )
+
+
+def pause_effect(reading: Reading, name: str) -> str:
+    """Say what the jobs of a paused provider do."""
+    next_models = reading.next_models(name)
+    if name not in reading.controls.failover_providers:
+        has_pool = any(
+            name in pool and not reading.controls.paused_providers.issuperset(pool)
+            for route in reading.fleet.routes.values()
+            for pool in route
+        )
+        return (
+            "Its jobs wait, unless their pool has another provider."
+            if has_pool
+            else "Its jobs wait."
+        )
+    if next_models is None:
+        return "Its jobs go on to their route's next model, if it has one."
+    if not next_models:
+        return "Its jobs wait, since no route has a model to fail over to."
+    return f"Its jobs go on to {' or '.join(next_models)}, unless their route ends with it."
+
+
+def _budget_warnings(reading: Reading) -> Iterator[str]:
+    refusing, warn_at = reading.failures.refusing, reading.services.settings.budget.warn_at
+    for budget in refusing[:MAX_NAMED]:
+        fix = "raise it" if budget.period == TOTAL else "raise it, or wait for its next period"
+        yield f"T{str(budget)[1:]}, and is refusing jobs: {fix}"
+    if others := len(refusing[MAX_NAMED:]):
+        yield f"Jobs are also refused by {counted(others, 'other budget')}"
     for budget in reading.budgets:
-        if budget.cap is not None and budget.used >= warn_at * budget.cap:
-            yield Notice("budget", f"T{str(budget)[1:]}: raise it, or wait for its next period")
+        is_named = any(
+            (each.scope, each.period) == (budget.scope, budget.period) for each in refusing
+        )
+        if budget.cap is not None and budget.used >= warn_at * budget.cap and not is_named:
+            yield f"T{str(budget)[1:]}: raise it, or wait for its next period"
 
 
 def _stopped_accounts(reading: Reading, name: str) -> list[tuple[str, AccountBreaker]]:
@@ -136,7 +188,10 @@ def _provider_warning(reading: Reading, name: str) -> str | None:
     cause, count = reading.down_cause(name), reading.waiting_for(name)
     waiting = f", with {counted(count, 'job')} waiting" if count else ""
     if name in reading.controls.paused_providers:
-        return f"The provider {name} is paused{waiting}: `sluiceway resume {name}` ends that"
+        effect = pause_effect(reading, name)
+        return (
+            f"The provider {name} is paused{waiting}. {effect} `sluiceway resume {name}` ends that"
+        )
     if reading.is_unwell(name):
         return None  # It is a problem.
     if cause in DEAD_KEY:
@@ -144,17 +199,24 @@ def _provider_warning(reading: Reading, name: str) -> str | None:
     if cause:
         return f"The provider {name} is down ({cause}){waiting}"
     if name in reading.unwell:
-        return _unwell(name, reading.unwell[name])
+        return _unwell(reading, name)
     if name in reading.partly_down:
         return f"The provider {name} refuses some workers' key: replace those workers"
     # The provider's own words are left out, since they may quote a prompt.
     if any(batch.problem for batch in reading.batches if batch.provider == name):
         return f"The provider {name} gives errors for an open batch: `sluiceway batches` shows them"
+    traffic = reading.traffic.get(name)
+    if traffic and traffic.failures >= MANY_FAILED_CALLS * traffic.calls:
+        calls = counted(traffic.calls, "call")
+        return f"The provider {name} failed {traffic.failures:,} of {calls} in the last minute"
     return None
 
 
-def _unwell(name: str, verdict: Hanging | Failing) -> str:
+def _unwell(reading: Reading, name: str) -> str:
+    verdict = reading.unwell[name]
     fix = f"`sluiceway pause {name} --failover` sends its jobs to the next model"
+    if reading.next_models(name) == []:
+        fix = f"`sluiceway pause {name}` makes its jobs wait, as no route has a next model"
     if isinstance(verdict, Failing):
         # The provider's own words are left out, since they may quote a prompt.
         return (

@@ -2,10 +2,12 @@
 
 import json
 import shlex
+from collections.abc import Sequence
 from contextlib import suppress
 
 from redis import RedisError
 
+from sluiceway.calls.recovery import NOT_CALLED
 from sluiceway.queue import overrides, queries, roster, unfinished
 from sluiceway.queue.backlog import Partition
 from sluiceway.queue.fleet import Fleet
@@ -13,12 +15,14 @@ from sluiceway.queue.gate import NO_WORKER, Gates, Snapshot
 from sluiceway.queue.queries import JobRow
 from sluiceway.queue.services import Services, run_namespace
 from sluiceway.queue.unfinished import JobGroup
-from sluiceway.schemas import PRIORITIES, JobInfo, Json, Reply, Waiting
+from sluiceway.schemas import PRIORITIES, Attempt, JobInfo, Json, Reply, Waiting
 from sluiceway.wiring import GATES
+
+OWN_ERRORS = ("budget", "deadline", "worker_lost", "shed", "cancelled")
 
 
 def describe(services: Services, job_id: str) -> JobInfo:
-    row = queries.one(services.db, job_id, "request")
+    row = queries.one(services.db, job_id, "request", for_info=True)
     metadata = json.loads(row.request or "{}").get("metadata", {})
     waiting = _waiting(services, row) if row.state in ("queued", "waiting") else None
     return queries.info(row).model_copy(update={"metadata": metadata, "waiting": waiting})
@@ -28,6 +32,19 @@ def texts(services: Services, job_id: str) -> Json:
     row = queries.one(services.db, job_id, "request", "reply")
     reply = Reply.model_validate_json(row.reply).model_dump(mode="json") if row.reply else None
     return {"request": json.loads(row.request or "null"), "reply": reply}
+
+
+def own_error(job: JobInfo, attempts: Sequence[Attempt]) -> str | None:
+    """The job's error message if we wrote it ourselves. A provider's may quote the prompt."""
+    ours = [NOT_CALLED.format(cause=job.error), *filter(None, map(own_call_error, attempts))]
+    is_ours = job.error in OWN_ERRORS or job.error_message in [f"{job.provider}: {m}" for m in ours]
+    return job.error_message if is_ours else None
+
+
+def own_call_error(attempt: Attempt) -> str | None:
+    """The call's error message if no connection was made, so that it can quote nothing."""
+    is_ours = attempt.error == "network" and attempt.billing == "unsent" and not attempt.batch
+    return attempt.error_message if is_ours else None
 
 
 def _waiting(services: Services, row: JobRow) -> Waiting:

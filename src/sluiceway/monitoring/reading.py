@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import dropwhile
 from typing import cast
 
 from redis import RedisError
@@ -17,7 +18,8 @@ from sluiceway.features.batches.store import Batch
 from sluiceway.limits.gate import ProviderStates
 from sluiceway.limits.limiter import LimiterState
 from sluiceway.money.budgets import OVERALL, BudgetKey, BudgetState, periods_of
-from sluiceway.monitoring import health, stats
+from sluiceway.monitoring import failures, health, stats
+from sluiceway.monitoring.failures import Failures
 from sluiceway.monitoring.health import Failing, Hanging
 from sluiceway.monitoring.stats import Traffic
 from sluiceway.queue import overrides, roster, unfinished
@@ -48,6 +50,7 @@ class Reading:
     stranded: list[Batch] = field(default_factory=list)  # No live worker has their provider.
     unreadable: list[Batch] = field(default_factory=list)  # Their provider keeps failing for them.
     traffic: dict[str, Traffic] = field(default_factory=dict)
+    failures: Failures = field(default_factory=Failures)
     last_errors: dict[str, str | None] = field(default_factory=dict)
     last_call_at: float = 0
     embedded_runs: dict[str, int] = field(default_factory=dict)
@@ -95,6 +98,20 @@ class Reading:
     def served(self) -> set[int]:
         """The priorities that some worker takes, healthy or not."""
         return {QUEUES.index(queue) for worker in self.fleet.workers for queue in worker.queues}
+
+    def next_models(self, provider: str) -> list[str] | None:
+        """The providers that would get this one's jobs on failover. None if no route is known."""
+        settings = self.services.settings
+        configured = (settings.route(name) for name in ("default", *settings.routes))
+        if not (routes := [*self.fleet.routes.values()] or [*filter(None, configured)]):
+            return None
+        skipped = self.controls.failover_providers | {provider}
+        found = []
+        for route in routes:
+            from_its_pool = dropwhile(lambda pool: provider not in pool, route)
+            usable = ([name for name in pool if name not in skipped] for pool in from_its_pool)
+            found += next(filter(None, usable), [])
+        return list(dict.fromkeys(found))
 
     def down_cause(self, provider: str) -> Kind | None:
         """Why the provider's breaker is open, also while a call probes it."""
@@ -167,6 +184,7 @@ def _read_sql(reading: Reading) -> None:
     reading.groups = running + unfinished.waiting_groups(db)
     reading.controls = overrides.controls(db)
     reading.traffic = stats.traffic(db, now - 60)
+    reading.failures = failures.read(services, now)
     reading.last_errors = stats.last_errors(db)
     reading.last_call_at = stats.last_call_at(db)
     reading.budgets = fullest_budgets(services)

@@ -15,6 +15,7 @@ from sqlalchemy import (
     text,
 )
 
+from sluiceway.calls.recovery import STOPPED_BY_US
 from sluiceway.models import attempts, budgets, jobs
 from sluiceway.models.tables import TROUBLED, UNSTARTED
 from sluiceway.money.budgets import OVERALL, BudgetState, periods_on
@@ -24,6 +25,8 @@ from sluiceway.queue.unfinished import IS_RUNNING
 from sluiceway.sql.database import Database
 
 _WAS_SENT = attempts.c.billing != "unsent"
+# A call whose connection was refused costs nothing, but it counts in a provider's health.
+_WAS_TRIED = _WAS_SENT | (attempts.c.error == "network")
 # A batch's lines all begin at once, take no live quota and no slot, and stay open for hours.
 _IS_LIVE = attempts.c.batch.is_(None)
 _FIRST_COLUMN = literal_column("1", BigInteger)  # To group by an expression that has parameters.
@@ -41,7 +44,7 @@ _LOCK_HOLDER = text(r"""
 @dataclass(frozen=True)
 class Traffic:
     calls: int = 0
-    failures: int = 0
+    failures: int = 0  # Not the calls that we cut off ourselves, as for a cancelled job.
     tokens: int = 0
 
 
@@ -79,9 +82,9 @@ def traffic(db: Database, since: float) -> dict[str, Traffic]:
     query = select(
         attempts.c.provider,
         func.count(),
-        func.count(attempts.c.error),
+        func.count().filter(attempts.c.error.not_in(STOPPED_BY_US)),
         _sum(attempts.c.input_tokens + attempts.c.output_tokens),
-    ).where(attempts.c.started_at >= since, _WAS_SENT, _IS_LIVE)
+    ).where(attempts.c.started_at >= since, _WAS_TRIED, _IS_LIVE)
     with db.transaction(read_only=True) as connection:
         found = connection.execute(query.group_by(attempts.c.provider))
         return {provider: Traffic(*counts) for provider, *counts in found}
@@ -90,7 +93,7 @@ def traffic(db: Database, since: float) -> dict[str, Traffic]:
 def last_errors(db: Database, among_latest: int = 1000) -> dict[str, str | None]:
     """The error of each recently called provider's last finished call, or None if it succeeded."""
     query = select(attempts.c.provider, attempts.c.error).where(
-        attempts.c.billing != "held", _WAS_SENT | (attempts.c.error == "network"), _IS_LIVE
+        attempts.c.billing != "held", _WAS_TRIED, _IS_LIVE
     )
     with db.transaction(read_only=True) as connection:
         found = connection.execute(query.order_by(attempts.c.started_at.desc()).limit(among_latest))
@@ -164,7 +167,7 @@ def calls_by_step(db: Database, step_s: int, first: int, last: int) -> list[Call
     kinds = attempts.c["provider", "error"]
     calls = func.count().filter(_IS_LIVE)
     query = select(step, *kinds, calls, _sum(attempts.c.cost), _sum(uncertain))
-    query = query.where(is_within, _WAS_SENT).group_by(_FIRST_COLUMN, *kinds)
+    query = query.where(is_within, _WAS_TRIED).group_by(_FIRST_COLUMN, *kinds)
     return [CallCounts(*row) for row in db.report(query)]
 
 

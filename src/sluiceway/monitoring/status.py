@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import computed_field
 
+from sluiceway.errors import Kind
 from sluiceway.features.batches.listing import BatchInfo
 from sluiceway.limits.limiter import LimiterState
 from sluiceway.money.budgets import BudgetState
@@ -66,6 +67,9 @@ class ProviderStatus(FrozenModel):
     state: Literal["up", "throttled", "down", "paused", "unknown"]
     cause: str | None
     paused: bool
+    failover: bool  # It is paused, and routes skip it.
+    next_models: list[str] | None  # Where its jobs go on failover. None if no route is known.
+    pause_effect: str | None  # While it is paused, a sentence on what its jobs do.
     breaker: Literal["open", "closed"] | None
     next_try_seconds: float | None
     rpm: float | None
@@ -109,6 +113,7 @@ class Status(FrozenModel):
     workers: list[WorkerStatus] | None
     embedded_runs: dict[str, int]  # With their running jobs.
     queues: dict[Priority, QueueStatus] | None
+    failed_jobs: dict[Kind, int]  # Of the last ten minutes, the commonest cause first.
     accounts: list[AccountBacklog]  # The longest backlog first.
     providers: dict[str, ProviderStatus]
     batches: list[BatchInfo]  # The open ones.
@@ -180,6 +185,7 @@ def _status(reading: Reading, stalled: list[JobGroup]) -> Status:
         workers=None if reading.redis_error else _workers(reading),
         embedded_runs=reading.embedded_runs,
         queues=_queues(reading) if has_sql else None,
+        failed_jobs=reading.failures.by_cause,
         accounts=_accounts(reading),
         providers={name: _provider(reading, name) for name in reading.providers},
         batches=reading.batches,
@@ -280,10 +286,15 @@ def _provider(reading: Reading, name: str) -> ProviderStatus:
         else settings and getattr(settings, limit)
         for limit in ("rpm", "tpm", "input_tpm", "output_tpm")
     }
+    # Without the database no call starts, and we cannot tell whether the provider is paused.
+    is_state_known = is_known and not reading.sql_error
     return ProviderStatus(
-        state="paused" if is_paused else state if is_known else "unknown",
+        state="paused" if is_paused else state if is_state_known else "unknown",
         cause=limiter.open_cause or reading.last_errors.get(name),
         paused=is_paused,
+        failover=name in reading.controls.failover_providers,
+        next_models=reading.next_models(name),
+        pause_effect=diagnosis.pause_effect(reading, name) if is_paused else None,
         breaker=("closed" if limiter.probe_in is None else "open") if is_known else None,
         next_try_seconds=round(limiter.probe_in or limiter.pause, 1) or None,
         **limits,

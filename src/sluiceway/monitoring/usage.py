@@ -118,10 +118,10 @@ def label(key: Any) -> str:
     return " / ".join(visible(name) if name else "(none)" for name in names(key))
 
 
-def columns(usages: Iterable[Usage]) -> list[list[str]]:
-    """Format each usage's figures under `HEADINGS`, with a column's decimal points in line."""
+def columns(usages: Iterable[Usage], fields: Iterable[str] = HEADINGS) -> list[list[str]]:
+    """Format these fields of each usage, with a column's decimal points in line."""
     usages = list(usages)
-    by_column = [_column([getattr(each, name) for each in usages], name) for name in HEADINGS]
+    by_column = [_column([getattr(each, name) for each in usages], name) for name in fields]
     return [list(figures) for figures in zip(*by_column, strict=True)]
 
 

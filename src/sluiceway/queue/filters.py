@@ -21,7 +21,7 @@ UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"
 def read_filter(services: Services, typed: Mapping[str, str]) -> JobFilter:
     """Make a filter from texts, or raise `InvalidRequest` with the name of the bad one."""
     values: dict[str, Any] = dict(typed)
-    for name in sorted(typed.keys() & {"since", "until"}):
+    for name in sorted(typed.keys() & {"since", "until", "ended_since"}):
         try:
             values[name] = to_seconds(services, time(typed[name]))
         except ValueError as error:

@@ -16,6 +16,7 @@ class Done:
 @dataclass(frozen=True, slots=True)
 class Failed:
     error: JobFailed
+    hold_needed: int = 0  # The hold that a budget refused, if that is why the job failed.
 
 
 @dataclass(frozen=True, slots=True)

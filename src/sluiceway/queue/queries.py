@@ -6,12 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import accumulate
-from typing import Any
+from typing import Any, Literal, get_args
 
 from pydantic import ConfigDict
 from sqlalchemy import (
+    BigInteger,
     ColumnElement,
     Select,
+    cast,
     exists,
     func,
     literal_column,
@@ -21,8 +23,8 @@ from sqlalchemy import (
 )
 
 from sluiceway.errors import JobNotFound, Kind
-from sluiceway.models import jobs
-from sluiceway.models.tables import TROUBLED, UNSTARTED
+from sluiceway.models import attempts, jobs
+from sluiceway.models.tables import FAILED, TROUBLED, UNSTARTED
 from sluiceway.queue import prefixes
 from sluiceway.requests.identity import name_within
 from sluiceway.schemas import PRIORITIES, JobInfo, Json, Name, Priority, Request, State
@@ -33,9 +35,24 @@ from sluiceway.units import to_usd
 JobRow = AnyRow
 IS_EMBEDDING = jobs.c.request.startswith('{"messages":[]')
 HAS_RUN = jobs.c.run != literal_column("''")  # Spelt as its partial indexes are, so they are used.
+# The figures called "waiting" count the unstarted jobs, which are those queued and those waiting.
+StateFilter = Literal[State, "unstarted", "unfinished"]
+
+_retry = jobs.alias("retry")
+_is_its_retry = _retry.c.retry_of == jobs.c.id
+# No later job has taken this one's place, by a retry or by using its key as a resumed run does.
+IS_CURRENT = (jobs.c.key.is_(None) | jobs.c.live_key.is_not(None)) & ~exists().where(_is_its_retry)
 
 _TEXTS = ("request", "canvas", "reply", "vectors", "retry_state")
 _SUMMARY = [column for column in jobs.c if column.name not in _TEXTS]
+_its_uncertain_calls = (attempts.c.job_id == jobs.c.id, attempts.c.billing == "uncertain")
+_INFO = (
+    *_SUMMARY,
+    select(cast(func.coalesce(func.sum(attempts.c.hold), 0), BigInteger))
+    .where(*_its_uncertain_calls)
+    .label("uncertain"),
+    select(func.min(_retry.c.id)).where(_is_its_retry).label("retried_as"),
+)
 _AGE = (jobs.c.created_at, jobs.c.id)
 _PUBLISHING_S = 0.5  # From storing an outcome to writing it to the cache and Celery's results.
 _ids = given_rows(jobs.c.id)
@@ -47,7 +64,7 @@ class JobFilter:
     __pydantic_config__ = ConfigDict(extra="forbid")
 
     id: str | None = None
-    state: State | None = None
+    state: StateFilter | None = None
     priority: Priority | None = None
     account: Name | None = None
     api_key: Name | None = None
@@ -58,14 +75,23 @@ class JobFilter:
     degraded: bool | None = None
     since: float | None = None  # Of submission, as is `until`.
     until: float | None = None
+    ended_since: float | None = None
+    current: bool | None = None  # See `IS_CURRENT`.
 
     def conditions(self) -> list[ColumnElement[bool]]:
-        equal = ("id", "state", "entity", "error", "degraded")
+        equal = ("id", "entity", "error", "degraded")
         found = [jobs.c[n] == value for n in equal if (value := getattr(self, n)) is not None]
         found += self.payer_conditions(jobs.c)
-        # These follow from the others. They are spelt out so that the partial indexes are used.
-        if self.state in ("queued", "waiting"):
+        if self.state in get_args(State):
+            found.append(jobs.c.state == self.state)
+        # Each of these is spelt as a partial index is, so that the index is used.
+        if self.state in ("queued", "waiting", "unstarted"):
             found.append(literal_column(UNSTARTED))
+        elif self.state == "unfinished":
+            found.append(jobs.c.finished_at.is_(None))
+            found.append(literal_column(UNSTARTED) | (jobs.c.lease_until > 0))
+        elif self.state == "failed" and self.ended_since is not None:
+            found.append(literal_column(FAILED))
         elif self.state == "running":
             found.append(jobs.c.lease_until > 0)
         elif self.state in ("failed", "cancelled") or self.error or self.degraded:
@@ -76,6 +102,10 @@ class JobFilter:
             found.append(jobs.c.created_at >= self.since)
         if self.until is not None:
             found.append(jobs.c.created_at < self.until)
+        if self.ended_since is not None:
+            found.append(jobs.c.finished_at >= self.ended_since)
+        if self.current is not None:
+            found.append(IS_CURRENT if self.current else ~IS_CURRENT)
         return found
 
     def payer_conditions(self, columns: Any) -> list[ColumnElement[bool]]:
@@ -88,9 +118,10 @@ class JobFilter:
         return found
 
 
-def one(db: Database, job_id: str, *texts: str) -> JobRow:
+def one(db: Database, job_id: str, *texts: str, for_info: bool = False) -> JobRow:
     """A job's row, with only those of its large columns that are named."""
-    query = select(*_SUMMARY, *(jobs.c[name] for name in texts)).where(jobs.c.id == job_id)
+    columns = _INFO if for_info else _SUMMARY
+    query = select(*columns, *(jobs.c[name] for name in texts)).where(jobs.c.id == job_id)
     with db.transaction(read_only=True, size=LARGE if texts else 0) as connection:
         found = [] if "\x00" in job_id else prefixes.read(connection, query)
     if not found:
@@ -99,7 +130,7 @@ def one(db: Database, job_id: str, *texts: str) -> JobRow:
 
 
 def newest(db: Database, among: JobFilter, limit: int, before: str | None = None) -> list[JobInfo]:
-    query = select(*_SUMMARY).where(*among.conditions())
+    query = select(*_INFO).where(*among.conditions())
     if before:
         query = query.where(tuple_(*_AGE) < (one(db, before).created_at, before))
     return list(map(info, db.report(query.order_by(*(c.desc() for c in _AGE)).limit(limit))))
@@ -210,6 +241,7 @@ def any_in_hand(db: Database, job_ids: list[str]) -> bool:
 
 
 def info(row: JobRow) -> JobInfo:
+    """Describe a job from the row that `one` returns with `for_info`."""
     return JobInfo.model_validate(
         row._asdict()
         | {
@@ -218,6 +250,7 @@ def info(row: JobRow) -> JobInfo:
             "created_at": datetime.fromtimestamp(row.created_at, UTC),
             "finished_at": row.finished_at and datetime.fromtimestamp(row.finished_at, UTC),
             "cost_usd": to_usd(row.cost),
+            "uncertain_usd": to_usd(row.uncertain),
         }
     )
 

@@ -389,6 +389,7 @@ def _result(outcome: Done | Failed) -> Json:
             "provider": error.provider,
             "error": error.kind,
             "error_message": error.message.replace("\x00", ""),
+            "hold_needed": outcome.hold_needed,
         }
     reply = outcome.reply
     return {

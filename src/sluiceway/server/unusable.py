@@ -83,7 +83,7 @@ def reply_of(services: Services, failure: JobFailed, passing: Passing) -> Reply 
         return None  # The vendor itself answered with an error.
     if adapter.is_wrapped(last.request):
         said.text = WRAPPER_START.sub("", unwrapped(said.text))
-    job = queries.info(queries.one(services.db, failure.job_id))
+    job = queries.info(queries.one(services.db, failure.job_id, for_info=True))
     first_pool, *_ = services.settings.route(job.route) or [(last.provider,)]
     return Reply(
         job_id=failure.job_id,

@@ -39,7 +39,9 @@ async def decide(
     if found:
         reply = reissue(found, found.source, job.id, job.attempts, job.cost)
         return Done(reply.model_copy(update={"degraded": True, "cause": job.retry_state.cause}))
-    return _wait_for_budget(services, job, unanswered) or execution.failure()
+    refused = unanswered.over_budget.hold if unanswered.over_budget else 0
+    wait = _wait_for_budget(services, job, unanswered)
+    return wait or replace(execution.failure(), hold_needed=refused)
 
 
 async def _find(services: Services, execution: Execution, route: Route) -> Reply | None:

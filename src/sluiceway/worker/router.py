@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sluiceway.calls.call import Fault, Response
-from sluiceway.calls.recovery import DEAD_KEY, RetryAction, backoff, recover
+from sluiceway.calls.recovery import DEAD_KEY, NOT_CALLED, RetryAction, backoff, recover
 from sluiceway.config.sections import Pool
 from sluiceway.limits.limiter import CircuitOpen, Demand, Permit, Throttled
 from sluiceway.money.budgets import Payer
@@ -275,7 +275,7 @@ def _advance(job: ClaimedJob, response: Response) -> Fault | None:
 def _record_skip(execution: Execution, circuit: CircuitOpen) -> None:
     """Record that the job passed over a provider because its breaker is open."""
     state = execution.job.retry_state
-    message = f"not called, since its latest calls failed ({circuit.cause})"
+    message = NOT_CALLED.format(cause=circuit.cause)
     if (state.provider, state.cause) == (circuit.provider, circuit.cause):
         message = state.message  # The job met this failure itself, so it has the details.
     execution.record_fault(Fault(circuit.cause, message), circuit.provider)

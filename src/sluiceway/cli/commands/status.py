@@ -9,6 +9,7 @@ from sluiceway.cli.reports.terminal import json_option, print_json, print_rows, 
 from sluiceway.cli.session import pass_services
 from sluiceway.features.batches.listing import BatchInfo
 from sluiceway.formatting import counted, dollars, duration
+from sluiceway.monitoring.failures import RECENT_S, by_cause
 from sluiceway.monitoring.status import (
     AccountBacklog,
     BudgetStatus,
@@ -43,6 +44,8 @@ def _print_status(status: Status) -> None:
         say("Nothing is stuck.")
     for warning in status.warnings:
         say(f"Warning: {warning.message}")
+    if status.failed_jobs:
+        say(f"Failed in the last {duration(RECENT_S)}: {by_cause(status.failed_jobs)}")
     for run, count in status.embedded_runs.items():
         owner = f"The run {run}" if run else "A `sluiceway.local()` client"
         say(f"{owner} has a worker of its own, with {counted(count, 'job')} running.")
@@ -64,7 +67,7 @@ def _print_status(status: Status) -> None:
             for name in status.providers
             if (batches := [each for each in status.batches if each.provider == name])
         ],
-        ("Budget", "Period", "Used", "Held", "Limit"): [
+        ("Budget", "Period", "Cost", "Uncertain", "Held", "Limit"): [
             _budget_row(each) for each in status.budgets or []
         ],
     }
@@ -95,6 +98,8 @@ def _account_row(backlog: AccountBacklog) -> list[object]:
 
 def _provider_row(name: str, provider: ProviderStatus) -> list[object]:
     state: list[str] = [provider.state]
+    if provider.failover:
+        state.append("with failover")
     if provider.breaker == "open":
         state.append("breaker open")
     if provider.cause:
@@ -115,6 +120,6 @@ def _batches_row(provider: str, batches: list[BatchInfo]) -> list[object]:
 
 
 def _budget_row(budget: BudgetStatus) -> list[object]:
-    used = dollars(budget.cost_usd + budget.uncertain_usd)
+    amounts = map(dollars, (budget.cost_usd, budget.uncertain_usd, budget.held_usd))
     limit = "unlimited" if budget.limit_usd is None else dollars(budget.limit_usd)
-    return [budget.scope, budget.period, used, dollars(budget.held_usd), limit]
+    return [budget.scope, budget.period, *amounts, limit]

@@ -10,7 +10,7 @@ from sluiceway.schemas import Attempt, JobInfo, Waiting
 
 def print_jobs(jobs: Sequence[JobInfo], timezone: str) -> None:
     print_rows(
-        ("Job", "Submitted", "State", "Priority", "Account", "Run", "Cost"),
+        ("Job", "Submitted", "State", "Priority", "Account", "Run", "Cost", "Uncertain"),
         (
             (
                 job.id,
@@ -20,6 +20,7 @@ def print_jobs(jobs: Sequence[JobInfo], timezone: str) -> None:
                 job.account,
                 job.run,
                 dollars(job.cost_usd),
+                dollars(job.uncertain_usd) if job.uncertain_usd else None,
             )
             for job in jobs
         ),
@@ -42,9 +43,11 @@ def print_job(job: JobInfo, attempts: Sequence[Attempt], timezone: str) -> None:
         "Provider": job.provider,
         "Batch": ", ".join(each.batch for each in attempts if each.batch),
         "Retry of": job.retry_of,
+        "Retried as": job.retried_as,
         "Submitted": f"{local_time(job.created_at, timezone)} {timezone}",
         "Ended": job.finished_at and f"{local_time(job.finished_at, timezone)} {timezone}",
         "Cost": dollars(job.cost_usd),
+        "Uncertain": job.uncertain_usd and f"up to {dollars(job.uncertain_usd)} more",
         "Metadata": job.metadata and json.dumps(job.metadata, ensure_ascii=False),
     }
     print_rows(("", ""), (fact for fact in facts.items() if fact[1]))

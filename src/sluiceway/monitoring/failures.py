@@ -1,0 +1,88 @@
+"""The jobs that have failed lately, by cause, and the budgets that are refusing jobs.
+
+The ledger cannot show these. A job that a budget refuses, or that finds its provider's breaker
+open, fails without making a call.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from sqlalchemy import func, literal_column, select, union_all
+
+from sluiceway.errors import Kind
+from sluiceway.features.accounts.manage import read_budgets
+from sluiceway.models import attempts, jobs
+from sluiceway.money.budgets import BudgetKey, BudgetState, Payer, blocker
+from sluiceway.queue.queries import JobFilter
+from sluiceway.queue.services import Services
+from sluiceway.sql.database import Database
+
+RECENT_S = 600
+ANSWERS_PER_FAILURE = 20  # With this many answers for each failed job, the failures are only a few.
+MAX_PAYERS = 50  # The budgets of those with the most refused jobs are read.
+
+
+@dataclass(frozen=True)
+class Failures:
+    """What has gone wrong for jobs since a time."""
+
+    since: int = 0  # A whole second, so that a link can name it exactly.
+    by_cause: dict[Kind, int] = field(default_factory=dict)
+    are_many: bool = False
+    refusing: list[BudgetState] = field(default_factory=list)
+
+
+def read(services: Services, now: float) -> Failures:
+    db, since = services.db, int(now - RECENT_S)
+    causes = count_by_cause(db, since)
+    few_with = ANSWERS_PER_FAILURE * sum(causes.values())
+    are_many = bool(causes) and _count_answers(db, since, few_with) < few_with
+    return Failures(since, causes, are_many, refusing_budgets(services, since))
+
+
+def count_by_cause(db: Database, since: float) -> dict[Kind, int]:
+    """Count the jobs that have failed since this time. The commonest cause comes first."""
+    failed = JobFilter(state="failed", ended_since=since).conditions()
+    query = select(jobs.c.error, func.count()).where(*failed).group_by(jobs.c.error)
+    return dict(db.report(query.order_by(func.count().desc(), jobs.c.error)))
+
+
+def by_cause(counts: Mapping[Kind, int]) -> str:
+    return ", ".join(f"{count:,} {cause}" for cause, count in counts.items())
+
+
+def refusing_budgets(services: Services, since: float) -> list[BudgetState]:
+    """Find the budgets that have refused a hold lately, and would refuse it again now.
+
+    So a budget stops being named as soon as it is raised, or its next period begins.
+    """
+    payer = jobs.c[Payer._fields]
+    have_failed = JobFilter(state="failed", error="budget", ended_since=since).conditions()
+    are_asleep = [jobs.c.due_at > since, jobs.c.waiting_for == "budget"]
+    by_payer = (
+        select(*payer, func.min(jobs.c.hold_needed), func.count().label("refused"))
+        .where(*among)
+        .group_by(*payer)
+        for among in (have_failed, are_asleep)
+    )
+    query = union_all(*by_payer).order_by(literal_column("refused").desc()).limit(MAX_PAYERS)
+    today = services.today()
+    refused = [
+        (Payer(*names).budgets(today), hold) for *names, hold, _ in services.db.report(query)
+    ]
+    if not (keys := list({key for its_keys, _ in refused for key in its_keys})):
+        return []
+    budgets = dict(zip(keys, read_budgets(services, keys), strict=True))
+    found: dict[BudgetKey, BudgetState] = {}
+    for its_keys, hold in refused:
+        full = blocker((budgets[key] for key in its_keys), hold)
+        if full and not full.could_fit(hold):
+            found[BudgetKey(full.scope, full.period)] = full
+    return list(found.values())
+
+
+def _count_answers(db: Database, since: float, at_most: int) -> int:
+    answers = select(attempts.c.number).where(
+        attempts.c.started_at >= since, attempts.c.billing != "held", attempts.c.error.is_(None)
+    )
+    return int(db.report(select(func.count()).select_from(answers.limit(at_most).subquery()))[0][0])
