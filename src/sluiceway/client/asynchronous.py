@@ -162,9 +162,9 @@ class AsyncClient:
         return await asyncio.to_thread(embedding.result)
 
     async def run(self, rows: Any, *, name: str | None = None, **options: Any) -> Any:
-        from sluiceway.client.running import run_rows_in_thread
+        from sluiceway.client.running import in_thread, run_rows
 
-        return await run_rows_in_thread(self._base.services.open(), rows, name=name, **options)
+        return await in_thread(run_rows, self._base.services.open(), rows, name=name, **options)
 
     async def job(self, job_id: str, schema: type[BaseModel] | None = None) -> AsyncJob:
         return AsyncJob(

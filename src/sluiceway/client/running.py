@@ -5,9 +5,9 @@ import re
 import threading
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from sluiceway.client.answers import JobRef
 from sluiceway.errors import InvalidRequest, JobFailed
@@ -24,6 +24,11 @@ from sluiceway.runs.progress import Screen
 from sluiceway.runs.rows import Layout
 from sluiceway.runs.runner import RowRunner, SharedWorkers, Stopped, Workers
 from sluiceway.runs.summary import Summary, outcomes
+from sluiceway.schemas import Json
+
+T = TypeVar("T")
+# Gives a context, for a run's name, that is open while the run is under way.
+Reserve = Callable[[str], AbstractContextManager[object]]
 
 ONLY_FOR_FILES = ("sheet", "encoding")
 
@@ -36,57 +41,94 @@ class CallerScreen(Screen):
         warnings.warn_explicit(line.replace("--redo", "redo=True"), UserWarning, "sluiceway", 0)
 
 
+class RowsRun:
+    """A run of rows that are in memory. Creating it checks them all and sends nothing."""
+
+    def __init__(
+        self,
+        backend: Workers,
+        rows: Any,
+        /,
+        *,
+        name: str | None = None,
+        progress: bool = True,
+        **given: Any,
+    ) -> None:
+        self._backend, self._services = backend, backend.services
+        self._screen = CallerScreen(quiet=not progress)
+        self.options = _options(backend, name, given)
+        checker = Checker(self._services.settings, self.options)
+        with self._screen.busy("Checking the rows"):
+            self.source = open_rows(rows, checker.wanted, self._services.settings)
+            self.spool = checker.check(self.source)
+        try:
+            self.layout = _checked_layout(self.source)
+            for warning in self.spool.warnings:
+                self._screen.warn(warning)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self.spool.close()
+
+    def estimate(self) -> Json:
+        from sluiceway.runs import estimate  # Prices take the providers' libraries to load.
+
+        settings, db = self._services.settings, self._services.db
+        return estimate.dry_run(self.spool, settings, self.options, db, self._screen).as_json()
+
+    def run(
+        self, read: Callable[[Results], T], stop: threading.Event | None, reserve: Reserve
+    ) -> T:
+        """Run the rows, and return what `read` makes of their results. It must read them all."""
+        services, screen, spool, options = self._services, self._screen, self.spool, self.options
+        with reserve(options.run):
+            runner = RowRunner(self._backend, spool, options, screen, stop)
+            summary = _run(runner, options.run, screen)
+        results = _validated(services, outcomes(services, spool), self.source, options)
+        answered = read(summary.count(results, spool.layout))
+        summary.erased = transient.erase_run(services, options.run)
+        screen.console.print(summary.as_table())
+        for warning in summary.warnings():
+            screen.warn(warning)
+        if summary.missing and not summary.erased:
+            screen.warn(
+                f"No model answered {counted(summary.missing, 'row')}: see the columns `state`, "
+                f"`error` and `source`. Running again with name={options.run!r} asks for only "
+                "those."
+            )
+        return answered
+
+    def with_answers(self, results: Results) -> Any:
+        with answer_table(self.layout, results) as table:
+            return self.source.with_answers(table, [row.line for row in self.spool])
+
+
 def run_rows(
     backend: Workers,
     rows: Any,
     stop: threading.Event | None = None,
-    reserve: Callable[[str], AbstractContextManager[object]] = nullcontext,
+    reserve: Reserve = nullcontext,
     /,
     *,
-    name: str | None = None,
     dry_run: bool = False,
-    progress: bool = True,
-    **given: Any,
+    **options: Any,
 ) -> Any:
-    """`reserve` is entered with the run's name while the run is under way."""
-    services, screen = backend.services, CallerScreen(quiet=not progress)
-    options = _options(backend, name, given)
-    checker = Checker(services.settings, options)
-    with screen.busy("Checking the rows"):
-        source = open_rows(rows, checker.wanted, services.settings)
-        spool = checker.check(source)
-    with spool:
-        layout = _checked_layout(source)
-        for warning in spool.warnings:
-            screen.warn(warning)
-        if dry_run:
-            from sluiceway.runs import estimate  # Prices take the providers' libraries to load.
-
-            return estimate.dry_run(
-                spool, services.settings, options, services.db, screen
-            ).as_json()
-        with reserve(options.run):
-            summary = _run(RowRunner(backend, spool, options, screen, stop), options.run, screen)
-        results = _validated(services, outcomes(services, spool), source, options)
-        with answer_table(layout, summary.count(results, spool.layout)) as table:
-            answered = source.with_answers(table, [row.line for row in spool])
-    summary.erased = transient.erase_run(services, options.run)
-    screen.console.print(summary.as_table())
-    for warning in summary.warnings():
-        screen.warn(warning)
-    if summary.missing and not summary.erased:
-        screen.warn(
-            f"No model answered {counted(summary.missing, 'row')}: see the columns `state`, "
-            f"`error` and `source`. Running again with name={options.run!r} asks for only those."
-        )
-    return answered
+    with closing(RowsRun(backend, rows, **options)) as run:
+        return run.estimate() if dry_run else run.run(run.with_answers, stop, reserve)
 
 
-async def run_rows_in_thread(services: Services, rows: Any, /, **options: Any) -> Any:
-    """Cancelling the task stops the run as an interrupt would, and waits until it has."""
+async def in_thread(
+    function: Callable[..., T], services: Services, rows: Any, /, **options: Any
+) -> T:
+    """Call `run_rows`, or a function with the same arguments, without blocking the event loop.
+
+    Cancelling the task stops the run as an interrupt would, and waits until it has.
+    """
     stop = threading.Event()
     run = asyncio.ensure_future(
-        asyncio.to_thread(run_rows, SharedWorkers(services), rows, stop, **options)
+        asyncio.to_thread(function, SharedWorkers(services), rows, stop, **options)
     )
     try:
         return await asyncio.shield(run)
