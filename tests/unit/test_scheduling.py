@@ -191,6 +191,16 @@ def test_jobs_in_transit_count_only_against_their_own_priority_and_lower():
     assert [job.priority for job in released] == [HIGH, HIGH]
 
 
+def test_a_round_with_no_quota_does_not_slow_the_next():
+    """Far from the servers, quota comes free in bursts, as whole groups of jobs take theirs."""
+    system = System()
+    system.submit("a", 500, tokens=9)
+
+    released = [len(system.round(tokens_left(level))) for level in (400, 0, 400, 0, 0, 400)]
+
+    assert released == [40, 0, 40, 0, 0, 40]
+
+
 def test_a_backlog_that_is_held_back_holds_up_no_other():
     system = System()
     system.submit("a", 5, backlog="quota:full", priority=HIGH)

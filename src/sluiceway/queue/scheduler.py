@@ -160,7 +160,8 @@ class FairQueue:
         self.backlog, self.priority = backlog, priority
         self.served_at = 0  # Breaks ties between backlogs.
         self.rate_limited_until = -math.inf
-        self.released = 0  # In its latest round.
+        # How many jobs it released in each recent round. That bounds how many the next one reads.
+        self.released = deque([0], maxlen=2 * LOOK_AHEAD_ROUNDS)
         self._clock = 0.0
         self._tags: dict[str, tuple[float, int, str]] = {}
         self._order: list[tuple[float, int, str]] = []
@@ -286,7 +287,7 @@ class Scheduler:
     def _serve(self, queues: list[FairQueue], current: "_Round") -> None:
         resources = current.resources
         for queue in queues:
-            queue.released = 0
+            queue.released.append(0)
             current.drop_emptied(queue)
         while queues:
             queue = min(queues, key=lambda each: (current.slots_held(each.backlog), each.served_at))
@@ -304,7 +305,7 @@ class Scheduler:
         # One extra job is read, to learn whether any is left waiting.
         most = int(min(resources.slots.free_for(queue.priority), permits)) + 1
         if resources.now < queue.rate_limited_until or queue.backlog in self._others:
-            most = enough = min(most, 2 * queue.released + 4)
+            most = enough = min(most, 2 * max(queue.released) + 4)
         else:  # An account with no slot goes first, and may stand behind all those that hold some.
             enough = most + len(resources.held_by_account)
 
@@ -403,7 +404,7 @@ class _Round:
 
         self.plan.releases.append(Release(job, target, None if among is None else worker.id))
         worker.free -= 1
-        queue.released += 1
+        queue.released[-1] += 1
         resources.held_by_account[account] += 1
         resources.held_by_pool[resources.pool_of(queue.backlog)] += 1
         jobs[account].popleft()
