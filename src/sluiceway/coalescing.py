@@ -64,19 +64,21 @@ class Coalescer:
             self._has_entries.set()
 
     def _work(self) -> None:
-        closed = False
-        while not closed:
-            groups: defaultdict[Operation[Any, Any], list[_Entry]] = defaultdict(list)
-            for entry in self._take():
-                if entry is None:
-                    closed = True
-                else:
-                    groups[entry.operation].append(entry)
-            next_at = time.monotonic() + self._linger()
-            for operation, entries in groups.items():
-                _deliver(entries, _run(operation, [entry.item for entry in entries]))
-            if (seconds := next_at - time.monotonic()) > 0 and len(self._entries) < MANY:
-                time.sleep(seconds)
+        while self._run_next_group():
+            pass
+
+    def _run_next_group(self) -> bool:
+        """Return False once closed. Returning also frees the items, which may be large."""
+        taken = list(self._take())
+        groups: defaultdict[Operation[Any, Any], list[_Entry]] = defaultdict(list)
+        for entry in filter(None, taken):
+            groups[entry.operation].append(entry)
+        next_at = time.monotonic() + self._linger()
+        for operation, entries in groups.items():
+            _deliver(entries, _run(operation, [entry.item for entry in entries]))
+        if (seconds := next_at - time.monotonic()) > 0 and len(self._entries) < MANY:
+            time.sleep(seconds)
+        return all(taken)
 
     def _take(self) -> Iterator[_Entry | None]:
         while not self._entries:

@@ -1,5 +1,6 @@
 """Cutting a request into a chain of prefixes, and putting it together again."""
 
+import gc
 import json
 
 from hypothesis import given
@@ -42,7 +43,7 @@ def test_a_request_comes_back_exactly_and_is_json_meanwhile(members, params):
     rest, chains = split(request, "acme")
 
     stored = {prefix.name: prefix for chain in chains for prefix in chain}
-    assert join(rest.decode(), stored) == to_json(request).decode()
+    assert join(rest.decode(), stored) == to_json(request)
     assert json.loads(rest).keys() == request.keys()
 
 
@@ -54,3 +55,12 @@ def test_a_turn_extends_the_last_wherever_its_marks_are_and_only_in_its_account(
     assert names(second)[:2] == names(first)
     assert set(names(first)).isdisjoint(names(first, "other"))
     assert set(names(first)).isdisjoint(names({"messages": blocks[1:]}))
+
+
+def test_splitting_leaves_nothing_for_the_garbage_collector():
+    """A cycle would keep a request of 20 MB in memory long after its job had ended."""
+    gc.collect()
+
+    split({"messages": ["a" * STEP_BYTES]}, "acme")
+
+    assert gc.collect() == 0

@@ -1,7 +1,6 @@
 """A job as a worker has it: its lease, what it asks for, and how far it has got."""
 
 import json
-import sys
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -140,13 +139,18 @@ def job_of(row: AnyRow) -> ClaimedJob:
 def load_request(db: Database, job: ClaimedJob) -> int:
     """Read the job's request, and return roughly how much memory it takes once parsed."""
     with db.transaction(read_only=True, size=job.unloaded_bytes) as connection:
-        found = prefixes.read(connection, select(jobs.c.request).where(jobs.c.id == job.id))
-    stored = (found and found[0].request) or ""
-    _parse_request(job, stored)
-    return sys.getsizeof(stored) + MEMBER_BYTES * stored.count('":')
+        query = select(jobs.c.request).where(jobs.c.id == job.id)
+        found = prefixes.read(connection, query, as_bytes=True)
+    stored = (found and found[0].request) or b""
+    encoded = stored.encode() if isinstance(stored, str) else stored
+    del found, stored
+    _parse_request(job, encoded)
+    # Python keeps a text that has an emoji at four bytes a character.
+    width = 4 if b"\xf0" in encoded else 1
+    return width * len(encoded) + MEMBER_BYTES * encoded.count(b'":')
 
 
-def _parse_request(job: ClaimedJob, stored: str | None) -> None:
+def _parse_request(job: ClaimedJob, stored: str | bytes | None) -> None:
     job.unloaded_bytes = 0
     try:
         job.request = Request.model_validate_json(stored or "")

@@ -95,8 +95,12 @@ def read(
     query: Executable,
     given: Mapping[str, Any] | None = None,
     columns: Sequence[str] = ("request",),
+    as_bytes: bool = False,
 ) -> Sequence[AnyRow]:
-    """Run a query, and return its rows with the whole request in each of these columns."""
+    """Run a query, and return its rows with the whole request in each of these columns.
+
+    With `as_bytes`, a request that was put together from prefixes is left in UTF-8.
+    """
     missed: set[str] = set()
     while True:
         found = connection.execute(query, given).all()
@@ -110,7 +114,7 @@ def read(
         # A prefix is missing if its job was erased between the two statements. The rows are then
         # read again, so that each is either whole or erased in all its columns.
         if (missing := names - stored.keys()) <= missed:
-            return [_joined(row, columns, stored) for row in found]
+            return [_joined(row, columns, stored, as_bytes) for row in found]
         missed |= missing
 
 
@@ -125,13 +129,17 @@ def release(connection: Connection, *among: ColumnElement[bool]) -> None:
         connection.execute(_DELETE_UNNEEDED, _names({use.name for use in ended}))
 
 
-def _joined(row: AnyRow, columns: Sequence[str], stored: Mapping[str, Prefix]) -> Any:
+def _joined(
+    row: AnyRow, columns: Sequence[str], stored: Mapping[str, Prefix], as_bytes: bool
+) -> Any:
     whole = {
         column: join(rest, stored) if all(name in stored for name in references(rest)) else None
         for column in columns
         if (rest := getattr(row, column, None))
     }
-    return _ChangedRow(row, whole)
+    if as_bytes:
+        return _ChangedRow(row, whole)
+    return _ChangedRow(row, {column: text and text.decode() for column, text in whole.items()})
 
 
 class _ChangedRow:

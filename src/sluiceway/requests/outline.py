@@ -22,14 +22,17 @@ from sluiceway.schemas import Json, Request
 MIN_BYTES = 3_200  # No vendor caches fewer than 1,024 tokens, which are seldom fewer bytes.
 GROWTH = 1.05  # From one spaced cut to the next.
 LAST_LINES = 8
+FIRST_BLOCKS = 24  # The most of an opening that get a cut each.
 LAST_BLOCKS = 24  # Enough to reach the end of a conversation's previous turn.
 
 INSTRUCTING_ROLES = ("system", "developer")
+_ASKING_ROLES = ("user", *INSTRUCTING_ROLES)  # Only their texts are marked.
 TEXT_TYPES = ("text", "input_text")
 MARKS = ("cache_control", "prompt_cache_breakpoint")
 CACHE_OPTIONS = ("cache_control", "prompt_cache_options", "prompt_cache_retention")
 # A vendor writes these ahead of the messages, or drops its entries when they change.
 _LEADING = ("tools", "functions", "tool_choice", "instructions", "thinking", "response_format")
+_CONTINUING = bytes(range(0x80, 0xC0))  # In UTF-8, every other byte begins a character.
 
 
 class Place(NamedTuple):
@@ -67,23 +70,23 @@ def outline(request: Request, messages: list[Json]) -> Outline | None:
 
     for index, (role, block) in enumerate(blocks):
         is_near_end = index >= len(blocks) - LAST_BLOCKS
-        text = text_of(block) if role in ("user", *INSTRUCTING_ROLES) else None
-        place = None if text is None else cutter.place_of(text)
-        if is_near_end or cutter.is_due or (place and is_opening):
+        text, is_asking = text_of(block), role in _ASKING_ROLES
+        place = cutter.place_of(text) if is_asking and text is not None else None
+        if is_near_end or cutter.is_due or (place and is_opening and index < FIRST_BLOCKS):
             cutter.cut(place)
         # Only the opening is cut inside, since later turns differ between conversations anyway.
-        is_opening &= role in ("user", *INSTRUCTING_ROLES)
+        is_opening &= is_asking
         cutter.begin(role)
-        if place:
-            cutter.add_text(place, inside=is_near_end or is_opening)
-            has_marks |= any(name in block for name in MARKS)
-        elif (text := text_of(block)) is not None:  # A tool's result, or an earlier answer.
-            cutter.add(text.encode())
-            has_marks |= any(name in block for name in MARKS)
-        else:
+        if text is None:
             (plain,), marks = without_marks([to_json(block)])
             cutter.add(plain)
             has_marks |= bool(marks)
+            continue
+        if place and (is_near_end or is_opening) and "\n" in text:
+            cutter.add_text(place)
+        else:
+            cutter.add(text.encode())
+        has_marks |= not block.keys().isdisjoint(MARKS)
     cutter.cut(None)
     has_marks |= any(name in params for name in CACHE_OPTIONS)
     return Outline(cutter.cuts, scope, has_marks, "tools" in params) if cutter.cuts else None
@@ -135,17 +138,18 @@ class _Cutter:
         self._hash.update(data)
         self._size += len(data)
 
-    def add_text(self, start: Place, inside: bool) -> None:
+    def add_text(self, start: Place) -> None:
+        """Add a text, and cut it at the ends of some of its lines."""
         data, done, offset = start.text.encode(), 0, 0
         end = len(data.rstrip())  # Vendors refuse a block of nothing but white space.
         tail = end
         for _ in range(LAST_LINES):
             tail = max(0, data.rfind(b"\n", 0, tail))
-        while inside:
+        while True:
             spaced = done + max(0, self._due_at - self._size - 1)
             if not (line_end := data.find(b"\n", max(done, min(spaced, tail)), end) + 1):
                 break
             self.add(piece := data[done:line_end])
-            done, offset = line_end, offset + len(piece.decode())
+            done, offset = line_end, offset + len(piece.translate(None, _CONTINUING))
             self.cut(start._replace(offset=offset))
         self.add(data[done:])

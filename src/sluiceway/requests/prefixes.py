@@ -52,11 +52,11 @@ def is_long(request: Json) -> bool:
     return any(size >= LONG_BYTES for size in accumulate(sizes))
 
 
-def chain(owner: str, items: Iterable[bytes], step: int = 0) -> list[Prefix]:
-    """Return the prefixes of these items, shortest first. All but the last add `step` bytes."""
+def chain(owner: str, items: Iterable[bytes]) -> list[Prefix]:
+    """Return the prefixes of these items, shortest first. All but the last add `STEP_BYTES`."""
     prefixes: list[Prefix] = []
     parent = None
-    for text in _in_steps(items, step):
+    for text in _in_steps(items):
         hashed = sha256(to_json([owner, parent]))
         hashed.update(text)
         prefixes.append(Prefix(name := hashed.hexdigest()[:32], parent, text))
@@ -78,40 +78,48 @@ def without_marks(items: Iterable[bytes]) -> tuple[list[bytes], list[Mark]]:
             kept.append(item[position:start])
             offset, position = offset + start - position, end
             marks.append((offset, item[start:end].decode()))
-        plain.append(b"".join([*kept, item[position:]]))
+        plain.append(b"".join([*kept, item[position:]]) if kept else item)
         offset += len(item) - position + 1
     return plain, marks
 
 
 def split(request: Json, account: str, encode: Callable[[Any], bytes] = to_json) -> Split:
     """Cut a stored request, or a call's body, into its chains and the rest. `join` undoes it."""
-    chains: list[list[Prefix]] = []
+    splitter = _Splitter(account, encode)
+    return Split(splitter.write_object(request), splitter.chains)
 
-    def write_object(members: Json) -> bytes:
-        written = (to_json(name) + b":" + write(name, value) for name, value in members.items())
+
+class _Splitter:
+    """Writes a request's JSON, and collects the chains that it leaves out.
+
+    As nested functions these methods would form a cycle, which would keep a large request in memory
+    until the next full garbage collection.
+    """
+
+    def __init__(self, account: str, encode: Callable[[Any], bytes]) -> None:
+        self._account, self._encode = account, encode
+        self.chains: list[list[Prefix]] = []
+
+    def write_object(self, members: Json) -> bytes:
+        written = (to_json(name) + b":" + self._write(name, each) for name, each in members.items())
         return b"{%b}" % b",".join(written)
 
-    def write(name: str, value: Any) -> bytes:
+    def _write(self, name: str, value: Any) -> bytes:
         if name == "params" and isinstance(value, dict):
-            return write_object(value)
+            return self.write_object(value)
         if name not in REPEATED:
-            return encode(value)
+            return self._encode(value)
         if isinstance(value, list):
-            return b"[%b]" % write_items([encode(item) for item in value])
-        return write_items([encode(value)])
+            return b"[%b]" % self._write_items([self._encode(item) for item in value])
+        return self._write_items([self._encode(value)])
 
-    def write_items(items: list[bytes]) -> bytes:
+    def _write_items(self, items: list[bytes]) -> bytes:
         if sum(map(len, items)) < STEP_BYTES:
             return b",".join(items)
         plain, marks = without_marks(items)
-        chains.append(prefixes := chain(account, plain, STEP_BYTES))
-        return b'%b"%b","marks":%b}' % (
-            _REFERENCE.encode(),
-            prefixes[-1].name.encode(),
-            to_json(marks),
-        )
-
-    return Split(write_object(request), chains)
+        self.chains.append(prefixes := chain(self._account, plain))
+        name = prefixes[-1].name.encode()
+        return b'%b"%b","marks":%b}' % (_REFERENCE.encode(), name, to_json(marks))
 
 
 def references(rest: str) -> list[str]:
@@ -119,7 +127,7 @@ def references(rest: str) -> list[str]:
     return [reference["prefix"] for reference, _ in _cut(rest)[1]]
 
 
-def join(rest: str, prefixes: Mapping[str, Prefix]) -> str:
+def join(rest: str, prefixes: Mapping[str, Prefix]) -> bytes:
     """Return the whole JSON, exactly. `prefixes` has those referred to, and their ancestors."""
     start, parts = _cut(rest)
     whole = [start.encode()]
@@ -129,14 +137,14 @@ def join(rest: str, prefixes: Mapping[str, Prefix]) -> str:
             whole += [text[position:offset], mark.encode()]
             position = offset
         whole += [text[position:], following.encode()]
-    return b"".join(whole).decode()
+    return b"".join(whole)
 
 
-def _in_steps(items: Iterable[bytes], step: int) -> Iterator[bytes]:
+def _in_steps(items: Iterable[bytes]) -> Iterator[bytes]:
     taken, size = [], 0
     for item in items:
         taken.append(item)
-        if (size := size + len(item)) >= step:
+        if (size := size + len(item)) >= STEP_BYTES:
             yield b",".join(taken)
             taken, size = [], 0
     if taken:

@@ -16,7 +16,7 @@ from sluiceway.openai_format.common import an_object
 from sluiceway.openai_format.errors import ApiError
 from sluiceway.queue import queries
 from sluiceway.queue.submit import NewJob, current_trace, new_id, submit
-from sluiceway.requests.bounds import MAX_REQUEST_BYTES, MAX_VALUES
+from sluiceway.requests.bounds import MAX_CONTAINERS, MAX_REQUEST_BYTES, MAX_VALUES, check_bounds
 from sluiceway.requests.build import build_request, check_route
 from sluiceway.schemas import Json, Request
 from sluiceway.server import guards, references
@@ -228,7 +228,11 @@ def _parse(body: bytearray) -> Json:
         parsed = from_json(body, allow_inf_nan=False)
     except ValueError as error:
         raise InvalidRequest(f"The body is not valid JSON in UTF-8: {error}") from None
-    return an_object("body", parsed)
+    members = an_object("body", parsed)
+    # The request is checked in any case, but only once it has been translated, which takes longer.
+    if len(body) > MAX_CONTAINERS and body.count(b"{") + body.count(b"[") > MAX_CONTAINERS:
+        check_bounds(members)
+    return members
 
 
 def _flag(members: Json, name: str) -> bool:

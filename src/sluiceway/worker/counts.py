@@ -8,6 +8,7 @@ The name is that of the body as it was sent, so it differs if anything differs t
 might write into the prompt. A count that Redis has lost only makes a hold larger.
 """
 
+from hashlib import sha256
 from typing import NamedTuple
 
 from pydantic_core import to_json
@@ -53,8 +54,7 @@ class Counts:
         text_type = "text" if member == "messages" else "input_text"
         turns = (_in_parts(each, "content", text_type) for each in messages)
         items, marks = prefixes.without_marks(map(to_json, [head, *turns]))
-        chain = prefixes.chain(job.request.account, items)
-        keys = [f"sluiceway:counted:{prefix.name}" for prefix in chain[-LOOK_BACK:]]
+        keys = _keys(job.request.account, items)
         try:
             counts = await self._redis.call(("MGET", *keys))
         except RedisError:
@@ -72,6 +72,16 @@ class Counts:
         """Keep a reply's count, unless it is so low that the provider may have left a part out."""
         if response.billing == "billed" and 2 * response.tokens.input >= job.input_estimate:
             self._redis.send(("SET", prompt.key, response.tokens.input, "EX", KEEP_S))
+
+
+def _keys(account: str, items: list[bytes]) -> list[str]:
+    """Name the prefixes that end with each of the last few items, shortest first."""
+    hashed, keys = sha256(to_json(account)), []
+    for index, item in enumerate(items, start=LOOK_BACK - len(items)):
+        hashed.update(item)
+        if index >= 0:
+            keys.append(f"sluiceway:counted:{hashed.hexdigest()[:32]}")
+    return keys
 
 
 def _in_parts(holder: Json, name: str, text_type: str = "text") -> Json:
