@@ -50,6 +50,7 @@ class BudgetBar:
     name: str
     period: str
     used: Decimal
+    uncertain: Decimal  # The part of `used` that is not known cost.
     cap: Decimal | None
     percent: int | None
     segments: dict[str, tuple[float, float]]  # Each part's left edge and width.
@@ -167,6 +168,7 @@ def budget_bar(budget: BudgetState) -> BudgetBar:
         name=f"{kind.capitalize()} {name}".strip(),
         period="whole run" if budget.period == TOTAL else budget.period,
         used=to_usd(budget.used),
+        uncertain=to_usd(budget.uncertain),
         cap=None if budget.cap is None else to_usd(budget.cap),
         percent=100 * budget.used // budget.cap if budget.cap else None,
         segments=segments,

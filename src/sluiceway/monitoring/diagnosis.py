@@ -301,4 +301,5 @@ def _sick_workers(reading: Reading) -> Iterator[str]:
 def _dead_key(reading: Reading, name: str, effect: str) -> str:
     if reading.down_cause(name) == "quota":
         return f"The provider {name} has no credit left{effect}: add credit, or change its key"
-    return f"The provider {name} refuses its key{effect}: give the workers a new `api_key`"
+    fix = "give the workers a new `api_key`, or check their `credential`"
+    return f"The provider {name} refuses its key{effect}: {fix}"

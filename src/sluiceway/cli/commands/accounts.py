@@ -82,8 +82,8 @@ def _row(each: AccountInfo) -> tuple[object, ...]:
         each.account,
         f"{each.waiting:,}",
         f"{each.running:,}",
-        _spend(each.today_usd, each.daily_usd),
-        _spend(each.month_usd, each.monthly_usd),
+        _spend(each.today_usd, each.today_uncertain_usd, each.daily_usd),
+        _spend(each.month_usd, each.month_uncertain_usd, each.monthly_usd),
         f"{each.weight:g}",
         each.max_concurrency,
         each.max_depth,
@@ -91,5 +91,6 @@ def _row(each: AccountInfo) -> tuple[object, ...]:
     )
 
 
-def _spend(used: Decimal, cap: Decimal | None) -> str:
-    return dollars(used) if cap is None else f"{dollars(used)} of {dollars(cap)}"
+def _spend(used: Decimal, uncertain: Decimal, cap: Decimal | None) -> str:
+    text = dollars(used - uncertain) + (f" + {dollars(uncertain)} uncertain" if uncertain else "")
+    return text if cap is None else f"{text} of {dollars(cap)}"

@@ -59,6 +59,8 @@ class AccountInfo(FrozenModel):
     weekly_usd: Usd | None
     month_usd: Usd
     monthly_usd: Usd | None
+    today_uncertain_usd: Usd  # The part of `today_usd` that is not known cost.
+    month_uncertain_usd: Usd
 
 
 class AccountDetails(AccountInfo):
@@ -243,6 +245,8 @@ def overview(services: Services, only: str | None = None) -> list[AccountInfo]:
             weekly_usd=_usd(week.cap),
             month_usd=to_usd(month.used),
             monthly_usd=_usd(month.cap),
+            today_uncertain_usd=to_usd(day.uncertain),
+            month_uncertain_usd=to_usd(month.uncertain),
         )
         for name, day, week, month in zip(
             names, states[::3], states[1::3], states[2::3], strict=True
