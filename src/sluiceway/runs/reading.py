@@ -62,7 +62,7 @@ def _source(
         require_extra("tables")
         from sluiceway.runs.workbooks import read_workbook
 
-        return files.enter_context(read_workbook(file, options.sheet, wanted)), []
+        return files.enter_context(read_workbook(file, options.sheet, wanted))
     if options.sheet is not None:
         raise InvalidRequest("--sheet is for a workbook, and this is not one")
     if opening.startswith(PARQUET) or suffix == ".parquet":

@@ -144,7 +144,8 @@ def find_header(candidates: Iterable[Header], wanted: Wanted, unit: str) -> Head
     if not headers:
         raise InvalidRequest("it is empty")
     best = min(
-        headers, key=lambda h: (len(_missing(h.columns, wanted)), h.first_line, -len(h.columns))
+        headers,
+        key=lambda h: (len(missing_columns(h.columns, wanted)), h.first_line, -len(h.columns)),
     )
     _require(best.columns, wanted, f"{unit.capitalize()} {best.first_line} has")
     counts = Counter(name.strip().casefold() for name in best.columns if name.strip())
@@ -184,14 +185,14 @@ def _csv_records(lines: Iterable[str], header: Header) -> Records:
         raise UnreadableLine(line, f"a quote is out of place ({error}): {QUOTING}") from None
 
 
-def _missing(columns: Sequence[str], wanted: Wanted) -> list[str]:
+def missing_columns(columns: Sequence[str], wanted: Wanted) -> list[str]:
     present = set(map(normalized, columns))
     names = wanted.columns("messages" if "messages" in present else "prompt")
     return sorted(name for name in names if normalized(name) not in present)
 
 
 def _require(columns: Sequence[str], wanted: Wanted, it_has: str) -> None:
-    if missing := _missing(columns, wanted):
+    if missing := missing_columns(columns, wanted):
         advice = "; name the prompts' column so, or give --template" if "prompt" in missing else ""
         found = ", ".join(repr(name[:40]) for name in columns[:20])
         raise InvalidRequest(

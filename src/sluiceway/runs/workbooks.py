@@ -4,65 +4,158 @@ import math
 import re
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from itertools import chain, islice
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
+from xml.parsers import expat
 from zipfile import BadZipFile
 
 from openpyxl import Workbook, load_workbook
 from openpyxl.cell import WriteOnlyCell
+from openpyxl.utils import range_boundaries
 
 from sluiceway.errors import InvalidRequest
 from sluiceway.formatting import counted
 from sluiceway.runs.answers import AnswerTable
 from sluiceway.runs.cells import as_text, as_variable, encodable, is_empty
 from sluiceway.runs.rows import Wanted
-from sluiceway.runs.tables import HEAD_LINES, Header, Records, Sheet, find_header
+from sluiceway.runs.tables import HEAD_LINES, Header, Records, Sheet, find_header, missing_columns
 
 LONGEST_CELL = 32_767
 DIGITS = 15  # Excel rounds a number that has more.
-# openpyxl has no error of its own for a damaged file. XML parsers raise a SyntaxError.
-READ_ERRORS = (BadZipFile, zlib.error, EOFError, LookupError, SyntaxError, TypeError, ValueError)
+# openpyxl has no error of its own for a damaged file. Its XML parsers raise a SyntaxError.
+ZIP_ERRORS, XML_ERRORS = (BadZipFile, zlib.error, EOFError), (SyntaxError, expat.ExpatError)
+READ_ERRORS = (*ZIP_ERRORS, *XML_ERRORS, LookupError, TypeError, ValueError)
 # Excel writes a character that XML cannot hold as _x000D_, and a literal "_x" as _x005F_x.
 ESCAPED = re.compile(r"_x(00[01][0-9A-F]|005F|FFF[EF])_")
 TO_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 ZERO_PADDED = re.compile(r"00+")
 
 
+class Merge(NamedTuple):
+    """A cell that is merged down several rows. The file has its value only in the first."""
+
+    position: int  # Of its column, from 0.
+    first_row: int
+    last_row: int
+
+
 @contextmanager
-def read_workbook(file: IO[bytes], sheet_name: str | None, wanted: Wanted) -> Iterator[Sheet]:
-    """Formulas give the values that the program which saved the file had worked out."""
+def read_workbook(
+    file: IO[bytes], sheet_name: str | None, wanted: Wanted
+) -> Iterator[tuple[Sheet, list[str]]]:
+    """Open the sheet that has the rows, and give it with any warning about that choice.
+
+    A formula gives the value that the program which saved the file had worked out.
+    """
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # About styles and the like.
         with _damage_explained():
             book = load_workbook(file, read_only=True, data_only=True, keep_links=False)
         with closing(book):
-            records = iter(_records(_choose_sheet(book, sheet_name)))
-            head = list(islice(records, HEAD_LINES))
-            candidates = (Header(list(map(as_text, cells)), row, row) for row, cells in head)
-            header = find_header(candidates, wanted, "row")
-            rows = (
-                (row, [*cells, *[None] * (len(header.columns) - len(cells))])
-                for row, cells in chain(head[header.last_line :], records)
-            )
-            yield Sheet(header, rows, wanted, "row")
+            candidates = _candidates(book, sheet_name)
+            sheet = _choose_sheet(candidates, wanted)
+            choice = f"has several sheets. Only {sheet.title!r} has the columns, and was read."
+            yield _read_sheet(sheet, wanted), [choice] if len(candidates) > 1 else []
 
 
-def _choose_sheet(book: Any, name: str | None) -> Any:
+def _read_sheet(sheet: Any, wanted: Wanted) -> Sheet:
+    merges = _merges(sheet)
+    records = _filled_down(_records(sheet), merges)
+    head = list(islice(records, HEAD_LINES))
+    header = find_header(_headers(head), wanted, "row")
+    # If a column's name is merged down, the rows that it covers belong to the header too.
+    ends = (merge.last_row for merge in merges if merge.first_row <= header.first_line)
+    header_end = max([header.last_line, *ends])
+    rows = (
+        (row, [*cells, *[None] * (len(header.columns) - len(cells))])
+        for row, cells in chain(head, records)
+        if row > header_end
+    )
+    return Sheet(header, rows, wanted, "row")
+
+
+def _candidates(book: Any, name: str | None) -> list[Any]:
+    """List the sheet of this name, or with no name, each visible sheet that is not empty."""
     if name is None:
         found = [s for s in book.worksheets if s.sheet_state == "visible" and _has_content(s)]
         if not found:
             raise InvalidRequest("it is empty")
     else:
         found = [s for s in book.worksheets if s.title.strip().lower() == name.strip().lower()]
-    if len(found) == 1:
-        return found[0]
-    titles = ", ".join(repr(sheet.title) for sheet in found or book.worksheets)
-    problem = "it has several sheets" if found else f"it has no sheet {name!r}"
-    raise InvalidRequest(f"{problem}. Give --sheet one of: {titles}")
+        if not found:
+            raise InvalidRequest(f"it has no sheet {name!r}. {_ask_for_one(book.worksheets)}")
+    return found
+
+
+def _choose_sheet(sheets: list[Any], wanted: Wanted) -> Any:
+    """Choose the only sheet, or the only one of several that has the wanted columns."""
+    if len(sheets) == 1:
+        return sheets[0]
+    fitting = [sheet for sheet in sheets if _has_columns(sheet, wanted)]
+    if len(fitting) == 1:
+        return fitting[0]
+    which = "have" if fitting else "all lack"
+    raise InvalidRequest(
+        f"it has several sheets that {which} the columns to read. {_ask_for_one(fitting or sheets)}"
+    )
+
+
+def _ask_for_one(sheets: list[Any]) -> str:
+    return f"Give --sheet one of: {', '.join(repr(sheet.title) for sheet in sheets)}"
+
+
+def _has_columns(sheet: Any, wanted: Wanted) -> bool:
+    head = islice(_filled_down(_records(sheet), _merges(sheet)), HEAD_LINES)
+    return any(not missing_columns(header.columns, wanted) for header in _headers(head))
+
+
+def _headers(head: Records) -> Iterator[Header]:
+    return (Header(list(map(as_text, cells)), row, row) for row, cells in head)
+
+
+def _merges(sheet: Any) -> list[Merge]:
+    """Find the cells that are merged down, in the order of their first rows.
+
+    A sheet lists them after its rows, and openpyxl reads them only if it holds the whole sheet in
+    memory. So this makes a pass of its own over the sheet's XML.
+    """
+    merges = []
+
+    def on_element(name: str, attributes: dict[str, str]) -> None:
+        if name.endswith(" mergeCell"):
+            column, first_row, _, last_row = range_boundaries(attributes["ref"])
+            if column and first_row and last_row and last_row > first_row:
+                merges.append(Merge(column - 1, first_row, last_row))
+
+    parser = expat.ParserCreate(namespace_separator=" ")
+    parser.StartElementHandler = on_element
+    with _damage_explained(), sheet._get_source() as xml:
+        parser.ParseFile(xml)
+    return sorted(merges, key=lambda merge: merge.first_row)
+
+
+def _filled_down(records: Records, merges: list[Merge]) -> Iterator[tuple[int, Sequence[Any]]]:
+    """Give a merged cell's value to each row that it covers, as a person reads the sheet.
+
+    A row with no value of its own stays blank, since it only makes the row above it taller.
+    """
+    to_come = deque(merges)
+    values: dict[Merge, Any] = {}  # Of the merged cells that reach down to the present row.
+    for row, cells in records:
+        if values := {merge: value for merge, value in values.items() if merge.last_row >= row}:
+            covered = {merge.position: value for merge, value in values.items()}
+            own = {at: cell for at, cell in enumerate(cells) if at not in covered}
+            whole = {} if all(map(is_empty, own.values())) else own | covered
+            cells = [whole.get(at) for at in range(max(whole, default=-1) + 1)]
+        while to_come and to_come[0].first_row == row:
+            merge = to_come.popleft()
+            values[merge] = cells[merge.position] if merge.position < len(cells) else None
+        yield row, cells
 
 
 def _has_content(sheet: Any) -> bool:
