@@ -15,7 +15,7 @@ from .options import Options
 from .steps import Answer, Usage, invalid
 from .vendors import VENDORS, Json
 
-_MAX_TEXTS, _MAX_TOKENS_EACH, _MAX_TOKENS = 2048, 8192, 300_000
+_MAX_TOKENS_EACH, _MAX_TOKENS = 8192, 300_000
 _NOISE = 0.2  # The length of the part of a vector that does not come from its words.
 
 
@@ -29,8 +29,9 @@ def read(body: Json, options: Options) -> Call:
         each if isinstance(each, str) else "".join(f"{token % 1000:03} " for token in each)
         for each in inputs
     ]
-    if len(texts) > _MAX_TEXTS or not all(texts):
-        raise invalid("'$.input' is invalid: give up to 2048 texts, none empty.", param="input")
+    if len(texts) > options.max_texts or not all(texts):
+        message = f"'$.input' is invalid: give up to {options.max_texts} texts, none empty."
+        raise invalid(message, param="input")
     sizes = [count_tokens(text) for text in texts]
     if max(sizes) > _MAX_TOKENS_EACH:
         raise invalid(

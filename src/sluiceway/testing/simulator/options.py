@@ -41,6 +41,7 @@ class Options:
     searches: int = 8  # How many the model makes with a web search tool, unless told fewer.
     default_tier: str = "default"  # On OpenAI's formats, for a request that names no tier.
     dimensions: int = 1536  # Of a vector, unless the request asks for fewer.
+    max_texts: int = 2048  # In one request for embeddings.
     random_answers: bool = False
     seed: int = 0
 
