@@ -74,6 +74,7 @@ def test_a_dry_run_gives_count_cost_and_time(analyst, limits, seconds):
     assert json.loads(result.stdout) == {
         "rows": 100,
         "to_ask": 100,
+        "refused": 0,
         "calls": 100,
         "input_tokens": 100,
         "likely_output_tokens": 20_000,
@@ -87,6 +88,7 @@ def test_a_dry_run_gives_count_cost_and_time(analyst, limits, seconds):
         "batch_saved_usd": "0",
         "likely_cached_tokens": 0,
         "prompt_cache_saved_usd": "0",
+        "warnings": [],
     }
     assert {path.name for path in analyst.folder.iterdir()} == {"in.jsonl", "settings.json"}
     assert analyst.sim.totals.calls == 0

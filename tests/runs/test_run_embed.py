@@ -120,7 +120,7 @@ def test_a_run_never_mixes_two_models_vectors(sent, shared_stack):
 @pytest.mark.parametrize(
     ("texts", "options", "words"),
     [
-        (["a", None], [], "row 2: its 'text' is empty"),
+        ([" ", None], [], "'text', which the prompt uses, is empty or missing in every row"),
         (["a"], ["--samples", 2], "--samples"),
         (["a"], ["--system", "Be brief"], "system"),
         (["a"], ["-o", "out.xlsx"], ".parquet"),

@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
@@ -24,6 +25,8 @@ from sluiceway.schemas import Json, Request
 
 MOST_BAD_LINES = 20
 MOST_LINES_NAMED = 10
+BLOCK_ENTRIES, BLOCK_BYTES = 64, 250_000
+A_GOOD_TEXT = "A row with nothing wrong."
 
 
 class Checker:
@@ -42,6 +45,7 @@ class Checker:
                 "schema": _schema(options.schema),
             }
         )
+        self._good_route: object = None  # The last that was checked, as most rows share it.
         self._check_options()
         options.deadline_at(settings.budget.timezone)
         is_data = bool(options.embed) or self._prompt.is_given
@@ -71,7 +75,7 @@ class Checker:
         return spool
 
     def _check_options(self) -> None:
-        options, text = self._options, "A row with nothing wrong."
+        options, text = self._options, A_GOOD_TEXT
         if options.embed and (self._prompt.is_given or options.samples):
             raise InvalidRequest("--embed does not go with --prompt, --template or --samples")
         if options.embed:
@@ -86,35 +90,56 @@ class Checker:
                 raise error from None
 
     def _fill(self, spool: Spool, source: Source) -> "Gaps":
+        """Check and spool the entries, a few at a time while they are small.
+
+        Doing each step for a block of entries is a third faster than doing all steps for each
+        entry, since one step's code fits in the processor's caches.
+        """
         bad: list[BadLine] = []
-        gaps = Gaps()
-        try:
-            for entry in islice(source, self._options.limit):
-                if isinstance(entry, Entry) and self.wanted.variables:
-                    gaps.count(entry)
-                if problem := entry if isinstance(entry, BadLine) else self._add(spool, entry):
-                    bad.append(problem)
-                if len(bad) > MOST_BAD_LINES:
-                    break
-        except UnreadableLine as error:
-            bad.append(BadLine(error.line, error.problem))
+        gaps, size = Gaps(), 1
+        entries = islice(_readable(source), self._options.limit)
+        while len(bad) <= MOST_BAD_LINES and (block := list(islice(entries, size))):
+            bytes_before = spool.bytes_added
+            bad += (each for each in block if isinstance(each, BadLine))
+            bad += self._add(spool, [each for each in block if isinstance(each, Entry)], gaps)
+            is_small = 0 < spool.bytes_added - bytes_before < BLOCK_BYTES
+            size = min(2 * size, BLOCK_ENTRIES) if is_small else 1
         if bad:
-            raise InvalidRequest(_report(bad, source.layout.unit))
+            raise InvalidRequest(_report(sorted(bad), source.layout.unit))
         return gaps
 
-    def _add(self, spool: Spool, entry: Entry) -> BadLine | None:
-        try:
-            fields = _to_embed(entry.fields) if self._options.embed else entry.fields
-            if callable(function := self._options.prompt):
-                fields = fields | self._prompt.call(
-                    function, spool.layout.record(entry), entry.line
-                )
-            request = self._request(fields)
-            own = "" if self.wanted.is_data else own_fields_hash(fields)
-            spool.add(entry, request, self._options.samples or 1, own)
-        except InvalidRequest as error:
-            return BadLine(entry.line, str(error))
-        return None
+    def _add(self, spool: Spool, entries: list[Entry], gaps: "Gaps") -> Iterator[BadLine]:
+        """Add the good entries to the spool, and yield what is wrong with the others."""
+        good = []
+        for entry in entries:
+            if self.wanted.variables:
+                gaps.count(entry)
+            try:
+                good.append((entry, self._entry_request(entry, spool.layout)))
+            except InvalidRequest as error:
+                yield BadLine(entry.line, str(error))
+        hashes = ["" if self.wanted.is_data else own_fields_hash(each.fields) for each, _ in good]
+        for (entry, request), own in zip(good, hashes, strict=True):
+            try:
+                spool.add(entry, request, self._options.samples or 1, own)
+            except InvalidRequest as error:
+                yield BadLine(entry.line, str(error))
+
+    def _entry_request(self, entry: Entry, layout: Layout) -> Request:
+        fields = entry.fields
+        if self._options.embed:
+            return self._to_embed(fields)
+        if callable(function := self._options.prompt):
+            fields = fields | self._prompt.call(function, layout.record(entry), entry.line)
+        return self._request(fields)
+
+    def _to_embed(self, fields: Json) -> Request:
+        """Return the request for a row's one text. If that is empty, the row fails unsent."""
+        [cell] = fields["variables"].values()
+        own = {"key": fields.get("key"), "cache": False}
+        if is_empty(cell):
+            return self._request(own | {"texts": [A_GOOD_TEXT]}).model_copy(update={"texts": [""]})
+        return self._request(own | {"texts": [require_text(cell)]})
 
     def _request(self, own: Json) -> Request:
         fields = self._defaults | _given(own)
@@ -132,7 +157,9 @@ class Checker:
         request = build_request(fields, self._prompt.templates)
         if request.run != self._options.run:
             raise InvalidRequest("run: a file is one run, named with --run")
-        check_route(request, self._settings)
+        if (route := (request.route, request.kind, request.replay)) != self._good_route:
+            check_route(request, self._settings)
+            self._good_route = route
         return request
 
     def _columns(self) -> set[str]:
@@ -175,14 +202,16 @@ class Gaps:
         lines = ", ".join(map(str, self._first_lines))
         more = " and others" if count > MOST_LINES_NAMED else ""
         where = f"{layout.unit}{'s' * (count > 1)} {lines}{more}"
-        return [f"{columns} is empty in {counted(count, 'row')}, sent all the same: {where}."]
+        outcome = "left with no vector" if layout.embeds else "sent all the same"
+        return [f"{columns} is empty in {counted(count, 'row')}, {outcome}: {where}."]
 
 
-def _to_embed(fields: Json) -> Json:
-    [(column, cell)] = fields["variables"].items()
-    if is_empty(cell):
-        raise InvalidRequest(f"its {column!r} is empty, and an empty text has no vector")
-    return {"texts": [require_text(cell)], "key": fields.get("key"), "cache": False}
+def _readable(source: Source) -> Iterator[Entry | BadLine]:
+    """Yield the source's entries. A line that it cannot read past is the last, as a bad line."""
+    try:
+        yield from source
+    except UnreadableLine as error:
+        yield BadLine(error.line, error.problem)
 
 
 def _given(fields: Json) -> Json:

@@ -14,6 +14,8 @@ from sluiceway.runs.rows import Entry, Spool, digest
 from sluiceway.schemas import Reply, Request, Vectors
 from sluiceway.sql.database import Database
 
+EMPTY = JobFailed("its text is empty, and an empty text has no vector", "bad_request", job_id="")
+
 
 def pack(rows: Spool, db: Database | None, most_tokens: float = embeddings.TOKENS_PER_JOB) -> Spool:
     """Return the jobs for rows of one text each, so that a run sends no text twice.
@@ -58,8 +60,11 @@ def by_row(rows: Spool, results: Results) -> Results:
                 scratch.execute(f"{verb} INTO results VALUES (?, ?)", pair)
         embeddings.check_comparable(kinds)
         for row in rows:
-            query, text = "SELECT result FROM results WHERE text = ?", digest(row.request.texts[0])
-            yield row, pickle.loads(scratch.execute(query, [text]).fetchone()[0])
+            if text := row.request.texts[0]:
+                found = scratch.execute("SELECT result FROM results WHERE text = ?", [digest(text)])
+                yield row, pickle.loads(found.fetchone()[0])
+            else:
+                yield row, EMPTY
 
 
 def by_text(request: Request, outcome: JobResult) -> Iterator[tuple[Any, JobResult]]:
@@ -76,4 +81,5 @@ def by_text(request: Request, outcome: JobResult) -> Iterator[tuple[Any, JobResu
 
 
 def _texts(rows: Spool) -> Iterator[Any]:
-    return (row.request.texts[0] for row in rows)
+    """Yield the rows' texts. An empty one goes in no job, since a provider would refuse it."""
+    return filter(None, (row.request.texts[0] for row in rows))

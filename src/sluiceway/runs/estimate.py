@@ -7,32 +7,23 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from decimal import Decimal
 
-from sluiceway.calls import quota
-from sluiceway.calls.call import BucketName, Call, Tokens
-from sluiceway.calls.caps import GENEROUS_CAP, SMALLEST_CAP
-from sluiceway.calls.recovery import NEW
+from sluiceway.calls.call import BucketName
 from sluiceway.config import Settings
-from sluiceway.config.sections import Pool, ProviderSettings
+from sluiceway.config.sections import Pool
 from sluiceway.errors import ConfigError
-from sluiceway.features.batches.rules import has_time, may_batch
-from sluiceway.features.embeddings import KEY_PREFIX
 from sluiceway.formatting import counted, dollars, duration
-from sluiceway.money.pricing import price_list
 from sluiceway.queue import queries
-from sluiceway.requests.kinds import kind_of
 from sluiceway.runs import store
 from sluiceway.runs.cache_forecast import CacheForecast
 from sluiceway.runs.embedding import pack
 from sluiceway.runs.options import RunOptions
+from sluiceway.runs.planning import MOST_PLANS, Plan, Planner
 from sluiceway.runs.progress import Screen
 from sluiceway.runs.resuming import History
 from sluiceway.runs.rows import Spool
 from sluiceway.schemas import Json, Request
 from sluiceway.sql.database import Database
 from sluiceway.units import to_usd
-
-# The length of an answer, in tokens, where the run has none to go by.
-ASSUMED_TEXT, ASSUMED_TYPED = 200, 50
 
 
 @dataclass(frozen=True)
@@ -41,11 +32,12 @@ class Estimate:
 
     rows: int
     to_ask: int
-    calls: int  # Fewer than that where texts are embedded together.
+    refused: int  # The rows that would fail with no call. They are not among those to ask.
+    calls: int  # Fewer than the rows to ask where texts are embedded together.
     input_tokens: int
     likely_output_tokens: int
     most_output_tokens: int
-    likely_usd: Decimal | None  # On the first model of each row's route.
+    likely_usd: Decimal | None  # On the first model of each row's route that takes it.
     likely_basis: str
     most_usd: Decimal | None  # With one call for each row, to the dearest model of its route.
     most_with_retries_usd: Decimal | None
@@ -54,6 +46,7 @@ class Estimate:
     batch_saved_usd: Decimal  # Of the likely cost, against the live price.
     likely_cached_tokens: int  # Part of the input.
     prompt_cache_saved_usd: Decimal  # Of the likely cost, net of writes.
+    warnings: list[str]  # What the run would do that its options do not suggest.
 
     def as_json(self) -> Json:
         return {
@@ -62,8 +55,10 @@ class Estimate:
         }
 
     def lines(self) -> Iterator[str]:
-        kept = self.rows - self.to_ask
-        yield f"Rows    {self.rows:,}" + (f", of which {kept:,} have their answers" if kept else "")
+        kept = self.rows - self.to_ask - self.refused
+        shares = {"have their answers": kept, "would fail": self.refused}
+        of_which = " and ".join(f"{count:,} {what}" for what, count in shares.items() if count > 0)
+        yield f"Rows    {self.rows:,}" + (f", of which {of_which}" if of_which else "")
         most_out = f" and at most {self.most_output_tokens:,}" if self.most_output_tokens else ""
         yield (
             f"Tokens  about {self.input_tokens:,} in; "
@@ -108,6 +103,11 @@ def dry_run(
         jobs = pack(spool, db if history else None) if options.embed else spool
         requests = _unanswered(jobs, history, options.redo)
         found = estimate_requests(settings, len(spool), requests, billed, left)
+        if options.embed:
+            empty = sum(not row.request.texts[0] for row in spool)
+            found = replace(found, refused=found.refused + empty)
+    for warning in found.warnings:
+        screen.warn(warning)
     for warning in history.warnings() if history and not options.redo else ():
         screen.warn(warning)
     caps = {"--max-usd": options.max_usd, "The daily budget": settings.budget.daily_usd}
@@ -139,82 +139,63 @@ def estimate_requests(
     billed: store.Billed | None,
     seconds_left: float | None = None,
 ) -> Estimate:
-    providers = settings.providers
-    prices = {name: price_list(name, each) for name, each in providers.items()}
-    sums: Counter[str] = Counter()
-    taken: Counter[tuple[Pool, BucketName]] = Counter()
-    assumed, forecast = set(), CacheForecast()
+    """Estimate the requests that a run of this many rows has yet to send."""
+    planner, totals = Planner(settings, billed, seconds_left), Totals()
     for request in requests:
-        route = settings.route(request.route) or []
-        names = [name for pool in route for name in pool]
-        cap = (
-            providers[names[0]].cap_for(request.max_tokens, GENEROUS_CAP)
-            if names
-            else request.max_tokens
-        )
-        cap = 0 if request.texts else cap
-        estimated = kind_of(request).estimate(request, request.messages, NEW)
-        sums["rows"] += len(request.texts) if (request.key or "").startswith(KEY_PREFIX) else 1
-        likely = _likely_tokens(request, estimated, cap, billed)
-        assumed.add(likely.output)
-        sums.update(calls=1, input=likely.input, output=likely.output, most_output=cap or 0)
-        if names:
-            holds = {name: prices[name].hold(_call(providers[name], request)) for name in names}
-            sums["retries"] += sum(providers[name].max_attempts * holds[name] for name in holds)
-            if not request.max_tokens and providers[names[0]].max_output_tokens is None:
-                sums["retries"] += max(holds.values())  # A call that a chosen cap cut off.
-            tier = (providers[names[0]].params | request.params).get("service_tier")
-            first, cost = names[0], prices[names[0]].charge(likely, tier)[0]
-            left = request.deadline or seconds_left or settings.queues.of(request.priority).deadline
-            if has_time(left, settings.batches) and may_batch(
-                request, NEW, first, providers[first]
-            ):
-                saved = cost - prices[first].charge(likely, "batch")[0]
-                sums.update(batched=1, saved=saved, likely=-saved)
-                if not left:  # With a deadline, any row may have to go live.
-                    holds[first] = prices[first].hold(
-                        _call(providers[first], request), tier="batch"
-                    )
-            else:  # A batch's lines run in any order, so their hits are not counted on.
-                for tokens in forecast.add(request, providers[first], likely):
-                    saved = prices[first].prompt_cache_saving(tokens, tier)
-                    sums.update(cached=tokens.cached, cache_saved=saved, likely=-saved)
-            sums.update(likely=cost, most=max(holds.values()))
-            tight = max(SMALLEST_CAP, 2 * likely.output)
-            amounts = quota.amounts(
-                providers[first], estimated, request.max_tokens, likely.output, tight
-            )
-            taken.update({(route[0], bucket): amount for bucket, amount in amounts.items()})
-    is_priced = bool(providers) or not sums["calls"]
+        totals.add(request, planner.plan(request))
+    totals.add_up()
+    sums = totals.sums
+    is_priced = bool(settings.providers) or not sums["calls"]
     return Estimate(
         rows=rows,
         to_ask=min(sums["rows"], rows),
+        refused=sums["refused"],
         calls=sums["calls"],
         input_tokens=sums["input"],
         likely_output_tokens=sums["output"],
         most_output_tokens=sums["most_output"],
         likely_usd=to_usd(sums["likely"]) if is_priced else None,
-        likely_basis=_basis(billed, max(assumed, default=0)),
+        likely_basis=_basis(billed, totals.longest_answer),
         most_usd=to_usd(sums["most"]) if is_priced else None,
         most_with_retries_usd=to_usd(sums["retries"]) if is_priced else None,
-        seconds=_seconds(settings, taken) if sums["calls"] else 0,
+        seconds=_seconds(settings, totals.quota) if sums["calls"] else 0,
         batched=sums["batched"],
         batch_saved_usd=to_usd(sums["saved"]),
         likely_cached_tokens=sums["cached"],
         prompt_cache_saved_usd=to_usd(sums["cache_saved"]),
+        warnings=[f"{counted(count, 'row')} {what}." for what, count in totals.surprises.items()],
     )
 
 
-def _likely_tokens(
-    request: Request, estimated_input: int, cap: int | None, billed: store.Billed | None
-) -> Tokens:
-    if billed:
-        input_tokens = round(estimated_input * billed.input / max(1, billed.estimated_input))
-        output = round(billed.output / billed.jobs)
-    else:
-        input_tokens = estimated_input
-        output = ASSUMED_TYPED if request.json_schema else ASSUMED_TEXT
-    return Tokens(input_tokens, output if cap is None else min(output, cap))
+class Totals:
+    """The sums of the requests' plans. Requests that share a plan are counted, and then added."""
+
+    def __init__(self) -> None:
+        self.sums: Counter[str] = Counter()
+        self.quota: Counter[tuple[Pool, BucketName]] = Counter()
+        self.surprises: Counter[str] = Counter()  # How many rows each one befalls.
+        self.longest_answer = 0
+        self._counts: Counter[Plan] = Counter()
+        self._forecast = CacheForecast()
+
+    def add(self, request: Request, plan: Plan) -> None:
+        self._counts[plan] += 1
+        if len(self._counts) > MOST_PLANS:
+            self.add_up()
+        if model := plan.live_model:  # A batch's lines run in any order, so no hits are counted.
+            for tokens in self._forecast.add(request, model.settings, plan.likely):
+                saved = model.prices.prompt_cache_saving(tokens, model.tier(request))
+                self.sums.update(cached=tokens.cached, cache_saved=saved, likely=-saved)
+
+    def add_up(self) -> None:
+        """Move the plans that have been counted into the sums."""
+        for plan, count in self._counts.items():
+            self.sums.update({name: count * amount for name, amount in plan.sums.items()})
+            self.quota.update({bucket: count * amount for bucket, amount in plan.quota.items()})
+            rows = count * (plan.sums["rows"] + plan.sums["refused"])
+            self.surprises.update(dict.fromkeys(plan.surprises, rows))
+            self.longest_answer = max(self.longest_answer, plan.likely.output)
+        self._counts.clear()
 
 
 def _basis(billed: store.Billed | None, longest: int) -> str:
@@ -233,9 +214,3 @@ def _seconds(settings: Settings, taken: Counter[tuple[Pool, BucketName]]) -> flo
         for (pool, bucket), amount in taken.items()
     )
     return round(60 * max(minutes, default=0), 3) or None
-
-
-def _call(provider: ProviderSettings, request: Request) -> Call:
-    """The request's call, with the largest cap that it could be given."""
-    call = kind_of(request).call(request, request.messages, NEW, provider)
-    return replace(call, max_tokens=provider.cap_for(request.max_tokens, GENEROUS_CAP))

@@ -41,6 +41,8 @@ class Messages(list[Any]):
 
 def template_value(column: str, cell: Any) -> Any:
     """Return a cell as a template's variable."""
+    if isinstance(cell, str):
+        return cell
     return guarded(column, cell if isinstance(cell, bytes) else as_variable(cell))
 
 
@@ -68,7 +70,7 @@ def prompt_text(column: str, cell: Any) -> str:
     """Return a table's `prompt` or `system` cell, which must hold one plain value."""
     if isinstance(cell, list | tuple | dict):
         raise InvalidRequest(f"{column}: must be text, not {type(cell).__name__}")
-    text = require_text(template_value(column, cell))
+    text = cell if isinstance(cell, str) else require_text(template_value(column, cell))
     if SAVED_MESSAGES.match(text) and SAVED_ROLE.search(text) and text.rstrip().endswith("]"):
         raise InvalidRequest(
             f"its {column} looks like a list of chat messages. To send it as a conversation, save "

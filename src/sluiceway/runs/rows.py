@@ -26,10 +26,8 @@ SCHEMA = """
     CREATE TABLE jobs (number INTEGER PRIMARY KEY, job_id TEXT NOT NULL);
     CREATE TABLE seen (identity BLOB PRIMARY KEY, first_line INTEGER, times INTEGER) WITHOUT ROWID;
 """
-COUNT = """
-    INSERT INTO seen VALUES (?, ?, 1) ON CONFLICT DO UPDATE SET times = times + 1
-    RETURNING first_line, times
-"""
+SEE_FIRST = "INSERT OR IGNORE INTO seen VALUES (?, ?, 1)"
+SEE_AGAIN = "UPDATE seen SET times = times + 1 WHERE identity = ? RETURNING first_line, times"
 ROWS_AFTER = """
     SELECT number, content, job_id FROM rows LEFT JOIN jobs USING (number)
     WHERE number > ? ORDER BY number LIMIT ?
@@ -131,7 +129,9 @@ class Spool:
         self.used: set[str] = set()  # The columns that the options make the prompts from.
         self.templates: dict[str, str] = {}  # The text of each template that they use, by its name.
         self.packed: Spool | None = None  # The jobs, where several rows share each.
+        self.bytes_added = 0
         self._length = 0
+        self._knows_calls = False  # Whether the table `asked` is up to date.
         # With no name, SQLite uses a private file that is deleted at exit, even by kill -9.
         self._db = sqlite3.connect("", check_same_thread=False)
         self._db.executescript(SCHEMA)
@@ -167,28 +167,27 @@ class Spool:
             (row.line, row.key, request.stored(), row.cells, row.sample, row.own)
         )
         self._db.execute("UPDATE rows SET content = ? WHERE number = ?", (content, row.number))
-        call = digest(request.account, request.key, fingerprint(request))
-        self._db.execute("REPLACE INTO asked VALUES (?)", (call,))
+        self._knows_calls = False
 
     def has_job(self, account: str, key: str, request_fingerprint: str) -> bool:
         """Whether a row still asks for the job with this key and request."""
+        if not self._knows_calls:
+            self._list_calls()
         call = digest(account, key, request_fingerprint)
         return bool(self._db.execute("SELECT 1 FROM asked WHERE call = ?", (call,)).fetchone())
 
     def add(self, entry: Entry, request: Request, samples: int, own: str = "") -> None:
-        asked = fingerprint(request)
-        first_key = self._job_key(entry.line, request, asked)
+        first_key, stored = self._job_key(entry.line, request), request.stored()
         for sample in range(1, samples + 1):
-            key = (
+            stored["key"] = (
                 first_key
                 if sample == 1
                 else self._sample_key(entry.line, request, first_key, sample)
             )
-            stored = request.stored() | {"key": key}
             content = pickle.dumps((entry.line, request.key, stored, entry.cells, sample, own))
-            call = digest(request.account, key, asked)
-            self._db.execute("REPLACE INTO asked VALUES (?)", (call,))
             self._db.execute("INSERT INTO rows (content) VALUES (?)", (content,))
+            self.bytes_added += len(content)
+        self._knows_calls = False
         self._length += samples
         self.layout.add_data_fields(request)
 
@@ -197,12 +196,21 @@ class Spool:
             self.packed.close()
         self._db.close()
 
-    def _job_key(self, line: int, request: Request, request_fingerprint: str) -> str:
+    def _list_calls(self) -> None:
+        """Index the rows by key and request. Only a run with unfinished jobs needs this."""
+        self._db.execute("DELETE FROM asked")
+        for rows in self.chunks():
+            requests = (row.request for row in rows)
+            calls = [(digest(each.account, each.key, fingerprint(each)),) for each in requests]
+            self._db.executemany("REPLACE INTO asked VALUES (?)", calls)
+        self._knows_calls = True
+
+    def _job_key(self, line: int, request: Request) -> str:
         """Make a missing key from the request and its occurrence, so other edits don't move it."""
         if request.key is not None:
             return self._claim(line, request.account, request.key)
-        identity = digest(request.account, request.entity, request_fingerprint)
-        _, occurrence = self._db.execute(COUNT, (identity, line)).fetchone()
+        identity = digest(request.account, request.entity, fingerprint(request))
+        _, occurrence = self._see(identity, line)
         return f"row-{identity.hex()}-{occurrence}"
 
     def _sample_key(self, line: int, request: Request, first_key: str, sample: int) -> str:
@@ -211,11 +219,18 @@ class Spool:
         return self._claim(line, request.account, key)
 
     def _claim(self, line: int, account: str, key: str) -> str:
-        first_line, times = self._db.execute(COUNT, (digest(account, key), line)).fetchone()
+        first_line, times = self._see(f"{account}\0{key}".encode(), line)  # No name has a NUL.
         if times > 1:
             unit = self.layout.unit
             raise InvalidRequest(f"the key {key!r} is already used on {unit} {first_line}")
         return key
+
+    def _see(self, identity: bytes, line: int) -> tuple[int, int]:
+        """Count a key or a request. Return the first line that had it, and how many now have."""
+        if self._db.execute(SEE_FIRST, (identity, line)).rowcount:
+            return line, 1
+        first_line, times = self._db.execute(SEE_AGAIN, (identity,)).fetchone()
+        return first_line, times
 
     def _chunk(self, after: int, size: int) -> list[Row]:
         chunk, total = [], 0

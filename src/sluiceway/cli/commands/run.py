@@ -196,7 +196,12 @@ class RunCommand:
             earlier = db if self.can_resume else None
             found = estimate.dry_run(spool, self.settings, self.options, earlier, self.screen)
         click.echo(json.dumps(found.as_json()) if self.as_json else "\n".join(found.lines()))
-        self.screen.say("The file is good. This was a dry run: nothing was submitted.")
+        verdict = (
+            f"{counted(found.refused, 'row')} would fail" if found.refused else "The file is good"
+        )
+        self.screen.say(f"{verdict}. This was a dry run: nothing was submitted.")
+        if found.refused:
+            raise click.exceptions.Exit(1)
 
     def run(self) -> Summary:
         began = time.monotonic()
