@@ -4,6 +4,7 @@ A long prompt is noted when its job is accepted. So by the time of its call, it 
 jobs behind it share with it, which a gateway that sees one request at a time cannot know.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import NamedTuple
@@ -81,6 +82,31 @@ class Sharing(NamedTuple):
         steps = zip(self.shared, sizes, strict=False)
         return next((c for c, before in reversed([*steps]) if c.size - before >= MIN_BYTES), None)
 
+    def to_keep(self, prompt: Outline, cached: Collection[Cut], marks: str | None) -> list[Cut]:
+        """Return the prefixes that a call is to leave in the cache, shortest first.
+
+        `cached` has those that are there already. `marks` is the kind of mark that we place, or
+        None if we place none and the vendor decides.
+        """
+        # What the cache has must be sent as it was written, or it would no longer match. So a text
+        # stays split where a cached prefix ends, and gets no new split inside one.
+        longest = max((cut.size for cut in cached), default=0)
+        kept = {cut for cut in cached if cut.is_inside_text}
+        kept |= {cut for cut in self.shared if cut.size > longest or not cut.is_inside_text}
+        if self._keeps_whole(cached, marks):
+            kept.add(prompt.cuts[-1])
+        elif longest > max((cut.size for cut in kept), default=0):
+            # A vendor reads a cached prefix only if there is a mark at its end or after it.
+            between = (cut for cut in prompt.cuts if cut.place and not cut.is_inside_text)
+            kept.add(next((cut for cut in between if cut.size >= longest), prompt.cuts[-1]))
+        return sorted(kept, key=lambda cut: cut.size)
+
+    def _keeps_whole(self, cached: Collection[Cut], marks: str | None) -> bool:
+        """Whether the whole prompt is left in the cache, for the turn that may follow it."""
+        # OpenAI writes it by default, so a conversation that keeps that pays no more than direct.
+        is_vendors_default = not marks or (marks == "breakpoint" and self.is_conversation)
+        return is_vendors_default or self.may_be_continued or self.previous in cached
+
 
 @dataclass
 class Seen:
@@ -88,9 +114,6 @@ class Seen:
 
     sightings: dict[bytes, Sighting] = field(default_factory=dict)
     habits: dict[bytes, Habits] = field(default_factory=dict)
-
-    def knows(self, prompt: Outline) -> bool:
-        return self._ends(prompt.cuts[-1]) is not None
 
     def note(self, prompt: Outline, tag: str, now: float) -> float:
         """Count a prompt's prefixes, and return the time that its job counts as arriving at.
@@ -116,6 +139,16 @@ class Seen:
         whole.ends, whole.turn = tag, turn
         habits.count(turn)
         return turn_at
+
+    def note_if_unknown(self, prompt: Outline, tag: str, now: float) -> bool:
+        """Note a prompt that a worker is the first to see, and return whether it was one.
+
+        That is a prompt with a history, which is not whole when its job is accepted, or one that
+        Redis has lost.
+        """
+        if is_unknown := not self._ends(prompt.cuts[-1]):
+            self.note(prompt, tag, now)
+        return is_unknown
 
     def sharing(self, prompt: Outline, since: float) -> Sharing:
         """Say what a prompt that has been noted shares with the jobs from the time `since` on."""

@@ -45,8 +45,7 @@ def plan_marks(redis: RedisClient, model: Model, jobs: Sequence[ClaimedJob]) -> 
     with suppress(RedisError):
         seen = known.seen(redis.run(*known.reads))
     for job, prompt in prompts:
-        if not seen.knows(prompt):
-            seen.note(prompt, job.id, job.created_at)
+        seen.note_if_unknown(prompt, job.id, job.created_at)
 
     def widely_shared(job: ClaimedJob, prompt: Outline) -> list[Cut]:
         shared = seen.sharing(prompt, job.created_at).shared

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sluiceway.features.prompt_cache.gate import LED, MAX_WAIT_S, entry_key, prefix_backlog
 from sluiceway.providers.marks import marked, may_mark
@@ -13,7 +13,7 @@ from sluiceway.queue.outcomes import Outcome, Wait
 from sluiceway.queue.scheduler import HIGH
 from sluiceway.queue.sightings import SeenQuery
 from sluiceway.redis.client import RedisClient, Script
-from sluiceway.requests.outline import Cut, Outline, outline
+from sluiceway.requests.outline import MIN_BYTES, Cut, Outline, outline
 from sluiceway.requests.sharing import Sharing
 from sluiceway.schemas import Json
 from sluiceway.worker.execution import CallPlan, Execution
@@ -34,16 +34,18 @@ class CachePlan(CallPlan):
     sharing: Sharing
     holders: dict[Cut, str]  # The provider whose cache has each prefix, shortest first.
     leads: Cut | None = None
+    kept: list[Cut] = field(default_factory=list)  # What the latest body leaves in the cache.
 
     def rewrite(self, model: Model, body: Json) -> Json:
-        if not may_mark(model.settings, self.prompt):
-            return body
-        return marked(body, model.settings, self.prompt, self._kept(model))
+        settings, prompt = model.settings, self.prompt
+        marks = settings.prompt_cache_rules.marks if may_mark(settings, prompt) else None
+        self.kept = self.sharing.to_keep(prompt, self.holders, marks)
+        return marked(body, settings, prompt, self.kept) if marks else body
 
     def reply_began(self, model: Model) -> None:
         """Record that this provider has the prefixes now, which frees their followers."""
         seconds = model.settings.prompt_cache_rules.seconds
-        for cut in self._kept(model) if model.settings.prompt_cache == "auto" else ():
+        for cut in self.kept if model.settings.prompt_cache == "auto" else ():
             self.redis.send(("SET", entry_key(cut.name), model.name, "EX", seconds))
 
     def cold_prefix(self) -> Cut | None:
@@ -51,26 +53,6 @@ class CachePlan(CallPlan):
         cut = self.sharing.worth_a_leader
         return None if cut in self.holders else cut
 
-    def _kept(self, model: Model) -> list[Cut]:
-        """Return the prefixes that a call leaves in this model's cache, shortest first.
-
-        What the cache has must be sent as it was written, or it would no longer match. So a text
-        stays split where a prefix in the cache ends, and gets no new split inside one.
-        """
-        sharing, settings = self.sharing, model.settings
-        held = max((cut.size for cut in self.holders), default=0)
-        kept = {cut for cut in self.holders if cut.is_inside_text}
-        kept |= {cut for cut in sharing.shared if cut.size > held or not cut.is_inside_text}
-        # OpenAI marks a conversation's turns by default, and keeping that is never dearer.
-        is_vendors_choice = not may_mark(settings, self.prompt) or (
-            sharing.is_conversation and settings.prompt_cache_rules.marks == "breakpoint"
-        )
-        if is_vendors_choice or sharing.may_be_continued or sharing.previous in self.holders:
-            kept.add(self.prompt.cuts[-1])
-        elif held > max((cut.size for cut in kept), default=0):  # Only a later mark reads it.
-            between = (cut for cut in self.prompt.cuts if cut.place and not cut.is_inside_text)
-            kept.add(next((cut for cut in between if cut.size >= held), self.prompt.cuts[-1]))
-        return sorted(kept, key=lambda cut: cut.size)
 
 
 class PromptCache(Feature):
@@ -81,6 +63,8 @@ class PromptCache(Feature):
 
     async def check_call(self, execution: Execution, models: Sequence[Model]) -> Outcome | None:
         """Make the job lead or follow, if its prefix is shared and cold, and choose its member."""
+        if execution.job.size < MIN_BYTES and not execution.history:
+            return None
         if not (models := [each for each in models if each.settings.prompt_cache == "auto"]):
             return None
         if not isinstance(plan := execution.plan, CachePlan):
@@ -105,8 +89,7 @@ class PromptCache(Feature):
         known, keys = SeenQuery([prompt]), [entry_key(cut.name) for cut in prompt.cuts]
         *replies, entries = await asyncio.gather(*map(redis.call, [*known.reads, ("MGET", *keys)]))
         seen = known.seen(replies)
-        if not seen.knows(prompt):  # It has a history, or Redis has lost it.
-            seen.note(prompt, job.id, self.services.db.now())
+        if seen.note_if_unknown(prompt, job.id, self.services.db.now()):
             for command in known.writes(seen):
                 redis.send(command)
         pairs = zip(prompt.cuts, entries, strict=True)
