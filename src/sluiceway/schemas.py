@@ -109,6 +109,8 @@ class Request(FrozenModel):
     body_order: list[str] = Field(default_factory=list)  # The names of the body's members.
     headers: dict[str, str] = Field(default_factory=dict)  # Those for the provider, such as betas.
     http_digest: str | None = None  # A hash of the request and its sender, which a repeat shares.
+    # Whether it was given as a prompt or a template. This is not stored.
+    is_prompt: bool = Field(False, exclude=True)
 
     @property
     def kind(self) -> KindName:

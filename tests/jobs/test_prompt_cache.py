@@ -224,12 +224,17 @@ def test_a_text_that_another_begins_with_is_not_mistaken_for_it(stack):
     assert bill(stack) < 0.5
 
 
-def test_a_pool_keeps_each_conversation_on_one_member_until_that_is_unavailable(stack):
+def start_pool(stack, names, **limits):
     stack.sim.configure(usage=None)
     members = {
-        name: stack.provider(**VENDORS["anthropic"], api_key=f"key-of-{name}") for name in "abc"
+        name: stack.provider(**VENDORS["anthropic"], api_key=f"key-of-{name}", **limits)
+        for name in names
     }
-    client = stack.start(providers=members, routes={"default": [list(members)]})
+    return stack.start(providers=members, routes={"default": [list(members)]})
+
+
+def test_a_pool_keeps_each_conversation_on_one_member_until_that_is_unavailable(stack):
+    client = start_pool(stack, "abc")
     converse(client, "first", 2)
     used = [{reply.provider for reply in converse(client, f"talk {n}", 3)} for n in range(3)]
     assert sorted(map(sorted, used)) == [["a"], ["b"], ["c"]]
@@ -239,6 +244,28 @@ def test_a_pool_keeps_each_conversation_on_one_member_until_that_is_unavailable(
     sluiceway("pause", usual)
     more = (client.submit(f"{document('shared')}Row {n}", account="rows") for n in range(1000))
     wait_until(lambda: next(more).result(30).provider != usual)
+
+
+def test_questions_wait_for_the_busy_member_that_has_their_document(stack):
+    client = start_pool(stack, "ab", max_concurrency=1)
+    stack.sim.configure(latency=0.05)
+    replies = ask(client, [f"{document(name)}Question {n}" for name in "xyz" for n in range(4)])
+    assert writes(stack) == 3
+    assert {reply.provider for reply in replies} == {"a", "b"}
+
+
+@pytest.mark.parametrize(
+    ("earlier", "priority", "timeout"),
+    [(2, "high", 8), (10, "medium", 8), pytest.param(2, "medium", 30, marks=pytest.mark.slow)],
+    ids=["a high job", "a prefix of many jobs", "a job that has waited long enough"],
+)
+def test_what_spills_over_from_a_busy_member(stack, earlier, priority, timeout):
+    client = start_pool(stack, "ab", max_concurrency=1)
+    ask(client, [f"{document('shared')}Row {n}" for n in range(earlier)])
+    stack.sim.configure(held=True)
+    for n in range(2):
+        client.submit(f"{document('shared')}Late row {n}", priority=priority)
+    wait_until(lambda: len(stack.sim.requests) == earlier + 2, timeout)
 
 
 @pytest.mark.parametrize("vendor", ["anthropic", "openai"])
@@ -277,10 +304,37 @@ def test_marks_never_change_what_the_model_reads(stack, vendor):
     assert bill(stack) < 1  # So some of them were split and marked.
 
 
+def first_turn(name):
+    return [{"role": "user", "content": document(name)}]
+
+
+@pytest.mark.parametrize("rows_before", [0, 25])
+def test_an_accounts_first_conversation_pays_no_more_than_direct_on_openai(stack, rows_before):
+    client = start(stack, "openai")
+    ask(client, [document(f"row {n}") for n in range(rows_before)])
+    first, second = converse(client, "only", 2)
+    assert second.cached_tokens == first.input_tokens
+    assert writes(stack) == 2
+
+
+def test_rows_pay_for_no_write_on_openai_even_among_conversations(stack):
+    client = start(stack, "openai")
+    converse(client, "talk", 2)
+    client.submit(document("a prompt")).result(30)
+    client.submit(messages=first_turn("of a run"), run="rows").result(30)
+    assert writes(stack) == 2
+
+
+def test_first_turns_that_are_never_continued_stop_paying_for_a_write(stack):
+    client = start(stack, "openai")
+    ask(client, [{"messages": first_turn(f"row {n}")} for n in range(20)])
+    assert not client.submit(messages=first_turn("one more")).result(30).cache_write_tokens
+
+
 def test_openais_default_is_kept_for_an_account_that_comes_back_after_ten_minutes(stack):
     client = start(stack, "openai")
     opening = [{"role": "user", "content": document("first")}]
-    answer = {"role": "assistant", "content": client.submit(messages=opening).result(30).text}
+    answer = {"role": "assistant", "content": client.submit(document("first")).result(30).text}
     stack.advance(600)
     client.submit(messages=[*opening, answer, {"role": "user", "content": "Why?"}]).result(30)
     assert client.submit(document("second")).result(30).cache_write_tokens > 1024

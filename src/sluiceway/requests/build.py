@@ -18,7 +18,9 @@ from sluiceway.validation import check_schema
 
 TEXT_FIELDS = ("prompt", "system", "template", "system_template")
 HTTP_FIELDS = frozenset({"api_key", "dialect", "body_order", "headers", "http_digest"})
-STORED_FIELDS = frozenset(field.alias or name for name, field in Request.model_fields.items())
+STORED_FIELDS = frozenset(
+    field.alias or name for name, field in Request.model_fields.items() if not field.exclude
+)
 FIELDS = STORED_FIELDS.union(TEXT_FIELDS, ["variables"]) - HTTP_FIELDS
 CHAT_FIELDS = frozenset(
     {*TEXT_FIELDS, "variables", "messages", "max_tokens", "temperature", "schema", "fallback"}
@@ -43,7 +45,7 @@ def build_request(
     if "texts" in given:
         given = _embedding(given)
     else:
-        given["messages"] = _messages(given, templates)
+        given |= {"messages": _messages(given, templates), "is_prompt": "messages" not in given}
     for field in (*TEXT_FIELDS, "variables"):
         given.pop(field, None)
     check_bounds(given)

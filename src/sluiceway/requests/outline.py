@@ -58,6 +58,7 @@ class Outline(NamedTuple):
     scope: str  # The account and route, within which prompts are compared.
     has_marks: bool  # Whether the caller has placed marks or set cache options.
     has_tools: bool
+    is_row: bool  # Whether it came as a file's rows do, and not as a conversation's turns.
 
 
 def outline(request: Request, messages: list[Json]) -> Outline | None:
@@ -89,7 +90,10 @@ def outline(request: Request, messages: list[Json]) -> Outline | None:
         has_marks |= not block.keys().isdisjoint(MARKS)
     cutter.cut(None)
     has_marks |= any(name in params for name in CACHE_OPTIONS)
-    return Outline(cutter.cuts, scope, has_marks, "tools" in params) if cutter.cuts else None
+    if not cutter.cuts:
+        return None
+    is_row = (request.is_prompt or request.run) and not (request.history or request.http_digest)
+    return Outline(cutter.cuts, scope, has_marks, "tools" in params, bool(is_row))
 
 
 def text_of(block: Any) -> str | None:

@@ -19,8 +19,10 @@ MIN_GAIN_BYTES = MIN_BYTES // 2  # A longer prefix must add this much to be wort
 USUALLY, OFTEN = 0.4, 0.15
 LONG_LIFE_S = 1800  # Of an entry of OpenAI's, which has that default.
 REMEMBERED_TURNS = 200
+MANY_JOBS = 10  # With this many to read a prefix, it matters little if a few more write it.
 TICK_S = 2e-6  # Keeps the positions of a group's jobs apart.
-FIRST, LATER = 0, 1  # The turns of a conversation.
+# The kinds of prompt: a row, which is seldom continued, and a conversation's first and later turns.
+ROW, FIRST, LATER = range(3)
 
 
 @dataclass
@@ -32,7 +34,7 @@ class Sighting:
     jobs: int = 1
     shared_at: float = 0  # When two jobs last had it within `RECENT_S` of each other.
     ends: str = ""  # The tag of the job whose whole prompt it is, if any.
-    turn: int = FIRST  # Of that prompt.
+    turn: int = FIRST  # The kind of that prompt.
     is_continued: bool = False
 
     def add_job(self, now: float) -> None:
@@ -43,37 +45,38 @@ class Sighting:
 
 @dataclass
 class Habits:
-    """How many first and later turns an account sent, and how many it continued in time.
+    """How many prompts of each kind an account sent, and how many it continued in time.
 
-    Until the counts show otherwise, a first turn is the only one, and a later turn has a sequel.
+    The counts start with a guess, which holds until the account shows otherwise: a row has no
+    sequel, a later turn has one, and a first turn may have one within `LONG_LIFE_S`.
     """
 
-    sent: list[float] = field(default_factory=lambda: [0, 3])
-    continued: list[float] = field(default_factory=lambda: [0, 3])
-    resumed: float = 0  # The first turns that were continued within `LONG_LIFE_S`.
+    sent: list[float] = field(default_factory=lambda: [0, 0, 3])
+    continued: list[float] = field(default_factory=lambda: [0, 0, 3])  # Within `RECENT_S`.
+    resumed: list[float] = field(default_factory=lambda: [0, 3, 0])  # Within `LONG_LIFE_S`.
 
     def count(self, turn: int) -> None:
         self.sent[turn] += 1
         if self.sent[turn] > REMEMBERED_TURNS:
-            self.sent[turn] /= 2
-            self.continued[turn] /= 2
-            self.resumed /= 2 if turn == FIRST else 1
+            for counts in (self.sent, self.continued, self.resumed):
+                counts[turn] /= 2
 
     def usually_continues(self, turn: int, has_tools: bool) -> bool:
         """A turn that offers tools is likely an agent's, so it has the benefit of the doubt."""
         return self.continued[turn] + has_tools >= USUALLY * self.sent[turn]
 
-    def often_resumes(self) -> bool:
-        return self.resumed >= OFTEN * self.sent[FIRST]
+    def often_resumes(self, turn: int) -> bool:
+        return self.resumed[turn] >= OFTEN * self.sent[turn]
 
 
 class Sharing(NamedTuple):
     """What one prompt shares with others."""
 
     shared: list[Cut]  # The ends of the prefixes that other jobs have too, shortest first.
+    widely_shared: list[Cut]  # Those of them that `MANY_JOBS` have.
     previous: Cut | None  # The end of the turn that it continues.
     may_be_continued: bool  # Within `RECENT_S`.
-    is_conversation: bool  # A later turn, or a first one of an account that often goes on.
+    is_conversation: bool  # A later turn, or a prompt of a kind that its account often continues.
 
     @property
     def worth_a_leader(self) -> Cut | None:
@@ -81,6 +84,11 @@ class Sharing(NamedTuple):
         sizes = [0, *(cut.size for cut in self.shared)]
         steps = zip(self.shared, sizes, strict=False)
         return next((c for c, before in reversed([*steps]) if c.size - before >= MIN_BYTES), None)
+
+    def is_worth_waiting_for(self, cached: Cut) -> bool:
+        """Whether to wait for the member that has this prefix, rather than write it on another."""
+        common = self.widely_shared[-1].size if self.widely_shared else 0
+        return cached.size - common >= MIN_GAIN_BYTES
 
     def to_keep(self, prompt: Outline, cached: Collection[Cut], marks: str | None) -> list[Cut]:
         """Return the prefixes that a call is to leave in the cache, shortest first.
@@ -129,7 +137,8 @@ class Seen:
         if previous and not previous.is_continued:
             turn, turn_at, cuts = LATER, self._continue(previous, habits, now), [end]
         else:
-            turn, turn_at, cuts = FIRST, self._join_group(prompt, now), prompt.cuts
+            turn = ROW if prompt.is_row else FIRST
+            turn_at, cuts = self._join_group(prompt, now), prompt.cuts
         for cut in cuts:
             if sighting := self.sightings.get(cut.name):
                 sighting.add_job(now)
@@ -163,8 +172,13 @@ class Seen:
         turn = self.sightings[end.name].turn
         previous = self._previous_turn(prompt) if turn == LATER else None
         habits = self._habits_of(prompt)
-        may_be_continued = habits.usually_continues(turn, prompt.has_tools)
-        return Sharing(shared, previous, may_be_continued, turn == LATER or habits.often_resumes())
+        return Sharing(
+            shared=shared,
+            widely_shared=[cut for cut in shared if self.sightings[cut.name].jobs >= MANY_JOBS],
+            previous=previous,
+            may_be_continued=habits.usually_continues(turn, prompt.has_tools),
+            is_conversation=turn == LATER or habits.often_resumes(turn),
+        )
 
     def _ends(self, cut: Cut) -> Sighting | None:
         return found if (found := self.sightings.get(cut.name)) and found.ends else None
@@ -178,7 +192,7 @@ class Seen:
     def _continue(self, previous: Sighting, habits: Habits, now: float) -> float:
         """Count a turn as continued. The nearer its entry's expiry, the sooner its sequel goes."""
         previous.is_continued, age = True, now - previous.seen_at
-        habits.resumed += previous.turn == FIRST and age < LONG_LIFE_S
+        habits.resumed[previous.turn] += age < LONG_LIFE_S
         if age >= RECENT_S:
             return now
         habits.continued[previous.turn] += 1

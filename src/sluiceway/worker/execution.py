@@ -24,6 +24,7 @@ class CallPlan:
     """A feature's say in an execution's calls. This base class has none."""
 
     preferred: str | None = None  # The member of a pool to ask first.
+    patience: float = 0  # How many seconds to wait for that member, if its concurrency is used up.
 
     def rewrite(self, model: Model, body: Json) -> Json:
         """Return the body to send in place of this one. It must not need a larger hold."""

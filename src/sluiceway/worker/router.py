@@ -25,6 +25,7 @@ from sluiceway.worker.funds import Funds, OverBudget
 from sluiceway.worker.routes import Model, Route
 
 MAX_SLEEP_S = 0.5  # A job sleeps this long for quota in its slot. For longer, it joins the backlog.
+POLL_S = 0.02  # Of a job that waits for a call to end at the member that it prefers.
 
 Admission = Permit | Throttled | list[CircuitOpen]
 
@@ -106,7 +107,10 @@ class Router:
             refusal := await self._funds.check(execution, models)
         ):
             return refusal
-        permit = await self._admit(execution.job, _in_order(execution, models))
+        models = _in_order(execution, models)
+        permit = await self._wait_for_preferred(execution, models[0]) or await self._admit(
+            execution.job, models
+        )
         if not isinstance(permit, Permit):
             return permit
         if execution.must_stop(self._db.now()):  # The deadline passed while it slept for quota.
@@ -184,6 +188,23 @@ class Router:
 
     def _backlog(self, job: ClaimedJob, models: Sequence[Model]) -> Backlog:
         return quota_backlog(tuple(model.name for model in models), job.backlog, self._settings)
+
+    async def _wait_for_preferred(self, execution: Execution, model: Model) -> Permit | None:
+        """Get a permit from the preferred member, waiting for one of its calls to end if need be.
+
+        None means that any member may take the job. Only the first of the jobs that wait polls.
+        """
+        job, plan = execution.job, execution.plan
+        if not plan.patience or model.name != plan.preferred:
+            return None
+        give_up_at = time.monotonic() + plan.patience
+        async with self._polling["preferred", job.priority, model.name]:
+            while time.monotonic() < give_up_at and not execution.interruption:
+                answer, _ = await self._ask_limiter(job, [model])
+                if not isinstance(answer, Throttled) or answer.reason != "max_concurrency":
+                    return answer if isinstance(answer, Permit) else None
+                await asyncio.sleep(POLL_S)
+        return None
 
     async def _admit(self, job: ClaimedJob, models: Sequence[Model]) -> Admission:
         """Ask for a permit, and sleep for one that is less than `MAX_SLEEP_S` away.

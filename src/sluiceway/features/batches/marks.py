@@ -20,8 +20,6 @@ from sluiceway.schemas import Json
 from sluiceway.worker.execution import CallPlan
 from sluiceway.worker.routes import Model
 
-MIN_LINES = 10
-
 
 @dataclass
 class LineMarks(CallPlan):
@@ -46,9 +44,7 @@ def plan_marks(redis: RedisClient, model: Model, jobs: Sequence[ClaimedJob]) -> 
         seen = known.seen(redis.run(*known.reads))
     for job, prompt in prompts:
         seen.note_if_unknown(prompt, job.id, job.created_at)
-
-    def widely_shared(job: ClaimedJob, prompt: Outline) -> list[Cut]:
-        shared = seen.sharing(prompt, job.created_at).shared
-        return [cut for cut in shared if seen.sightings[cut.name].jobs >= MIN_LINES]
-
-    return {job.id: LineMarks(prompt, widely_shared(job, prompt)) for job, prompt in prompts}
+    return {
+        job.id: LineMarks(prompt, seen.sharing(prompt, job.created_at).widely_shared)
+        for job, prompt in prompts
+    }

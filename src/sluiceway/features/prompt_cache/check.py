@@ -22,6 +22,7 @@ from sluiceway.worker.routes import Model
 
 # A member is full once its calls pass 1.5 times those of the idlest member by this many.
 SPARE_CALLS = 16
+PATIENCE_S = 10  # How long a job waits for a busy member that has its prefix.
 _RESIGN = Script(__package__, "resign")
 
 
@@ -53,6 +54,10 @@ class CachePlan(CallPlan):
         cut = self.sharing.worth_a_leader
         return None if cut in self.holders else cut
 
+    def has_reason_to_wait(self) -> bool:
+        """Whether the preferred member has a prefix that is too dear to write on another."""
+        held = (cut for cut, holder in self.holders.items() if holder == self.preferred)
+        return any(map(self.sharing.is_worth_waiting_for, held))
 
 
 class PromptCache(Feature):
@@ -75,6 +80,8 @@ class PromptCache(Feature):
                 return wait
         if len(models) > 1:
             self._prefer(plan, self._choose(plan, [model.name for model in models]))
+            is_patient = plan.has_reason_to_wait() and self._has_time(execution.job)
+            plan.patience = PATIENCE_S if is_patient else 0
         return None
 
     def ended(self, execution: Execution, outcome: Outcome | None) -> None:
@@ -116,9 +123,13 @@ class PromptCache(Feature):
         return None
 
     def _may_follow(self, job: ClaimedJob) -> bool:
-        """A job follows one leader at most, and none if it is high or its deadline is near."""
-        has_time = not job.deadline_at or job.deadline_at - self.services.db.now() > 4 * MAX_WAIT_S
-        return has_time and job.priority != HIGH and job.waited_for != "prompt_cache"
+        """A job follows one leader at most."""
+        return self._has_time(job) and job.waited_for != "prompt_cache"
+
+    def _has_time(self, job: ClaimedJob) -> bool:
+        """A job never waits for the cache if it is high, or its deadline is near."""
+        is_near = job.deadline_at and job.deadline_at - self.services.db.now() <= 4 * MAX_WAIT_S
+        return job.priority != HIGH and not is_near
 
     def _choose(self, plan: CachePlan, members: list[str]) -> str:
         """Choose the member that has most of the prompt, unless it is full.
