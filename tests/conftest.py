@@ -19,6 +19,21 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # Hugging Face's library is used only on data that the tests make up.
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 
+# Left alone, the clouds' libraries would read this machine's sign-in and then probe its metadata
+# address. This comes first, because google-auth reads its switch when it is imported.
+CLOUD_PREFIXES = ("AWS_", "BOTO_", "GOOGLE_", "GCE_", "CLOUDSDK_", "AZURE_", "IDENTITY_", "MSI_")
+for name in [name for name in os.environ if name.startswith(CLOUD_PREFIXES)]:
+    del os.environ[name]
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    BOTO_CONFIG=os.devnull,
+    NO_GCE_CHECK="true",
+    CLOUDSDK_CONFIG=os.devnull,
+    AZURE_TOKEN_CREDENTIALS="EnvironmentCredential",  # The only link of its chain to be tried.
+)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

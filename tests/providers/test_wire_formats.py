@@ -15,6 +15,7 @@ from sluiceway.calls.call import Call, Tokens, Unsupported
 from sluiceway.calls.quota import amounts
 from sluiceway.config.sections import ProviderSettings
 from sluiceway.providers.adapter import Adapter
+from sluiceway.providers.endpoints import endpoint_of
 
 HI = [{"role": "user", "content": "Hi"}]
 KM = {"type": "object", "properties": {"km": {"type": "integer"}}, "required": ["km"]}
@@ -88,9 +89,9 @@ def test_a_vendor_is_known_by_its_host_and_gives_the_defaults(fields, expected):
 def test_anthropic_in_the_settings(monkeypatch):
     monkeypatch.setenv("SLUICEWAY_MODEL", "anthropic:claude")
     monkeypatch.setenv("ANTHROPIC_API_KEY", "secret")
-    found = Adapter(Settings().providers["anthropic"])
-    assert found.url.geturl() == "https://api.anthropic.com/v1"
-    assert found.headers["authorization"] == "Bearer secret"
+    found = Settings().providers["anthropic"]
+    assert found.url == "https://api.anthropic.com/v1"
+    assert endpoint_of(found).headers()["authorization"] == "Bearer secret"
     assert provider("anthropic", base_url="http://127.0.0.1:1/").url == LOOPBACK
     for wrong, named in (({"vendor": "acme"}, "openrouter"), ({"api": "chat"}, "`api`")):
         with pytest.raises(ConfigError, match=named):

@@ -39,7 +39,7 @@ def unknown(name: str, known: Iterable[str], noun: str) -> str:
 
 
 def _is_union_member(part: str) -> bool:
-    return part in ("Price", "decimal") or part.endswith("]")
+    return part in ("Price", "TokenCommand", "decimal") or part.endswith("]")
 
 
 def _problem(details: ErrorDetails, known: Iterable[str], noun: str) -> str:

@@ -1,6 +1,7 @@
 """The sections of the settings file, one model for each TOML table."""
 
 import hashlib
+import re
 from contextlib import suppress
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
@@ -16,7 +17,16 @@ from pydantic import (
     model_validator,
 )
 
-from sluiceway.config.vendors import VENDORS, PromptCache, SchemaMode, TpmCounts, vendor_at
+from sluiceway.config.vendors import (
+    CLOUDS,
+    VENDORS,
+    PromptCache,
+    SchemaMode,
+    TpmCounts,
+    Vendor,
+    rules_of,
+    vendor_at,
+)
 from sluiceway.schemas import FrozenModel, Json, KindName, Priority
 
 Positive = Annotated[float, Field(gt=0)]
@@ -42,6 +52,8 @@ RESERVED_PARAMS = frozenset(
     | {"n_cmpl", "previous_response_id", "conversation", "prompt", "models"}
 )
 DEFAULT_URLS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com/v1"}
+# How the address of Claude on Vertex ends. The path of each model is added to it.
+VERTEX_LOCATION = re.compile(r"/projects/[^/]+/locations/[^/]+/?$")
 
 
 class Section(FrozenModel):
@@ -78,6 +90,16 @@ class Rule(Section):
     text: str
 
 
+class TokenCommand(Section):
+    """A program that prints a token, and its arguments, which may hold secrets themselves."""
+
+    command: list[SecretStr] = Field(min_length=1)
+
+    @property
+    def words(self) -> list[str]:
+        return [word.get_secret_value() for word in self.command]
+
+
 class ProviderSettings(Section):
     """One model at one endpoint."""
 
@@ -85,6 +107,7 @@ class ProviderSettings(Section):
     model: str = ""
     base_url: str | None = None
     api_key: SecretStr | None = None
+    credential: Literal["aws", "google", "azure"] | TokenCommand | None = None
     api: Literal["chat", "responses", "embeddings"] | None = None
     # Unless they are set, `vendor` comes from the URL and the next three from the vendor.
     vendor: str = "generic"
@@ -117,6 +140,10 @@ class ProviderSettings(Section):
         secrets = [
             each.get_secret_value() for each in (self.api_key, *self.headers.values()) if each
         ]
+        if isinstance(self.credential, TokenCommand):
+            secrets += self.credential.words
+        elif self.credential:
+            secrets.append(self.credential)
         return hashlib.sha256(repr([self.base_url, *secrets]).encode()).hexdigest()[:8]
 
     @property
@@ -124,8 +151,25 @@ class ProviderSettings(Section):
         return "embeddings" if self.api == "embeddings" else "chat"
 
     @property
+    def vendor_rules(self) -> Vendor:
+        return rules_of(self.vendor, self.kind)
+
+    @property
+    def is_claude(self) -> bool:
+        """Whether Claude itself answers on Messages, at Anthropic or in a cloud."""
+        is_host = self.vendor == "anthropic" or VENDORS[self.vendor].claude is not None
+        return is_host and self.kind == "anthropic"
+
+    @property
+    def is_claude_on_vertex(self) -> bool:
+        """Whether calls go to Vertex's own addresses. A gateway before it may take Anthropic's."""
+        if (self.kind, self.vendor) != ("anthropic", "vertex"):
+            return False
+        return bool(VERTEX_LOCATION.search(urlsplit(self.base_url or "").path))
+
+    @property
     def prompt_cache_rules(self) -> PromptCache:
-        rules = VENDORS[self.vendor].prompt_cache.of(self.model)
+        rules = self.vendor_rules.prompt_cache.of(self.model)
         # Each kind of mark belongs to one wire format.
         is_native = (rules.marks == "cache_control") == (self.kind == "anthropic")
         return rules if is_native or not rules.marks else PromptCache(is_known=False)
@@ -139,14 +183,26 @@ class ProviderSettings(Section):
         """The address that each API's path is added to."""
         url = urlsplit(self.base_url or DEFAULT_URLS.get(self.kind, ""))
         path = url.path.rstrip("/")
-        if self.kind == "anthropic" and not path.endswith("/v1"):  # Its SDK's URLs leave that out.
-            path += "/v1"
+        if self.kind == "anthropic" and not (path.endswith("/v1") or self.is_claude_on_vertex):
+            path += "/v1"  # Its SDK's URLs leave that out.
         return f"{url.scheme}://{url.netloc}{path}{'?' if url.query else ''}{url.query}"
 
     def cap_for(self, max_tokens: int | None, chosen: int | None = None) -> int:
         """A call's output cap: the request's, else the operator's, else the one that we chose."""
         named = max_tokens or self.max_output_tokens
         return (chosen or UNINFORMED_CAP) if named is None else named
+
+    @field_validator("credential", mode="before")
+    @classmethod
+    def _known_credential(cls, given: Any) -> Any:
+        """Name both forms in one message. Pydantic would report each form's mismatch apart."""
+        command = given.get("command") if isinstance(given, dict) else None
+        is_command = isinstance(given, TokenCommand) or (command and isinstance(command, list))
+        if given is None or is_command or str(given) in CLOUDS:
+            return given
+        raise ValueError(
+            'must be "aws", "google", "azure" or { command = ["PROGRAM", "ARGUMENT"] }'
+        )
 
     @model_validator(mode="before")
     @classmethod
@@ -157,15 +213,18 @@ class ProviderSettings(Section):
         with suppress(ValueError):  # The worker reports a bad URL.
             host = urlsplit(str(given.get("base_url") or DEFAULT_URLS.get(kind))).hostname or ""
         usual = "anthropic" if kind == "anthropic" else "generic"
-        name = str(given.get("vendor") or vendor_at(host) or usual)
+        cloud = CLOUDS.get(str(given.get("credential")))
+        name = str(given.get("vendor") or vendor_at(host) or cloud or usual)
         if name not in VENDORS:
             raise ValueError(f"`vendor` must be one of {', '.join(VENDORS)}")
-        vendor = VENDORS[name]
-        defaults = {
+        vendor = rules_of(name, kind)
+        defaults: Json = {
             "schema_mode": vendor.schema_mode,
             "tpm_counts": vendor.tpm_counts,
             "reasoning_allowance": vendor.reasoning_allowance,
         }
+        if not vendor.has_batches:
+            defaults["batch"] = False
         if kind == "anthropic":  # Its imitators ignore a schema without a word.
             defaults["schema_mode"] = "native" if name == "anthropic" else "prompt"
         if name == "llamacpp" and given.get("api") == "responses":  # So does llama.cpp there.
@@ -190,6 +249,12 @@ class ProviderSettings(Section):
             raise ValueError("set `base_url` (or SLUICEWAY_BASE_URL), such as http://HOST:PORT/v1")
         if self.base_url and not self.base_url.startswith(("http://", "https://", "${")):
             raise ValueError("`base_url` must begin with http:// or https://")
+        if self.credential and (self.api_key or "authorization" in map(str.lower, self.headers)):
+            raise ValueError("`credential` takes the place of `api_key` and of `Authorization`")
+        if self.credential in ("aws", "google", "azure") and not self.base_url:
+            raise ValueError("set `base_url` to the cloud's address, which gets the `credential`")
+        if self.credential == "aws" and self.has_batches:
+            raise ValueError("Bedrock has no batch API of this `kind`: set `batch = false`")
         if reserved := RESERVED_PARAMS.intersection(self.params):
             raise ValueError(f"`params` may not set {', '.join(sorted(reserved))}")
         return self

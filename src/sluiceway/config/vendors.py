@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from fnmatch import fnmatchcase
-from typing import Literal
+from typing import Any, Literal
 
 from sluiceway.errors import Kind
 from sluiceway.schemas import Json
@@ -57,12 +57,15 @@ class Vendor:
     catalogue: str | None = None  # Its id in genai-prices.
     regional_hosts: tuple[str, ...] = ()  # These charge `REGIONAL_SURCHARGE` times the list price.
     lists_models: bool = True
+    has_batches: bool = True  # Whether it has the batch API of its provider's `kind`.
+    claude: "Vendor | None" = None  # A cloud's rules for Claude, which replace these on Messages.
 
     # Rate limits.
     tpm_counts: TpmCounts = "sum"
     states_rpm: bool = True  # Whether its header for the limit on requests is by the minute.
 
     # Requests.
+    takes_x_api_key: bool = True  # On Messages, whether the key also goes in that header.
     cap_name: str = "max_tokens"
     schema_mode: SchemaMode = "native"  # On OpenAI's wire formats.
     members: tuple[str, ...] = ()  # Those of `MEMBERS` that it takes.
@@ -88,6 +91,32 @@ class Vendor:
 
 REGIONAL_SURCHARGE = Decimal("1.1")
 
+# What holds for Claude wherever it is served.
+CLAUDE = Vendor(
+    prompt_cache=PromptCache(marks="cache_control"),
+    tpm_counts="used",
+    schema_mode="prompt",
+    members=("cache_control",),
+    low_detail_tokens=5_000,  # It has no such setting.
+    cache_read_factor=Decimal("0.1"),
+    per_1000_calls={"web_search": 10, "web_fetch": 0, "mcp_toolset": 0, "tool_search_tool": 0},
+)
+GEMINI = Vendor(
+    prompt_cache=AUTOMATIC,
+    tpm_counts="input",
+    members=("extra_content",),
+    call_defaults={
+        "extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}
+    },
+)
+
+
+def _cloud(others: Vendor, claude: Vendor = CLAUDE, **both: Any) -> Vendor:
+    """A cloud that serves Claude on Messages, and other models on OpenAI's wire formats."""
+    claude = replace(claude, lists_models=False, has_batches=False, **both)
+    return replace(others, lists_models=False, claude=claude, **both)
+
+
 VENDORS = {
     "openai": Vendor(
         hosts=("api.openai.com", "*.api.openai.com"),
@@ -104,25 +133,11 @@ VENDORS = {
         },
         request_errors=("resource_unavailable",),  # The flex tier has no room.
     ),
-    "azure": Vendor(
-        hosts=("*.azure.com", "*.azure.us", "*.azure.cn", "*.azure-api.net"),
-        catalogue="azure",
-        prompt_cache=AUTOMATIC,
-        lists_models=False,  # `model` names a deployment.
-        cap_name="max_completion_tokens",
-        request_errors=("resource_unavailable",),
-    ),
-    "anthropic": Vendor(
+    "anthropic": replace(
+        CLAUDE,
         hosts=("api.anthropic.com",),
         catalogue="anthropic",
-        prompt_cache=PromptCache(marks="cache_control"),
-        tpm_counts="used",
-        schema_mode="prompt",
-        members=("cache_control",),
-        low_detail_tokens=5_000,  # It has no such setting.
         waives_refusals=True,
-        cache_read_factor=Decimal("0.1"),
-        per_1000_calls={"web_search": 10, "web_fetch": 0, "mcp_toolset": 0, "tool_search_tool": 0},
         errors={"enforced_spend_limit_reached": "quota", "billing_error": "quota"},
         request_errors=(
             "schema_compilation_rate_limit_exceeded",
@@ -132,16 +147,49 @@ VENDORS = {
             "user_profile_not_billable",
         ),
     ),
-    "gemini": Vendor(
-        hosts=("generativelanguage.googleapis.com", "*aiplatform.googleapis.com"),
+    "gemini": replace(
+        GEMINI,
+        hosts=("generativelanguage.googleapis.com",),
         catalogue="google",
-        prompt_cache=AUTOMATIC,
-        tpm_counts="input",
-        members=("extra_content",),
-        call_defaults={
-            "extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}
-        },
         errors={"api_key_invalid": "auth"},
+    ),
+    "azure": _cloud(
+        Vendor(
+            prompt_cache=AUTOMATIC,
+            cap_name="max_completion_tokens",
+            request_errors=("resource_unavailable",),
+        ),
+        hosts=(
+            "*.openai.azure.*",
+            "*.ai.azure.*",
+            "*.cognitiveservices.azure.*",
+            "*.azure-api.net",
+        ),
+        catalogue="azure",
+    ),
+    "bedrock": _cloud(
+        Vendor(prompt_cache=AUTOMATIC, cap_name="max_completion_tokens", has_batches=False),
+        hosts=(
+            "bedrock-*.api.aws",
+            "bedrock-runtime*.amazonaws.com",
+            "*.bedrock-*.vpce.amazonaws.com",
+        ),
+        catalogue="aws",  # A model's name tells whether it has the global price or the regional.
+        tpm_counts="sum",
+        takes_x_api_key=False,
+        errors={
+            "expiredtokenexception": "auth",
+            "modelerrorexception": "server",
+            "servicequotaexceededexception": "rate_limit",
+        },
+    ),
+    "vertex": _cloud(
+        replace(GEMINI, has_batches=False),
+        hosts=("*aiplatform.googleapis.com", "aiplatform.*.rep.googleapis.com"),
+        catalogue="google",
+        regional_hosts=("*-aiplatform.googleapis.com", "aiplatform.*.rep.googleapis.com"),
+        takes_x_api_key=False,
+        errors={"api_key_invalid": "auth", "service_disabled": "auth", "billing_disabled": "quota"},
     ),
     "deepseek": Vendor(
         hosts=("api.deepseek.com",),
@@ -221,6 +269,14 @@ VENDORS["generic"] = Vendor(
     errors={code: kind for vendor in VENDORS.values() for code, kind in vendor.errors.items()},
     request_errors=tuple(code for vendor in VENDORS.values() for code in vendor.request_errors),
 )
+# The vendor that each cloud's credential belongs to.
+CLOUDS = {"aws": "bedrock", "google": "vertex", "azure": "azure"}
+
+
+def rules_of(vendor_name: str, kind: str) -> Vendor:
+    """The row that applies to a provider of this vendor and this `kind`."""
+    vendor = VENDORS[vendor_name]
+    return vendor.claude if vendor.claude and kind == "anthropic" else vendor
 
 
 def matches(host: str, patterns: tuple[str, ...]) -> bool:

@@ -70,7 +70,7 @@ def _is_foreign_thinking(block: Any, provider: ProviderSettings) -> bool:
     """Whether a block is reasoning that we translated, or that Anthropic would find unsigned."""
     match block:
         case {"type": "thinking"} if not block.get("signature"):
-            return provider.vendor == "anthropic"
+            return provider.is_claude
         case {"type": "thinking" | "redacted_thinking"}:
             return is_ours(block.get("signature") or block.get("data"))
     return False

@@ -47,8 +47,14 @@ def simulated(settings: Settings, folder: Path) -> Iterator[Settings]:
 
 
 def _pointed_at(url: str, name: str, provider: ProviderSettings) -> ProviderSettings:
-    address = {"base_url": url, "api_key": SecretStr("sk-any-key"), "headers": {}}
-    return provider.model_copy(update=address | {"model": MODEL, "price": _price(name, provider)})
+    address = {
+        "base_url": url,
+        "api_key": SecretStr("sk-any-key"),
+        "credential": None,
+        "headers": {},
+    }
+    model = {"model": MODEL, "price": _price(name, provider)}
+    return provider.model_copy(update=address | model)
 
 
 def _price(name: str, provider: ProviderSettings) -> Price | str:

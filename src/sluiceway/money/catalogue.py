@@ -10,7 +10,7 @@ from genai_prices.types import ModelInfo, ModelPrice, TieredPrices
 
 from sluiceway.calls.tokens import LARGEST_CONTEXT
 from sluiceway.config.sections import ProviderSettings, Rates
-from sluiceway.config.vendors import REGIONAL_SURCHARGE, VENDORS, matches
+from sluiceway.config.vendors import REGIONAL_SURCHARGE, matches
 from sluiceway.money.prices import (
     AUDIO_PARTS,
     BATCH_DISCOUNT,
@@ -33,6 +33,8 @@ FEES = {"web_search": "web_searches_kcount", "file_search": "storage_searches_kc
 # A model with one of these prices is billed for more than a hold can bound.
 UNBOUNDED = ("requests_kcount", "output_citation_mtok", "output_image_mtok", "output_video_mtok")
 AUDIO_MODEL = re.compile("audio|voxtral")
+# What the catalogue's id for a model has beyond its name at bedrock-mantle.
+BEDROCK_AFFIXES = re.compile(r"^regional\.|(-\d{8})?-v?\d+:\d+$")
 TIERS = ("service_tier", "processing", "speed")  # As in "flex", "batch" and "fast".
 UNLISTED_PRIORITY = Decimal(2)  # An unlisted surcharge is assumed. Of discounts, only a batch's is.
 
@@ -72,7 +74,7 @@ def _tiers(model: ModelInfo, settings: ProviderSettings, times: list[datetime]) 
     if tiers.keys().isdisjoint({"priority", "fast"}):
         tiers["priority"] = [step.times(UNLISTED_PRIORITY) for step in tiers[DEFAULT_TIER]]
     tiers.setdefault("batch", [step.times(BATCH_DISCOUNT) for step in tiers[DEFAULT_TIER]])
-    if matches(urlsplit(settings.url).hostname or "", VENDORS[settings.vendor].regional_hosts):
+    if matches(urlsplit(settings.url).hostname or "", settings.vendor_rules.regional_hosts):
         tiers = {name: [step.times(REGIONAL_SURCHARGE) for step in tiers[name]] for name in tiers}
     return tiers
 
@@ -80,10 +82,18 @@ def _tiers(model: ModelInfo, settings: ProviderSettings, times: list[datetime]) 
 def _find_model(settings: ProviderSettings) -> ModelInfo | None:
     """Find the vendor by its URL or name, never by the model's: anyone can serve a LLaMA."""
     vendors = get_snapshot().providers
-    named = VENDORS[settings.vendor].catalogue or settings.kind
+    named = settings.vendor_rules.catalogue or settings.kind
     found = [each for each in vendors if re.match(each.api_pattern, settings.url)]
     found = found or [each for each in vendors if each.id == named]
-    return found[0].find_model(settings.model.lower(), all_providers=vendors) if found else None
+    if not found:
+        return None
+    vendor, name = found[0], settings.model.lower()
+    if settings.vendor == "vertex":  # Vertex wants a publisher before the name.
+        name = name.removeprefix("google/")
+    model = vendor.find_model(name, all_providers=vendors)
+    if model is None and settings.vendor == "bedrock":
+        return next((m for m in vendor.models if BEDROCK_AFFIXES.sub("", m.id) == name), None)
+    return model
 
 
 def _steps(price: ModelPrice, settings: ProviderSettings) -> list[PriceStep]:

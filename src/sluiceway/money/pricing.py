@@ -9,10 +9,10 @@ from typing import TypeVar
 
 from sluiceway.calls.tools import SEARCHING_MODEL
 from sluiceway.config.sections import Price, ProviderSettings, Rates
-from sluiceway.config.vendors import VENDORS, Vendor
+from sluiceway.config.vendors import Vendor
 from sluiceway.errors import ConfigError
 from sluiceway.money.prices import LONG_CACHE_FACTOR, PriceList
-from sluiceway.providers.redaction import credentials
+from sluiceway.providers.redaction import configured_secrets
 from sluiceway.providers.registry import check_address
 
 HALF_HOUR_S = 1_800
@@ -42,7 +42,7 @@ class CurrentPrices:
 
 
 def price_list(name: str, settings: ProviderSettings, when: datetime | None = None) -> PriceList:
-    prices, vendor = _rates(name, settings, when or datetime.now(UTC)), VENDORS[settings.vendor]
+    prices, vendor = _rates(name, settings, when or datetime.now(UTC)), settings.vendor_rules
     if prices.free:
         return prices
     fees = {tool: Decimal(fee) for tool, fee in vendor.per_1000_calls.items()}
@@ -61,14 +61,15 @@ def price_list(name: str, settings: ProviderSettings, when: datetime | None = No
 
 def _rates(name: str, settings: ProviderSettings, when: datetime) -> PriceList:
     if isinstance(price := settings.price, Price):
-        vendor = VENDORS[settings.vendor]
+        vendor = settings.vendor_rules
         long_context = price.long_context and _with_cache_rates(price.long_context, vendor)
         price = _with_cache_rates(price, vendor).model_copy(update={"long_context": long_context})
         return PriceList.of(price)
     if price == "free" or settings.kind == "offline":
         return PriceList.nothing()
     check_address(name, settings)
-    if settings.kind != "openai" and settings.base_url and not credentials(settings):
+    names_a_payer = settings.credential or configured_secrets(settings)
+    if settings.kind != "openai" and settings.base_url and not names_a_payer:
         return PriceList.nothing()
 
     # The catalogue takes most of a second to load.

@@ -39,8 +39,10 @@ OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 # Where the conventions' name for a vendor is not ours.
 PROVIDER_NAMES = {
     "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
     "compatible": "openai",
     "gemini": "gcp.gemini",
+    "vertex": "gcp.vertex_ai",
     "xai": "x_ai",
 }
 

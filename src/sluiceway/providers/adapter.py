@@ -6,7 +6,6 @@ Live calls and the lines of a provider's batch both go through here.
 import time
 from dataclasses import replace
 from typing import Any
-from urllib.parse import urlsplit
 
 from sluiceway.calls.call import Call, Fault, Origin, Response, Tokens
 from sluiceway.config.sections import ProviderSettings
@@ -20,7 +19,7 @@ from sluiceway.providers.openai.chat import Chat
 from sluiceway.providers.openai.embeddings import Embeddings
 from sluiceway.providers.openai.responses import Responses
 from sluiceway.providers.passing import PassedBody, operators_part, passed_body, without_echo
-from sluiceway.providers.redaction import Redactor, api_key, configured_headers, storable
+from sluiceway.providers.redaction import Redactor, configured_headers, storable
 from sluiceway.providers.refusals import Refusals
 from sluiceway.providers.tools import Rewritten
 from sluiceway.providers.wire import ParsedReply, WireFormat
@@ -31,7 +30,7 @@ from sluiceway.schemas import Billing, Json
 MAX_MESSAGE = 500
 MAX_LABEL = 200
 MAX_PAGE = 2_000  # How much of a reply that is not JSON goes into the ledger.
-REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id")
+REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id", "x-amzn-requestid")
 # A proxy lost its connection to the model, which may have done the work all the same.
 GATEWAY_STATUSES = (502, 504, 520, 524)
 EMPTY = Fault("invalid_response", "The reply holds no text and no tool call")
@@ -39,11 +38,9 @@ EMPTY = Fault("invalid_response", "The reply holds no text and no tool call")
 
 class Adapter:
     def __init__(self, settings: ProviderSettings) -> None:
-        self._settings, self._vendor = settings, VENDORS[settings.vendor]
-        self._redact = Redactor(settings)
-        self.url = urlsplit(settings.url)
-        self.headers = _headers(settings)
-        self._wire = _wire_format(settings, self.headers)
+        self._settings, self._vendor = settings, settings.vendor_rules
+        self.redactor = Redactor(settings)
+        self._wire = _wire_format(settings)
         self._responses = Responses(settings.model, settings.vendor, _is_openai(settings))
         self._refusals = Refusals()
         # Some of OpenAI's models take tools only on Responses. Their first refusal tells which.
@@ -78,7 +75,7 @@ class Adapter:
     def decode(self, data: bytes) -> Any:
         """A reply's JSON, or the start of its text if it is something else."""
         value = parse(text := data.decode(errors="replace"))
-        return value if isinstance(value, dict | list) else self._redact.line(text, MAX_PAGE)
+        return value if isinstance(value, dict | list) else self.redactor.line(text, MAX_PAGE)
 
     def read(self, request: Json, status: int, body: Any, headers: limits.Headers) -> Response:
         """Judge a whole reply: the answer or the fault in it, and how it is billed."""
@@ -115,7 +112,9 @@ class Adapter:
         # A dialect has replies with neither text nor calls, and its clients know them.
         if unusable is EMPTY and parsed.finish_reason:
             response = replace(response, fault=None)
-        return replace(response, original=storable(without_echo(body, request)))
+        return replace(
+            response, original=storable(without_echo(body, request), self.redactor.answer)
+        )
 
     def failed(
         self,
@@ -200,14 +199,15 @@ class Adapter:
         if as_object(request.get("prompt_cache_options")).get("ttl") == "12h":
             # That lifetime applies to every write, also if the usage does not split them.
             tokens = replace(tokens, cache_write_long=tokens.cache_write_long or tokens.cache_write)
+        clean = self.redactor.answer
         return Response(
             billing="billed" if parsed.tokens or cost else unless_billed,
-            fault=fault and replace(fault, message=self._redact.line(fault.message, MAX_MESSAGE)),
-            text=storable(parsed.text),
-            tool_calls=storable(parsed.tool_calls),
-            members=storable(parsed.members),
-            logprobs=storable(parsed.logprobs),
-            annotations=storable(parsed.annotations),
+            fault=fault and replace(fault, message=self.redactor.line(fault.message, MAX_MESSAGE)),
+            text=storable(parsed.text, clean),
+            tool_calls=storable(parsed.tool_calls, clean),
+            members=storable(parsed.members, clean),
+            logprobs=storable(parsed.logprobs, clean),
+            annotations=storable(parsed.annotations, clean),
             vectors=parsed.vectors,
             finish_reason=self._label(parsed.finish_reason),
             model=self._label(fields.get("model")),
@@ -219,25 +219,18 @@ class Adapter:
             surcharge=usage.read_surcharge(fields),
             cost=cost,
             limits=limits.stated(headers, self._vendor),
-            body=storable(body, self._redact.text),
+            body=storable(body, self.redactor.text),
         )
 
     def _label(self, value: Any) -> str | None:
-        return self._redact.line(as_text(value), MAX_LABEL) or None
+        return self.redactor.line(as_text(value), MAX_LABEL) or None
 
 
-def _headers(settings: ProviderSettings) -> dict[str, str]:
-    if settings.kind != "anthropic":
-        return configured_headers(settings)
-    # Anthropic takes a bearer token, but many servers that imitate it know only this header.
-    key = {"x-api-key": api_key(settings)} if api_key(settings) else {}
-    return {"anthropic-version": VERSION} | key | configured_headers(settings)
-
-
-def _wire_format(settings: ProviderSettings, headers: dict[str, str]) -> WireFormat:
-    vendor = VENDORS[settings.vendor]
+def _wire_format(settings: ProviderSettings) -> WireFormat:
+    vendor = settings.vendor_rules
     if settings.kind == "anthropic":
-        is_current = settings.vendor == "anthropic" and headers["anthropic-version"] >= VERSION
+        version = configured_headers(settings).get("anthropic-version", VERSION)
+        is_current = settings.is_claude and version >= VERSION
         return Messages(settings.model, settings.vendor, takes_sampling=not is_current)
     if settings.api == "embeddings":
         return Embeddings(settings.model)

@@ -176,6 +176,8 @@ class BatchApi(ABC):
     async def _errors(self) -> AsyncIterator[None]:
         try:
             yield
+        except transport.StaleToken as error:
+            raise BatchError(error.fault) from None
         except (*transport.TRANSPORT_ERRORS, transport.ReplyTooLarge) as error:
             fault = Fault("network", transport.describe(error))
             raise BatchError(

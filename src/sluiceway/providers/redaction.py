@@ -1,4 +1,4 @@
-"""A provider's credentials, and redacting them from what we store and log."""
+"""A provider's keys and tokens, and redacting them from what we store and log."""
 
 import math
 import re
@@ -14,6 +14,8 @@ HIDDEN = "[hidden]"
 MAX_DEPTH = 48
 MAX_INTEGER = 2**63
 WORD_LENGTH = 8  # Anything shorter could be an ordinary word, or part of one.
+TOKEN_LENGTH = 20  # Anything shorter could be a placeholder that an answer may well contain.
+MAX_TOKENS = 32  # Those before them were replaced too long ago for a call to be using them.
 CONTROL = re.compile(r"[\s\x00-\x1f\x7f-\x9f]+")
 
 
@@ -35,7 +37,7 @@ def configured_headers(settings: ProviderSettings) -> dict[str, str]:
     return headers
 
 
-def credentials(settings: ProviderSettings) -> set[str]:
+def configured_secrets(settings: ProviderSettings) -> set[str]:
     """Every secret that could identify a paying account: in the key, a header or the URL."""
     url = urlsplit(settings.base_url or "")
     named = [*configured_headers(settings).items(), *parse_qsl(url.query)]
@@ -72,7 +74,22 @@ class Redactor:
     def __init__(self, settings: ProviderSettings) -> None:
         private = [*configured_headers(settings).values(), urlsplit(settings.base_url or "").query]
         others = {value for value in private if len(value) >= WORD_LENGTH}
-        self._secrets = sorted(credentials(settings) | others, key=len, reverse=True)
+        self._configured = configured_secrets(settings) | others
+        self._tokens: list[str] = []
+        self.add()
+
+    def add(self, *tokens: str) -> None:
+        """Also remove these secrets, which a credential has just fetched."""
+        earlier = [each for each in self._tokens if each not in tokens]
+        self._tokens = [*earlier, *tokens][-MAX_TOKENS:]
+        self._secrets = sorted({*self._configured, *self._tokens}, key=len, reverse=True)
+
+    def answer(self, text: str) -> str:
+        """Clean a part of an answer. It loses only tokens, since a key may be an ordinary word."""
+        for token in self._tokens:
+            if len(token) >= TOKEN_LENGTH:
+                text = text.replace(token, HIDDEN)
+        return well_formed(text)
 
     def line(self, text: str, limit: int) -> str:
         """Shorten to one line. Redaction comes first, since the cut could leave half a secret."""

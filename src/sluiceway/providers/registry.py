@@ -1,14 +1,17 @@
 """Checking a provider's settings, and opening the provider that they describe."""
 
 import re
+import shutil
 from ipaddress import ip_address
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from sluiceway.calls.call import Fault
 from sluiceway.config.file import require_set
-from sluiceway.config.sections import ProviderSettings
+from sluiceway.config.sections import ProviderSettings, TokenCommand
+from sluiceway.config.vendors import vendor_at
 from sluiceway.errors import ConfigError
+from sluiceway.extras import require_extra
 from sluiceway.providers.base import Provider
 from sluiceway.providers.offline import Offline
 from sluiceway.providers.redaction import api_key
@@ -27,7 +30,10 @@ def open_provider(name: str, settings: ProviderSettings) -> Provider:
 
 
 async def probe(name: str, settings: ProviderSettings) -> Fault | None:
-    """Find a dead address, a bad key or an unlisted model, and spend nothing."""
+    """Find a dead address, a bad key or an unlisted model, and spend nothing.
+
+    Raises `NoToken` if the provider's credential gives no token.
+    """
     check_provider(name, settings)
     if settings.kind == "offline":
         return None
@@ -44,7 +50,9 @@ def check_provider(name: str, settings: ProviderSettings) -> None:
         return
     check_address(name, settings)
     key = api_key(settings)
-    if not key and (settings.kind == "openai" or not settings.base_url):
+    if settings.credential:
+        _check_credential(f"providers.{name}.credential", settings.credential)
+    elif not key and (settings.kind == "openai" or not settings.base_url):
         variable = f"{settings.kind.upper()}_API_KEY"
         raise ConfigError(f'providers.{name}.api_key is missing: set it to "${{{variable}}}"')
     _check_header_value(f"providers.{name}.api_key", key)
@@ -61,6 +69,23 @@ def check_address(name: str, settings: ProviderSettings) -> None:
     require_set(f"providers.{name}.base_url", settings.base_url)
     if settings.base_url and not _is_address(settings.base_url):
         raise ConfigError(f"providers.{name}.base_url is not an address like http://HOST:PORT/v1")
+    is_at_vertex = vendor_at(urlsplit(settings.url).hostname or "") == "vertex"
+    if is_at_vertex and settings.kind == "anthropic" and not settings.is_claude_on_vertex:
+        raise ConfigError(
+            f"providers.{name}.base_url must end in /v1/projects/PROJECT/locations/LOCATION"
+        )
+
+
+def _check_credential(setting: str, credential: str | TokenCommand) -> None:
+    if isinstance(credential, str):
+        require_extra(credential, needed_by=setting)
+        return
+    for word in credential.words:
+        require_set(setting, word)
+    if not shutil.which(credential.words[0]):
+        raise ConfigError(
+            f"{setting}: the first word of `command` names no program that can be run"
+        )
 
 
 def _is_address(text: str) -> bool:

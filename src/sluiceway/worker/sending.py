@@ -10,6 +10,7 @@ from sluiceway.calls.stops import Stops
 from sluiceway.calls.tokens import MAX_TOKENS_A_SECOND
 from sluiceway.config.sections import ProviderSettings
 from sluiceway.limits.limiter import Permit
+from sluiceway.providers.http.provider import HttpProvider
 from sluiceway.queue.services import Services
 from sluiceway.redis.streams import StreamWriter
 from sluiceway.schemas import Event, Json
@@ -20,6 +21,7 @@ from sluiceway.worker.routes import Model
 STOPPING_VENDORS = ("openai", "azure", "anthropic")
 STOPS_WITHIN_S = 2
 PAUSE_S = 0.5  # In a longer gap between two pieces of an answer, the model may be reasoning.
+NO_TOKEN_IN_TIME = Fault("timeout", "The credential gave no token within the provider's `timeout`")
 
 
 class Sent(NamedTuple):
@@ -81,9 +83,12 @@ async def send(
             for piece in stops.passed(event):
                 stream(piece)
 
-    execution.permit = permit
+    execution.permit, is_sent = permit, False
     try:
         async with asyncio.timeout(seconds) as execution.timer:
+            if model.settings.credential and (obstacle := await _wait_for_token(execution, model)):
+                return Sent(Response("unsent", obstacle))
+            is_sent = True
             response = await model.provider.send(body, on_event)
         if response.billing == "billed" and not meter.has_begun:
             execution.plan.reply_began(model)
@@ -91,6 +96,9 @@ async def send(
             stream(piece)
         return Sent(stops.applied(response))
     except TimeoutError:
+        if not is_sent:
+            late = fault if fault is DEADLINE_PASSED else NO_TOKEN_IN_TIME
+            return Sent(Response("unsent", execution.interruption or late))
         # Before its first piece, a call may be in some queue that does not notice the close.
         has_stopped = meter.has_begun and _stops_when_closed(model.settings)
         response = Response("uncertain", execution.interruption or fault)
@@ -99,6 +107,14 @@ async def send(
         execution.timer = execution.permit = None
         if deadline:
             deadline.cancel()
+
+
+async def _wait_for_token(execution: Execution, model: Model) -> Fault | None:
+    """Return why the call must not be sent: there is no token, or its job stopped meanwhile."""
+    failure = (
+        await model.provider.wait_for_token() if isinstance(model.provider, HttpProvider) else None
+    )
+    return execution.interruption or failure
 
 
 def _stops_when_closed(settings: ProviderSettings) -> bool:

@@ -1,6 +1,7 @@
 """The `doctor` command. Each check names what is wrong and its fix, and none spends anything."""
 
 import asyncio
+import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
@@ -37,6 +38,8 @@ class Finding(NamedTuple):
 @json_option
 def doctor(as_json: bool) -> None:
     """Check the settings, servers, providers and workers. Spends nothing."""
+    # A failing credential is a finding. With no handler, Python would print its warning as well.
+    logging.getLogger("sluiceway.providers").addHandler(logging.NullHandler())
     findings = []
     for finding in _run_checks():
         findings.append(finding)
@@ -141,11 +144,18 @@ def _provider(name: str, settings: ProviderSettings) -> Iterator[Finding]:
     price_list(name, settings)
     fault = asyncio.run(probe(name, settings))
     if fault is None:
-        yield Finding(subject, "ok", "It answers, and its price is known")
+        works = "Its credential gives a token, it answers" if settings.credential else "It answers"
+        yield Finding(subject, "ok", f"{works}, and its price is known")
+    elif fault.kind == "unknown":
+        cause = f"It would not count a prompt ({fault.message})"
+        yield Finding(subject, "warning", _with_remedy(cause, "Check `base_url` and `model`"))
     elif fault.kind == "rate_limit":
         yield Finding(subject, "warning", _with_remedy(fault.message, "Try again in a moment"))
     else:
-        fields = "`api_key` and its credit" if fault.kind in DEAD_KEY else "`base_url` and `model`"
+        key = (
+            "the permissions of `credential`" if settings.credential else "`api_key` and its credit"
+        )
+        fields = key if fault.kind in DEAD_KEY else "`base_url` and `model`"
         cause = f"{fault.kind}: {fault.message}"
         yield Finding(subject, "problem", _with_remedy(cause, f"Check {fields}"))
 

@@ -16,6 +16,7 @@ from sluiceway.providers.lenient import as_object, as_objects, as_text
 from sluiceway.schemas import Json
 
 LONGEST_WAIT = 3_600  # A 429 that asks for a longer one means that the quota is spent.
+AWS_ERROR_HEADER = "x-amzn-errortype"  # AWS gives an error's code there, and not in its body.
 
 
 def _any_of(*phrases: str) -> re.Pattern[str]:
@@ -83,6 +84,8 @@ def translate(
     """The fault in an error reply, or in an error inside a 200. Its message is not yet redacted."""
     error = _innermost(reported)
     message, codes = as_text(error.get("message")) or as_text(error.get("msg")), _codes(error)
+    if aws_code := headers.get(AWS_ERROR_HEADER, "").partition(":")[0]:
+        codes.insert(0, aws_code[:100])
     wait = limits.retry_after(headers, now) or _stated_delay(error, message[:2_000], now)
     if wait is None and status == 429:
         wait = limits.reset(headers, now)

@@ -7,7 +7,8 @@ Guarding against that takes more code than they replace.
 
 import json
 import socket
-from contextlib import AbstractAsyncContextManager, suppress
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import cached_property
 from ipaddress import ip_address
 from typing import Any
@@ -17,7 +18,12 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 import httpx2
 from pydantic_core import to_json
+from yarl import URL
 
+from sluiceway.calls.call import Fault
+from sluiceway.providers.credentials.renewal import Credential
+from sluiceway.providers.credentials.token import NoToken, Outgoing
+from sluiceway.providers.http.errors import AWS_ERROR_HEADER
 from sluiceway.providers.passing import PassedBody, with_betas
 from sluiceway.schemas import Json
 
@@ -35,21 +41,36 @@ MAX_IDLE_S = 4
 # macOS's name for TCP_KEEPIDLE.
 KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
-TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+TRANSPORT_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, NoToken)
 CONNECT_ERRORS = (  # After these, the request is known not to have been sent.
     aiohttp.ClientConnectorError,
     aiohttp.ConnectionTimeoutError,
     aiohttp.ClientHttpProxyError,
     aiohttp.InvalidURL,
+    NoToken,
 )
+
+Exchange = AbstractAsyncContextManager[aiohttp.ClientResponse]
 
 
 class ReplyTooLarge(Exception):
     pass
 
 
+class StaleToken(Exception):
+    """The provider refused a request's token. The next request gets a new one."""
+
+    def __init__(self, status: int) -> None:
+        message = f"HTTP {status}: the token was refused, so the request goes again with a new one"
+        super().__init__(message)
+        self.fault = Fault("auth", message, blame="request", resend=True)
+
+
 class Transport:
-    def __init__(self, url: SplitResult, headers: dict[str, str]) -> None:
+    def __init__(
+        self, url: SplitResult, headers: dict[str, str], credential: Credential | None = None
+    ) -> None:
+        self._credential = credential
         self._base = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path.rstrip('/')}/"
         self._query = f"?{url.query}" if url.query else ""
         self._proxy = _proxy_for(url)
@@ -63,36 +84,67 @@ class Transport:
         closing = {"connection": "close"} if url.scheme == "http" else {}
         self._stream_headers = self._headers | closing
 
-    def request(
-        self, path: str, body: Json | None = None
-    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+    def request(self, path: str, body: Json | None = None, *, is_free: bool = False) -> Exchange:
         """POST the body, or GET if there is none. The reply's body is left unread."""
-        headers = self._stream_headers if body and body.get("stream") else self._headers
-        return self._session.request(
-            "GET" if body is None else "POST",
-            f"{self._base}{path}{self._query}",
-            data=None if body is None else _encode(body),
-            headers=with_betas(headers, body.headers) if isinstance(body, PassedBody) else headers,
-            proxy=self._proxy,
-            allow_redirects=False,
-        )
+        if body is None:
+            return self.send("GET", path)
+        headers = self._stream_headers if body.get("stream") else self._headers
+        if isinstance(body, PassedBody):
+            headers = with_betas(headers, body.headers)
+        url = f"{self._base}{path}{self._query}"
+        return self._exchange("POST", url, headers, may_repeat=is_free, data=_encode(body))
 
     def send(
         self, method: str, path: str, query: dict[str, str] | None = None, **options: Any
-    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+    ) -> Exchange:
         """Any other request, with aiohttp's options. Its `data` names its own content type."""
-        return self._session.request(
-            method,
-            f"{self._base}{path}{self._query}",
-            params=query,
-            headers={name: each for name, each in self._headers.items() if name != "content-type"},
-            proxy=self._proxy,
-            allow_redirects=False,
-            **options,
-        )
+        url = URL(f"{self._base}{path}{self._query}").extend_query(query)
+        headers = {name: each for name, each in self._headers.items() if name != "content-type"}
+        return self._exchange(method, url, headers, may_repeat="data" not in options, **options)
 
     async def close(self) -> None:
         await self._session.close()
+
+    def _exchange(
+        self, method: str, url: URL | str, headers: dict[str, str], may_repeat: bool, **options: Any
+    ) -> Exchange:
+        """Every request goes through here, so that each one carries the credential's token."""
+        options |= {"proxy": self._proxy, "allow_redirects": False}
+        if self._credential:
+            return self._with_token(
+                self._credential, method, URL(url), headers, may_repeat, options
+            )
+        return self._session.request(method, url, headers=headers, **options)
+
+    @asynccontextmanager
+    async def _with_token(
+        self,
+        credential: Credential,
+        method: str,
+        url: URL,
+        headers: dict[str, str],
+        may_repeat: bool,
+        options: dict[str, Any],
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Send a request with a token. If a new token may help after a refusal, send it again.
+
+        A request that may not be repeated raises `StaleToken` then: a paid call has to be in the
+        ledger each time, and a batch's file has been read.
+        """
+        while True:
+            token = await credential.token()
+            is_last_try = credential.is_on_trial()
+            proof = token.headers(Outgoing(method, str(url), headers, options.get("data")))
+            async with self._session.request(
+                method, url, headers=headers | proof, **options
+            ) as reply:
+                if is_refused := _refuses_token(reply):
+                    credential.discard(token)
+                if is_last_try or not is_refused:
+                    yield reply
+                    return
+            if not may_repeat:
+                raise StaleToken(reply.status)
 
     @cached_property
     def _session(self) -> aiohttp.ClientSession:
@@ -108,6 +160,11 @@ class Transport:
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(sock_connect=10),
         )
+
+
+def _refuses_token(reply: aiohttp.ClientResponse) -> bool:
+    """AWS refuses an expired token with a 403. Others' 403s may be about the prompt."""
+    return reply.status == 401 or (reply.status == 403 and AWS_ERROR_HEADER in reply.headers)
 
 
 def headers_of(reply: aiohttp.ClientResponse) -> dict[str, str]:
@@ -133,6 +190,8 @@ async def read(reply: aiohttp.ClientResponse, most: int = MAX_REPLY) -> bytes:
 
 
 def describe(error: BaseException) -> str:
+    if isinstance(error, NoToken):
+        return str(error)
     # The text of a ClientResponseError holds the URL, whose query may hold a key.
     detail = error.message if isinstance(error, aiohttp.ClientResponseError) else error
     return f"{type(error).__name__}: {detail}"
