@@ -5,14 +5,16 @@ import resource
 import statistics
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import takewhile
 
 import aiohttp
 import psutil
 
 from benchmarks.harness.bench import Bench, Figures
 from benchmarks.harness.gateways import Gateway, gateway, post
-from benchmarks.harness.meters import cpu_seconds, memory_mb
+from benchmarks.harness.meters import cpu_seconds, memory_mb, paced
 from benchmarks.harness.peer import LITELLM
 from benchmarks.harness.scoring import OURS, Row, Target
 from benchmarks.harness.system import AMPLE_RPM, prompts
@@ -62,6 +64,23 @@ def http(bench: Bench) -> Iterator[Row]:
         yield Row("Counting Redis and PostgreSQL too", rate | {OURS: 1000 / ms["all"]})
         yield Row("The server's own CPU a request", {OURS: ms["server"]}, "ms")
     yield Row("A lone request, median", latency, "ms", Target("at most", 3, LITELLM))
+
+
+def http_busy(bench: Bench) -> Iterator[Row]:
+    """One caller sends 25 requests at the default priority, one at a time, to a provider of 1 s.
+    Meanwhile 150 jobs a second keep the one worker busy, so that it gathers their writes. The
+    figure is a request's time less the median of 5 on the idle worker."""
+    requests, rate, latency = bench.size((25, 150, 1), (2, 20, 0.1))
+    with gateway(bench, OURS, {"latency": latency}, 1000, AMPLE_RPM) as server:
+        idle = statistics.median(_all_answered(server, 6, 1)[1:])
+        with ThreadPoolExecutor(1) as pool:
+            asking = pool.submit(_all_answered, server, requests + 3, 1)
+            for _ in takewhile(lambda _: not asking.done(), paced(60 * rate, 600)):
+                server.system.send_all(prompts(10))
+        added = [1000 * (seconds - idle) for seconds in asking.result()[3:]]
+    median, worst = {OURS: statistics.median(added)}, {OURS: max(added)}
+    yield Row("What a busy worker adds, median", median, "ms", Target("at most", 50))
+    yield Row("At worst, which includes waits for a core", worst, "ms")
 
 
 def http_streams(bench: Bench) -> Iterator[Row]:

@@ -24,6 +24,7 @@ from sluiceway.queue.job import (
     load_request,
 )
 from sluiceway.queue.services import Services
+from sluiceway.schemas import Request
 from sluiceway.worker.observer import Observer
 from sluiceway.worker.presence import Presence
 
@@ -36,8 +37,13 @@ FEW_JOBS, MANY_JOBS, MAX_LINGER_S = 10, 110, 0.2
 class Writer:
     """Every write can be repeated safely, so in an outage of SQL it is tried until it commits.
 
-    Large items, and those that have failed once, go through a second thread. So a row that is slow
-    to write, or cannot be written, never holds up the small ones. High jobs have a third.
+    Four threads write, so that no kind of write holds up another:
+
+    - One lingers on a busy worker, to gather many holds and settlements in each transaction.
+    - One never lingers. It has the jobs that an HTTP caller waits for, and so also the claims,
+      since only its claim shows whose a job is.
+    - One has the high jobs.
+    - One has large items and those that have failed once, which may be slow or impossible to write.
     """
 
     def __init__(
@@ -46,10 +52,10 @@ class Writer:
         self._services, self._db = services, services.db
         self._presence, self._observer = presence, observer
         self._lease_s = services.settings.worker.lease
-        self._services = services
         self._running = running
         self._claimed_at: deque[float] = deque(maxlen=MANY_JOBS)
-        self._quick = Coalescer("sluiceway-writer", self.linger)
+        self._lingering = Coalescer("sluiceway-writer", self.linger)
+        self._prompt = Coalescer("sluiceway-prompt-writer")
         self._high = Coalescer("sluiceway-high-writer")
         self._slow = Coalescer("sluiceway-slow-writer")
         self._claims = count()
@@ -58,25 +64,25 @@ class Writer:
     async def claim(self, job_id: str, is_high: bool) -> ClaimedJob | PendingCallbacks | None:
         lease = Lease(job_id, f"{self._presence.id}{next(self._claims)}")
         self._claimed_at.append(time.monotonic())
-        return await self._run(self._claim, lease, is_high=is_high)
+        return await self._run(self._claim, lease, self._high if is_high else self._prompt)
 
     async def load(self, job: ClaimedJob) -> int:
         """Read a request that was too large to come with its claim. Return its size in memory."""
-        return await self._run(self._load, job, job.unloaded_bytes)
+        return await self._run(self._load, job, self._prompt, job.unloaded_bytes)
 
     async def count_running(self, account: str) -> int:
-        return await self._run(self._count_running, account)
+        return await self._run(self._count_running, account, self._prompt)
 
     async def hold(self, hold: Hold) -> Reservation | BudgetState:
-        return await self._run(self._hold, hold, hold.size, hold.request.priority == "high")
+        return await self._run(self._hold, hold, self._thread_for(hold.request), hold.size)
 
     async def settle(self, settlement: Settlement) -> bool:
-        is_high = settlement.job.request.priority == "high"
-        return await self._run(self._settle, settlement, settlement.size, is_high)
+        thread = self._thread_for(settlement.job.request)
+        return await self._run(self._settle, settlement, thread, settlement.size)
 
     def acknowledge(self, lease: Lease) -> None:
         """Give up the lease once the callbacks are sent. If this fails, they are sent again."""
-        self._quick.send(self._acknowledge, lease)
+        self._lingering.send(self._acknowledge, lease)
 
     async def in_thread(self, query: Callable[[], Result]) -> Result:
         return await asyncio.to_thread(self.until_available, query)
@@ -105,13 +111,19 @@ class Writer:
         return MAX_LINGER_S * max(0, jobs - FEW_JOBS) / (MANY_JOBS - FEW_JOBS)
 
     def close(self) -> None:
-        for coalescer in (self._quick, self._high, self._slow):
+        for coalescer in (self._lingering, self._prompt, self._high, self._slow):
             coalescer.close()
 
+    def _thread_for(self, request: Request) -> Coalescer:
+        if request.priority == "high":
+            return self._high
+        return self._prompt if request.http_digest else self._lingering
+
     async def _run(
-        self, operation: Operation[Item, Result], item: Item, size: int = 0, is_high: bool = False
+        self, operation: Operation[Item, Result], item: Item, coalescer: Coalescer, size: int = 0
     ) -> Result:
-        coalescer = self._slow if size > SMALL_BYTES else self._high if is_high else self._quick
+        if size > SMALL_BYTES:
+            coalescer = self._slow
         while True:
             try:
                 if not self._presence.sql_problem:
