@@ -32,7 +32,7 @@ from . import (
 
 # These want the machine to themselves.
 TIMED = (
-    *(http_api.http, http_api.http_streams, http_api.http_burst, bounds.bounds),
+    *(http_api.http, http_api.http_busy, http_api.http_streams, http_api.http_burst, bounds.bounds),
     *(embeddings.embed_quota, embeddings.embed_speed),
     *(worker.cpu, worker.latency, caller.submit, caller.imports),
     *(quota.quota, quota.learning, quota.distance, counting.counting, caps.caps),
@@ -51,6 +51,7 @@ TIMED = (
         scale.scale,
         scale.statements,
         store.store,
+        store.budget_lock,
     ),
     *(dashboard.dashboard, refusals.refusals),
     *(batches.batch_price, batches.batch_deadline, batches.batch_budget),

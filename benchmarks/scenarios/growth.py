@@ -49,7 +49,7 @@ def job_size(bench: Bench) -> Iterator[Row]:
             each = (sizes[-1] - sizes[warm_up - 1]) / (rounds * jobs * KB)
             kind = "prose" if text is PROSE else "random letters"
             label = f"A job with {prompt:,} bytes of {kind} in and {answer:,} out"
-            target = Target("at most", 5.5) if text is PROSE and prompt + answer == 3000 else None
+            target = Target("at most", 4.5) if prompt + answer == 3000 else None
             yield Row(label, {OURS: each}, "KB", target)
 
 

@@ -7,8 +7,10 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
+
+import psutil
 
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.meters import cpu_seconds, lock_waits
@@ -16,16 +18,15 @@ from benchmarks.harness.scoring import OURS, Row, Target
 from benchmarks.harness.system import prompts
 from sluiceway import Reply, Settings
 from sluiceway.calls.call import Response, Tokens
+from sluiceway.coalescing import MAX_ITEMS
 from sluiceway.money import ledger, settling
 from sluiceway.queue import enqueue, transitions
-from sluiceway.queue.job import (
-    ClaimedJob,
-    Lease,
-)
+from sluiceway.queue.job import ClaimedJob, Lease
 from sluiceway.queue.outcomes import Done
 from sluiceway.queue.services import Services
 from sluiceway.queue.submit import NewJob, job_rows
 from sluiceway.requests.build import build_request
+from tests.support.relay import Relay
 
 STEPS = ("submit", "claim", "hold", "settle")
 HOLD, COST, LEASE_S = 200_000, 100_000, 60
@@ -65,6 +66,34 @@ def store(bench: Bench) -> Iterator[Row]:
         booked = system.count("SELECT sum(cost) FROM sluiceway_attempts")
         figures = {OURS: counted / 1e9, "ledger": booked / 1e9}
         yield Row("The shared budget row", figures, "USD", Target("exactly", 1, "ledger"))
+
+
+def budget_lock(bench: Bench) -> Iterator[Row]:
+    """16 processes stand for workers, with a relay that adds to each round trip to PostgreSQL. For
+    8 s they take jobs through the store one at a time, which finds how many holds and settlements
+    a second can pass through the overall budget's lock. Then they take 100 at a time, the most
+    that a worker's writer does."""
+    processes, seconds = bench.size((16, 8), (2, 0.3))
+    spawn = multiprocessing.get_context("spawn")
+    with (
+        bench.system(OURS, {}) as system,
+        Relay(system.database_url) as link,
+        spawn.Manager() as manager,
+        ProcessPoolExecutor(processes, spawn) as pool,
+    ):
+        far = system.settings.model_copy(update={"database_url": link.url})
+        for ms, batch in product(bench.size((2, 10), (2,)), (1, MAX_ITEMS // 2)):
+            link.slow(latency=ms / 1000)
+            start = manager.Barrier(processes + 1, timeout=120)
+            drivers = [pool.submit(_drive, far, batch, seconds, start) for _ in range(processes)]
+            start.wait()
+            started = time.perf_counter()
+            psutil.cpu_percent()
+            jobs = sum(driver.result()["jobs"] for driver in drivers)
+            rate, label = jobs / (time.perf_counter() - started), f"At {ms} ms, {batch} at a time"
+            yield Row(f"{label}: jobs a second", {OURS: rate})
+            yield Row(f"{label}: times that the lock is taken a second", {OURS: 2 * rate / batch})
+            yield Row(f"{label}: the machine's CPU in use", {OURS: psutil.cpu_percent()}, "%")
 
 
 def _drive(settings: Settings, batch: int, seconds: float, start: Any) -> Counter[str]:

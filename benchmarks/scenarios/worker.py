@@ -27,7 +27,8 @@ def cpu(bench: Bench) -> Iterator[Row]:
             system.work_off(prompts(warm_up))
             figures = bench.medians(lambda: _cpu_round(system, jobs))
             if name != LITELLM:
-                figures["all at once"] = _cpu_round(system, jobs, at_once=True)["worker"]
+                at_once = _cpu_round(system, jobs, at_once=True)
+                figures |= {"all at once": at_once["worker"], "in bulk": at_once["commands"]}
                 _switch_events(system, "enable_events")
                 figures["with events"] = _cpu_round(system, jobs)["worker"]
                 _switch_events(system, "disable_events")
@@ -37,11 +38,13 @@ def cpu(bench: Bench) -> Iterator[Row]:
     rate, total_rate = _per_cpu_second(got["worker"]), _per_cpu_second(got["total"])
     yield Row("Jobs per worker CPU-second", rate, "", Target("at least", 2.5, PLAIN))
     yield Row("The same, against LiteLLM", rate, "", Target("at least", 6, LITELLM))
-    yield Row("Counting Redis and PostgreSQL too", total_rate, "", Target("over", 1, PLAIN))
+    yield Row("Counting Redis and PostgreSQL too", total_rate, "", Target("at least", 1.5, PLAIN))
     yield Row("Worker CPU a job", got["worker"], "ms")
     yield Row("Worker CPU a job, with all sent at once", got["all at once"], "ms")
     yield Row("Worker CPU a job, with task events on", got["with events"], "ms")
     yield Row("Redis CPU a job", got["redis"], "ms")
+    yield Row("Redis commands a job, those inside scripts too", got["commands"])
+    yield Row("The same, with all sent at once", got["in bulk"], "", Target("at most", 18))
     yield Row("PostgreSQL CPU a job", got["postgres"], "ms")
     yield Row("Jobs a second, from first submit to last answer", got["rate"])
     yield Row("Calls in flight", got["in flight"], "", Target("exactly", slots))
@@ -80,7 +83,7 @@ def _cpu_round(system: System, jobs: int, at_once: bool = False) -> Figures:
         "postgres": [system.postgres.pid],
     }
     before = {part: cpu_seconds(*pids) for part, pids in parts.items()}
-    started = time.perf_counter()
+    commands, started = _commands(system), time.perf_counter()
     with system.answering(jobs):
         if at_once:
             system.send_all(prompts(jobs))
@@ -89,7 +92,12 @@ def _cpu_round(system: System, jobs: int, at_once: bool = False) -> Figures:
                 system.delay(text)
     seconds = time.perf_counter() - started
     ms = {part: 1000 * (cpu_seconds(*pids) - before[part]) / jobs for part, pids in parts.items()}
-    return ms | {"total": sum(ms.values()), "rate": jobs / seconds}
+    commands = (_commands(system) - commands) / jobs
+    return ms | {"total": sum(ms.values()), "rate": jobs / seconds, "commands": commands}
+
+
+def _commands(system: System) -> int:
+    return system.redis.info("stats")["total_commands_processed"]
 
 
 def _switch_events(system: System, command: str) -> None:

@@ -5,10 +5,9 @@
 local taken, most = {}, tonumber(ARGV[1])
 
 for _, queue in ipairs(KEYS) do
-  while #taken < most do
-    local message = redis.call('RPOP', queue)
-    if not message then break end
-    taken[#taken + 1] = { queue, message }
-  end
+  if #taken == most then break end
+  local oldest = redis.call('LRANGE', queue, #taken - most, -1)
+  if #oldest > 0 then redis.call('LTRIM', queue, 0, -#oldest - 1) end
+  for i = #oldest, 1, -1 do taken[#taken + 1] = { queue, oldest[i] } end
 end
 return taken
