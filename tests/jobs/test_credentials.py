@@ -185,6 +185,24 @@ def test_a_call_that_runs_out_of_time_before_it_has_a_token_costs_nothing(stack,
     assert stack.sql("SELECT billing FROM sluiceway_attempts") == [("unsent",)]
 
 
+@pytest.mark.slow
+def test_status_reports_no_problem_while_calls_are_resent_after_a_quiet_time(stack, cloud):
+    stack.start(at(cloud, "plain"))
+    ask(stack)
+    stack.advance(60)
+    cloud.revoke()
+    stack.sim.configure(held=True)
+    cloud.answering.clear()
+    jobs = [stack.client.submit(f"Question {n}") for n in range(10)]
+    wait_until(lambda: len(cloud.refused) == 10)
+    cloud.answering.set()
+    wait_until(lambda: len(stack.sim.requests) == 11)
+
+    assert report("status", "--check")["problems"] == []
+    stack.sim.configure(held=False)
+    assert all(job.result(60).text for job in jobs)
+
+
 def test_a_token_that_a_provider_repeats_is_not_stored(stack, cloud):
     stack.start(at(cloud, "plain", max_attempts=1))
     ask(stack)

@@ -7,7 +7,7 @@ A breaker cannot say so. It learns of a call only when that ends, which takes a 
 from collections.abc import Collection
 from typing import NamedTuple
 
-from sqlalchemy import Double, cast, func, select
+from sqlalchemy import Double, cast, exists, func, select
 
 from sluiceway.calls.recovery import STOPPED_BY_US
 from sluiceway.errors import Kind
@@ -116,12 +116,18 @@ def _failing(
     db: Database, provider: str, answered_at: float, now: float, is_awaited: bool
 ) -> Failing | None:
     started_at = attempts.c.started_at
+    # A call whose token had expired is sent again with a new one. Only that call's end tells.
+    again = attempts.alias()
+    is_resent = (attempts.c.error == "auth") & exists().where(
+        again.c.job_id == attempts.c.job_id, again.c.provider == provider, again.c.billing == "held"
+    )
     failed = (
         started_at + _LATENCY > answered_at,
         started_at > now - HISTORY_S,
         attempts.c.provider == provider,
         attempts.c.error.not_in([*STOPPED_BY_US, "too_large"]),  # These say nothing of a provider.
         ~_WAS_ANSWERED,
+        ~is_resent,
         _IS_LIVE,
     )
     spans = select(func.count(), func.min(started_at), func.max(started_at + _LATENCY))
