@@ -66,6 +66,7 @@ UNTIMED = (
     files.run_memory,
     files.parquet_memory,
     files.embed_memory,
+    files.folder_memory,
     growth.job_size,
     conversations.conversation_size,
 )

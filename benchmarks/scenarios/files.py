@@ -18,6 +18,8 @@ from benchmarks.harness.ours import COMMAND, Sluiceway, embedder_at
 from benchmarks.harness.scoring import OURS, Row, Target
 from benchmarks.harness.system import prompts
 
+PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+
 
 def dry_run(bench: Bench) -> Iterator[Row]:
     """`run --dry-run` on a CSV file of keys and prompts, timed from start to exit. Its resident
@@ -29,7 +31,8 @@ def dry_run(bench: Bench) -> Iterator[Row]:
         if system.sim.totals.calls or system.jobs_where("true"):
             raise RuntimeError("A dry run submitted jobs")
     seconds, memory = ({OURS: many[name], base: few[name]} for name in ("seconds", "all"))
-    yield Row(f"Time for {long:,} rows", seconds, "s", Target("at most", 12, base))
+    yield Row(f"Time for {long:,} rows", seconds, "s", Target("under", 40))
+    yield Row("That time beside a tenth of the rows", seconds, "s", Target("at most", 12, base))
     yield Row("Peak memory", memory, "MB", Target("under", 300))
 
 
@@ -112,6 +115,31 @@ def embed_memory(bench: Bench) -> Iterator[Row]:
     yield Row("Time", {OURS: many["seconds"], base: few["seconds"]}, "s")
 
 
+def folder_memory(bench: Bench) -> Iterator[Row]:
+    """`run` on a folder of images of 50 KB that do not compress, as in `run_memory`. Ten times the
+    images may take a tenth more."""
+    short = bench.size(500, 5)
+    base = f"{short:,} images"
+
+    def measure(images: int) -> Figures:
+        with bench.system(OURS, {}, redis_url=None) as system:
+            (folder := system.folder / "photos").mkdir()
+            for number in range(images):
+                (folder / f"{number}.png").write_bytes(PNG_SIGNATURE + os.urandom(50_000))
+            options = ("--prompt", "Describe this photo.", "-o", "answers.jsonl")
+            figures = _measure(system, "photos", *options, key_column="path")
+            written = len((system.folder / "answers.jsonl").read_bytes().splitlines())
+            if not written == system.sim.totals.billed_calls == images:
+                raise RuntimeError(f"Of {images} images, not each had one call and one answer")
+            return figures
+
+    few, many = measure(short), measure(10 * short)
+    whole, own = ({OURS: many[name], base: few[name]} for name in ("all", "own"))
+    yield Row(f"Peak memory for {10 * short:,} images", whole, "MB", Target("at most", 1.1, base))
+    yield Row("Of that, the command's own process", own, "MB")
+    yield Row("Time", {OURS: many["seconds"], base: few["seconds"]}, "s")
+
+
 def local_start(bench: Bench) -> Iterator[Row]:
     """From starting Python to the first answer of `sluiceway.local()`, on SQLite and an instant
     provider. One start before those that are timed warms the caches and creates the database."""
@@ -144,11 +172,11 @@ def _run(system: Sluiceway, rows: int, *options: str) -> Figures:
     return _measure(system, "requests.csv", *options)
 
 
-def _measure(system: Sluiceway, file: str, *options: str) -> Figures:
+def _measure(system: Sluiceway, file: str, *options: str, key_column: str = "id") -> Figures:
     log, started, whole, own = system.folder / "run.log", time.perf_counter(), 0.0, 0.0
     with log.open("wb") as output:
         process = psutil.Popen(
-            [*COMMAND, "run", file, "--key-column", "id", *options],
+            [*COMMAND, "run", file, "--key-column", key_column, *options],
             cwd=system.folder,
             env=system.environment,
             stdin=subprocess.DEVNULL,

@@ -58,7 +58,8 @@ def request_of(tmp_path):
         settings, options = Settings(), RunOptions(run="r", **options)
         if form in IN_MEMORY:
             checker = Checker(settings, options)
-            spool = checker.check(open_rows(IN_MEMORY[form]([row]), checker.wanted, settings))
+            source = open_rows(IN_MEMORY[form]([row]), checker.wanted, settings, options)
+            spool = checker.check(source)
         else:
             spool = read_file(save(tmp_path / f"in.{form}", [row]), settings, options)
         with spool:

@@ -124,7 +124,7 @@ def test_a_frame_resumes_the_run_that_the_command_began(client, sim):
         (pd.DataFrame([["a", "b"]], columns=["prompt"] * 2), {}, "same name"),
         (pd.DataFrame({"prompt": []}), {}, "no rows"),
         (pl.LazyFrame({"prompt": ["a"]}), {}, "not a LazyFrame"),
-        ("tickets.csv", {}, "not a str"),
+        ("tickets.csv", {}, "read it into a frame"),
         (["a"], {}, "row 0"),
         ([{"prompt": "a", "key": "k"}] * 2, {}, "row 1: .* on row 0"),
         ([{"prompt": "a"}], {"max_used": 1}, "did you mean `max_usd`"),

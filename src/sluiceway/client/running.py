@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
+from os import PathLike
 from typing import Any, TypeVar
 
 from sluiceway.client.answers import JobRef
@@ -18,7 +19,7 @@ from sluiceway.requests.build import model_class
 from sluiceway.runs.answers import Results, answer_table
 from sluiceway.runs.checking import Checker
 from sluiceway.runs.columns import replaced_columns
-from sluiceway.runs.frames import Dicts, Frame, open_rows
+from sluiceway.runs.frames import Rows, open_rows
 from sluiceway.runs.options import RunOptions, new_name, replay_name
 from sluiceway.runs.progress import Screen
 from sluiceway.runs.rows import Layout
@@ -56,10 +57,13 @@ class RowsRun:
     ) -> None:
         self._backend, self._services = backend, backend.services
         self._screen = CallerScreen(quiet=not progress)
+        if not isinstance(rows, str | PathLike):
+            for option in given.keys() & ONLY_FOR_FILES:
+                raise InvalidRequest(f"{option}: it is an option for files")
         self.options = _options(backend, name, given)
         checker = Checker(self._services.settings, self.options)
         with self._screen.busy("Checking the rows"):
-            self.source = open_rows(rows, checker.wanted, self._services.settings)
+            self.source = open_rows(rows, checker.wanted, self._services.settings, self.options)
             self.spool = checker.check(self.source)
         try:
             self.layout = _checked_layout(self.source)
@@ -141,8 +145,6 @@ async def in_thread(
 def _options(backend: Workers, name: str | None, given: dict[str, Any]) -> RunOptions:
     if "run" in given:
         raise InvalidRequest("run: unknown option, did you mean `name`?")
-    if misplaced := [option for option in ONLY_FOR_FILES if option in given]:
-        raise InvalidRequest(f"{misplaced[0]}: it is an option for files")
     options = RunOptions.checked(run=new_name("rows") if name is None else name, **given)
     if recorded := options.replay or backend.services.settings.replay:
         name = replay_name(backend.services.db, recorded, options.run)
@@ -150,7 +152,7 @@ def _options(backend: Workers, name: str | None, given: dict[str, Any]) -> RunOp
     return options
 
 
-def _checked_layout(source: Dicts | Frame) -> Layout:
+def _checked_layout(source: Rows) -> Layout:
     """Return the layout of the answers, or refuse a column that is in their way."""
     layout = source.answer_layout()
     try:
@@ -160,9 +162,7 @@ def _checked_layout(source: Dicts | Frame) -> Layout:
     return layout
 
 
-def _validated(
-    services: Services, results: Results, source: Dicts | Frame, options: RunOptions
-) -> Results:
+def _validated(services: Services, results: Results, source: Rows, options: RunOptions) -> Results:
     """Put each answer through its Pydantic class's own validators, as `submit` and `map` do."""
     for row, outcome in results:
         own = source.own_schema(row.line)

@@ -15,12 +15,17 @@ DEFAULT_FILE = Path("sluiceway.toml")
 REFERENCE = re.compile(r"\$\{(\w+)\}")
 
 
+def config_path() -> Path | None:
+    """Return the settings file that is named, or else the default one if it exists."""
+    if named := os.environ.get("SLUICEWAY_CONFIG"):
+        return Path(named)
+    return DEFAULT_FILE if DEFAULT_FILE.exists() else None
+
+
 def read_file() -> Json:
     """Parse the settings file and expand its `${NAME}` references. No file means no settings."""
-    named = os.environ.get("SLUICEWAY_CONFIG")
-    if not named and not DEFAULT_FILE.exists():
+    if not (path := config_path()):
         return {}
-    path = Path(named or DEFAULT_FILE)
     try:
         text = decode(path.read_bytes())
         values = parse_json(text) if path.suffix.lower() == ".json" else tomllib.loads(text)

@@ -14,7 +14,9 @@ from sluiceway.config.text import decode
 from sluiceway.errors import InvalidRequest
 from sluiceway.formatting import counted
 from sluiceway.requests.build import build_request, check_route
+from sluiceway.runs.attachments import has_no_file, with_attachments
 from sluiceway.runs.cells import is_empty
+from sluiceway.runs.documents import Documents
 from sluiceway.runs.options import REQUEST_FIELDS, RunOptions
 from sluiceway.runs.prompts import require_text
 from sluiceway.runs.rows import BadLine, Entry, Layout, Source, Spool, Wanted
@@ -49,18 +51,21 @@ class Checker:
         self._check_options()
         options.deadline_at(settings.budget.timezone)
         is_data = bool(options.embed) or self._prompt.is_given
-        self.wanted = Wanted(self._columns(), options.key_column, is_data)
+        variables = {options.embed} if options.embed else self._prompt.columns()
+        self.wanted = Wanted(variables, options.key_column, is_data, options.attach)
         self._defaults |= self._prompt.fields
 
     def check(self, source: Source) -> Spool:
         """Return every row, or raise one `InvalidRequest` for all bad lines. Close the result."""
+        if not (has_files := bool(self.wanted.attach) or isinstance(source, Documents)):
+            self._require_a_column()
         source.layout.has_samples = self._options.samples is not None
         source.layout.prefix = self._options.prefix or ""
         source.layout.embeds = bool(self._options.embed)
         with ExitStack() as on_failure:
             spool = on_failure.enter_context(Spool(source.layout))
             try:
-                gaps = self._fill(spool, source)
+                gaps = self._fill(spool, source, 1 if has_files else BLOCK_ENTRIES)
             except sqlite3.OperationalError as error:
                 raise InvalidRequest(f"its rows cannot be kept under TMPDIR: {error}") from None
             if not spool:
@@ -69,15 +74,20 @@ class Checker:
             if gaps.rows != self._options.limit:  # Else a later row may have a value.
                 gaps.refuse_empty_columns(source.layout)
             spool.warnings += [*source.warnings(), *gaps.warnings(source.layout)]
-            spool.used = self.wanted.variables | self._prompt.read_by_function
+            spool.used = {
+                *self.wanted.variables,
+                *self.wanted.attach,
+                *self._prompt.read_by_function,
+            }
             spool.templates = self._prompt.sources()
             on_failure.pop_all()
         return spool
 
     def _check_options(self) -> None:
         options, text = self._options, A_GOOD_TEXT
-        if options.embed and (self._prompt.is_given or options.samples):
-            raise InvalidRequest("--embed does not go with --prompt, --template or --samples")
+        if options.embed and (self._prompt.is_given or options.attach or options.samples):
+            others = "--prompt, --template, --attach or --samples"
+            raise InvalidRequest(f"--embed does not go with {others}")
         if options.embed:
             self._request({"texts": [text]})
             return
@@ -89,8 +99,8 @@ class Checker:
             except InvalidRequest:
                 raise error from None
 
-    def _fill(self, spool: Spool, source: Source) -> "Gaps":
-        """Check and spool the entries, a few at a time while they are small.
+    def _fill(self, spool: Spool, source: Source, largest_block: int) -> "Gaps":
+        """Check and spool the entries, several at a time while they are small.
 
         Doing each step for a block of entries is a third faster than doing all steps for each
         entry, since one step's code fits in the processor's caches.
@@ -103,7 +113,7 @@ class Checker:
             bad += (each for each in block if isinstance(each, BadLine))
             bad += self._add(spool, [each for each in block if isinstance(each, Entry)], gaps)
             is_small = 0 < spool.bytes_added - bytes_before < BLOCK_BYTES
-            size = min(2 * size, BLOCK_ENTRIES) if is_small else 1
+            size = min(2 * size, largest_block) if is_small else 1
         if bad:
             raise InvalidRequest(_report(sorted(bad), source.layout.unit))
         return gaps
@@ -112,8 +122,8 @@ class Checker:
         """Add the good entries to the spool, and yield what is wrong with the others."""
         good = []
         for entry in entries:
-            if self.wanted.variables:
-                gaps.count(entry)
+            if self.wanted.variables or self.wanted.attach:
+                gaps.count(entry, self.wanted)
             try:
                 good.append((entry, self._entry_request(entry, spool.layout)))
             except InvalidRequest as error:
@@ -131,7 +141,8 @@ class Checker:
             return self._to_embed(fields)
         if callable(function := self._options.prompt):
             fields = fields | self._prompt.call(function, layout.record(entry), entry.line)
-        return self._request(fields)
+        request = self._request(fields)
+        return with_attachments(request, entry.attached) if entry.attached else request
 
     def _to_embed(self, fields: Json) -> Request:
         """Return the request for a row's one text. If that is empty, the row fails unsent."""
@@ -162,13 +173,12 @@ class Checker:
             self._good_route = route
         return request
 
-    def _columns(self) -> set[str]:
-        """Return the columns that every row needs for its prompt, or for its text to embed."""
-        options, columns = self._options, self._prompt.columns()
-        if "template" in self._prompt.fields and not columns:
-            what = f"template {options.template}" if options.template else "prompt"
+    def _require_a_column(self) -> None:
+        """Refuse a template that would ask the same question for every row."""
+        if "template" in self._prompt.fields and not self.wanted.variables:
+            template = self._options.template
+            what = f"template {template}" if template else "prompt"
             raise InvalidRequest(f"The {what} uses no column: write {{{{ name }}}}")
-        return {options.embed} if options.embed else columns
 
 
 class Gaps:
@@ -179,9 +189,11 @@ class Gaps:
         self._first_lines: list[int] = []
         self._by_column: Counter[str] = Counter()
 
-    def count(self, entry: Entry) -> None:
+    def count(self, entry: Entry, wanted: Wanted) -> None:
         self.rows += 1
-        if empty := [name for name, cell in entry.fields["variables"].items() if is_empty(cell)]:
+        empty = {name for name in wanted.variables if is_empty(entry.fields["variables"][name])}
+        empty.update(name for name, cell in (entry.attached or {}).items() if has_no_file(cell))
+        if empty:
             self._by_column.update(empty)
             self._rows_with_gaps += 1
             if len(self._first_lines) < MOST_LINES_NAMED:

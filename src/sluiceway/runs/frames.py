@@ -6,6 +6,8 @@ from dataclasses import replace
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from importlib import import_module
+from os import PathLike
+from pathlib import Path
 from typing import Any, cast
 
 import narwhals.stable.v2 as nw
@@ -23,7 +25,9 @@ from sluiceway.runs.column_types import (
     ZonedDatetime,
     converted,
 )
+from sluiceway.runs.documents import Documents
 from sluiceway.runs.objects import Objects
+from sluiceway.runs.options import RunOptions
 from sluiceway.runs.rows import BadLine, Entry, Layout, Wanted
 from sluiceway.runs.tables import Records, Table
 
@@ -47,7 +51,9 @@ VECTORS_AT_ONCE = 1000
 ROWS_AT_ONCE = 256
 
 
-def open_rows(rows: Any, wanted: Wanted, settings: Settings) -> "Dicts | Frame":
+def open_rows(rows: Any, wanted: Wanted, settings: Settings, options: RunOptions) -> "Rows":
+    if isinstance(rows, str | PathLike):
+        return Folder(Path(rows), wanted, settings, options)
     if datasets.is_dataset(rows):
         return Dataset(rows, wanted)
     try:
@@ -59,8 +65,8 @@ def open_rows(rows: Any, wanted: Wanted, settings: Settings) -> "Dicts | Frame":
     if isinstance(rows, list | tuple | Iterator):
         return Dicts(rows, wanted, settings)
     raise InvalidRequest(
-        f"give a list of dicts, a pandas, Polars or Arrow table, or a Hugging Face Dataset, "
-        f"not a {type(rows).__name__}"
+        "give a list of dicts, a pandas, Polars or Arrow table, a Hugging Face Dataset or the "
+        f"path of a folder, not a {type(rows).__name__}"
     )
 
 
@@ -155,9 +161,11 @@ class Frame(Table):
     def _used_cells(self) -> Records:
         """Only the columns that requests are made from are converted to Python's values."""
         names = self._frame.columns
-        used = {at: _values(self._frame.get_column(names[at])) for at in self.used_positions()}
-        for position in range(len(self._frame)):
-            yield position, [used[at][position] if at in used else None for at in range(len(names))]
+        for first in range(0, len(self._frame), ROWS_AT_ONCE):  # A cell may hold a whole image.
+            rows = self._frame[first : first + ROWS_AT_ONCE]
+            used = {at: _values(rows.get_column(names[at])) for at in self.used_positions()}
+            for n in range(len(rows)):
+                yield first + n, [used[at][n] if at in used else None for at in range(len(names))]
 
 
 class Dataset(Frame):
@@ -168,6 +176,22 @@ class Dataset(Frame):
     def with_answers(self, table: AnswerTable, positions: list[int]) -> Any:
         own = tuple(column.name for column in table.columns if column.is_input)
         return datasets.as_dataset(super().with_answers(table, positions), self._dataset, own)
+
+
+class Folder(Documents):
+    """Documents whose answers go back to Python, as a list of dicts."""
+
+    def own_schema(self, position: int) -> None:
+        """A document cannot set a schema."""
+
+    def answer_layout(self) -> Layout:
+        return self.layout
+
+    def with_answers(self, table: AnswerTable, positions: list[int]) -> Any:
+        return new_frame(table, None)
+
+
+Rows = Dicts | Frame | Folder
 
 
 def _distinct_names(columns: Sequence[Column]) -> list[str]:

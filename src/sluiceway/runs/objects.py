@@ -67,6 +67,7 @@ class Objects:
         if not isinstance(item, Mapping):
             raise InvalidRequest(f"not a JSON object, but {as_text(item)[:40]!r}")
         members = {str(name): value for name, value in item.items()}
+        attached = {name: _member(members, name) for name in self._wanted.attach}
         has_prompt = any(name in members for name in PROMPT_FIELDS)
         if self._wanted.is_data:
             variables = self._wanted.variables
@@ -74,7 +75,7 @@ class Objects:
             fields: Json = {"variables": values}
             carried = members
         elif not has_prompt and is_batch_line(members):
-            return Entry(number, self._batch_fields(members))
+            return Entry(number, self._batch_fields(members), attached=attached)
         else:
             fields, carried = _split(members)
             if not has_prompt:
@@ -83,7 +84,7 @@ class Objects:
             fields["key"] = as_text(_member(members, column)).strip()
             if not fields["key"]:
                 raise InvalidRequest(f"its key, the member {column!r}, is missing or empty")
-        return Entry(number, fields, self._cells(carried))
+        return Entry(number, fields, self._cells(carried), attached)
 
     def _batch_fields(self, line: Json) -> Json:
         fields = self._batch_lines.fields(line)

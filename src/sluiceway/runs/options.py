@@ -36,6 +36,7 @@ class RunOptions:
     system_template: Path | None = None
     variables: Json | None = None
     schema: Any = None  # A file, a JSON Schema or a Pydantic class.
+    attach: tuple[str, ...] = ()  # The columns that hold images or PDFs, or their paths.
     embed: str | None = None
     dimensions: Count | None = None
     key_column: str | None = None
@@ -72,6 +73,8 @@ class RunOptions:
             raise InvalidRequest(f"{name}: {unknown(name, cls.__annotations__, 'option')}")
         if not (callable(prompt := given.get("prompt")) or isinstance(prompt, str | None)):
             raise InvalidRequest("prompt: give a template as text, or a function of the row")
+        if isinstance(attach := given.get("attach"), str | None):
+            given["attach"] = () if attach is None else (attach,)
         try:
             return TypeAdapter(cls).validate_python(given)
         except ValidationError as error:

@@ -23,7 +23,7 @@ class Binary:
     def __repr__(self) -> str:
         raise InvalidRequest(
             f"its {self._column!r} holds binary data, which cannot be sent as text. "
-            "To send an image or a file, put it in `messages` as a content part."
+            "To send an image or a PDF, name its column in `attach` and not in the prompt."
         )
 
 

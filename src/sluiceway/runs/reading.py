@@ -14,6 +14,7 @@ from sluiceway.config import Settings
 from sluiceway.errors import InvalidRequest
 from sluiceway.extras import require_extra
 from sluiceway.runs.checking import Checker
+from sluiceway.runs.documents import Documents, names_documents
 from sluiceway.runs.objects import JsonArray, Objects, json_lines
 from sluiceway.runs.options import RunOptions
 from sluiceway.runs.rows import Source, Spool, Wanted
@@ -28,11 +29,18 @@ DELIMITER_BY_SUFFIX = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 GZIP, PARQUET, ZIP, ARROW, OLE = b"\x1f\x8b", b"PAR1\x15", b"PK\x03\x04", b"ARROW1", b"\xd0\xcf\x11"
 
 
-def read_file(path: Path, settings: Settings, options: RunOptions) -> Spool:
-    """Read and check a file, or standard input for `-`. Close the result."""
+def read_file(
+    path: Path, settings: Settings, options: RunOptions, output: Path | None = None
+) -> Spool:
+    """Read and check a file, documents, or standard input for `-`. Close the result.
+
+    The `output` is no document, even if it is in their folder.
+    """
     checker = Checker(settings, options)
     name = "standard input" if path == STANDARD_STREAM else path
     try:
+        if path != STANDARD_STREAM and names_documents(path):
+            return checker.check(Documents(path, checker.wanted, settings, options, output))
         with ExitStack() as files:
             source, warnings = _source(path, files, settings, options, checker.wanted)
             spool = checker.check(source)

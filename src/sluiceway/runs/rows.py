@@ -40,6 +40,7 @@ class Entry(NamedTuple):
     line: int
     fields: Json
     cells: Sequence[Any] = ()
+    attached: Json | None = None  # The cells that hold files to attach, by their columns.
 
 
 class BadLine(NamedTuple):
@@ -98,9 +99,11 @@ class Wanted(NamedTuple):
     variables: set[str]  # The template's, or the one to embed.
     key_column: str | None
     is_data: bool = False  # Whether the options make the prompts. If not, each row has its own.
+    attach: tuple[str, ...] = ()
 
     def columns(self, prompt: str) -> set[str]:
-        return {*(self.variables if self.is_data else [prompt]), *filter(None, [self.key_column])}
+        for_prompt = self.variables if self.is_data else [prompt]
+        return {*for_prompt, *self.attach, *filter(None, [self.key_column])}
 
 
 class Source(Protocol):

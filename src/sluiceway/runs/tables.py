@@ -42,6 +42,7 @@ class Table:
         prompt = "messages" if "messages" in present and "prompt" not in present else "prompt"
         _require(layout.columns, wanted, "It has")
         self._variables = self._locate({name: name for name in wanted.variables})
+        self._attached = self._locate({name: name for name in wanted.attach})
         names = () if wanted.is_data else (prompt, *TEXT_FIELDS, *NAME_FIELDS, *NUMBER_FIELDS)
         key = {"key": wanted.key_column} if wanted.key_column else {}
         self._fields = self._locate({name: name for name in names} | key)
@@ -60,7 +61,7 @@ class Table:
         return []
 
     def used_positions(self) -> set[int]:
-        return {*self._fields.values(), *self._variables.values()}
+        return {*self._fields.values(), *self._variables.values(), *self._attached.values()}
 
     def _locate(self, columns: dict[str, str]) -> dict[str, int]:
         """Find the position of each of these columns that the table has."""
@@ -87,7 +88,7 @@ class Table:
             }
         elif "prompt" not in fields and "messages" not in fields:
             raise InvalidRequest("its prompt is empty")
-        return Entry(line, fields, cells)
+        return Entry(line, fields, cells, {name: cells[at] for name, at in self._attached.items()})
 
 
 @dataclass(frozen=True)

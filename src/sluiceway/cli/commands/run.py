@@ -97,6 +97,7 @@ output_options = filters.together(
 @click.option("--prompt", metavar="TEXT", help="A Jinja2 prompt over each row's columns.")
 @click.option("--template", type=PATH, help="The same, from a file.")
 @_pairs_option("variables", "A value for the template, the same in every row.")
+@click.option("--attach", multiple=True, metavar="COLUMN", help="Send its images or PDFs too.")
 @click.option("--embed", metavar="COLUMN", help="Get this column's vectors, in place of answers.")
 @click.option("--dimensions", type=click.IntRange(1), metavar="N", help="The length of a vector.")
 @click.option("--schema", type=PATH, help="A JSON Schema that the answers must fit.")
@@ -139,7 +140,8 @@ output_options = filters.together(
 def run(name: str | None, dry_run: bool, **flags: Any) -> None:
     """Run a file of requests: JSON, an OpenAI batch file, CSV, a workbook or Parquet.
 
-    FILE may be gzipped, and - is standard input.
+    FILE may be gzipped, and - is standard input. It may also be a folder of documents, or a glob
+    in quotes.
     """
     command = RunCommand(name, **flags)
     if dry_run:
@@ -257,7 +259,7 @@ class RunCommand:
 
     def _read(self) -> Spool:
         with self.screen.busy(f"Checking {self.file}"):
-            spool = read_file(self.file, self.settings, self.options)
+            spool = read_file(self.file, self.settings, self.options, self.output.path)
         for warning in spool.warnings:
             self.screen.warn(warning)
         return spool
