@@ -23,10 +23,11 @@ def features() -> list[type["Feature"]]:
     from sluiceway.features.batches.manager import Batches
     from sluiceway.features.cache.check import AnswerCache
     from sluiceway.features.callers.check import Callers
+    from sluiceway.features.concurrency import LearnedConcurrency
     from sluiceway.features.prompt_cache.check import PromptCache
     from sluiceway.features.replay.check import Replay
     from sluiceway.features.retention.check import TransientTexts
     from sluiceway.features.summaries.check import LedgerSummaries
 
-    chores = [TransientTexts, LedgerSummaries]
+    chores = [TransientTexts, LedgerSummaries, LearnedConcurrency]
     return [AccountLimits, Replay, Callers, AnswerCache, Batches, PromptCache, *chores]

@@ -75,6 +75,7 @@ class Fault:
     blame: Blame | None = None  # Set if the reply shows that its kind would blame too many.
     resend: bool = False  # The adapter has learned from it how to send the same call properly.
     is_final: bool = False  # No other try or model would fare better.
+    is_server_full: bool = False  # This `rate_limit` says that a server's own queue has no room.
 
 
 @dataclass(frozen=True, slots=True)

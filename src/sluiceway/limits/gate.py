@@ -135,7 +135,7 @@ class QuotaGate(Gate):
         look_ahead, found = self.snapshot.look_ahead, dict[str, Capacity]()
         for name, state in self._providers.best.items():
             settings = self._providers.settings[name]
-            permits = (settings.max_concurrency or math.inf) - (state.in_flight or 0)
+            permits = (state.max_concurrency or math.inf) - (state.in_flight or 0)
             if state.probe_in is not None:
                 permits = min(permits, 1)
             if name in self.snapshot.controls.paused_providers:
@@ -204,6 +204,18 @@ class QuotaGate(Gate):
                 waiting |= dict.fromkeys(self.snapshot.pool_of(backlog), priority)
         if waiting:
             Limiter.of(self.services).mark_backlogs(waiting, max(1, self.snapshot.look_ahead))
+        if full := [
+            name for name, rank in waiting.items() if rank is not None and self._is_full(name)
+        ]:
+            Limiter.of(self.services).mark_full(full)
+
+    def _is_full(self, name: str) -> bool:
+        """Whether this round has used up the provider's learned concurrency."""
+        state, capacity = self._providers.best[name], self._capacities.get(name)
+        is_running = isinstance(capacity, QuotaCapacity) and state.probe_in is None
+        if not state.learned_from or not is_running or state.pause:
+            return False
+        return self._capacities[name].permits < 1
 
     def redirect(self, backlog: Backlog) -> list[Move] | None:
         """Send jobs whose providers are out to where a worker would send them, but in bulk."""
@@ -332,8 +344,9 @@ class QuotaGate(Gate):
             return Explanation(
                 "rate_limit", f"the end of a 429's pause at {name}", seconds=state.pause
             )
-        if (state.in_flight or 0) >= (settings.max_concurrency or math.inf):
-            return Explanation("max_concurrency", f"the max_concurrency of {name}")
+        if (state.in_flight or 0) >= (state.max_concurrency or math.inf):
+            limit = "learned concurrency" if state.learned_from else "max_concurrency"
+            return Explanation("max_concurrency", f"the {limit} of {name}")
         return _explain_buckets(name, settings, state, groups)
 
     @cached_property

@@ -10,6 +10,15 @@ from pydantic_core import to_json
 from redis import RedisError
 
 from sluiceway.calls.call import NO_OVERRUN, BucketName, Overrun, Response, Tokens
+from sluiceway.calls.concurrency import (
+    FIRST_LIMIT,
+    EndedCall,
+    Ending,
+    Source,
+    Use,
+    is_learned,
+    work_of,
+)
 from sluiceway.calls.quota import Amounts, Bucket, amounts, amounts_used
 from sluiceway.calls.recovery import DEAD_KEY, STOPPED_BY_US, TRANSIENT, blame
 from sluiceway.calls.tokens import MAX_TOKENS_A_SECOND
@@ -22,12 +31,15 @@ from sluiceway.redis.client import Command, RedisClient, Script
 from sluiceway.schemas import Json, Reason
 
 OPEN_FOR_S = 30
+MAX_ENDED_CALLS = 2_000  # Redis keeps this many for the worker that learns a concurrency.
 
 _LIMITS = (*get_args(BucketName), "burst", "max_concurrency", "max_outage")
 _ADMIT = Script(__package__, "provider", "breakers", "learn", "admit")
 _REPORT = Script(__package__, "provider", "breakers", "report", "judge")
 _PEEK = Script(__package__, "provider", "breakers", "peek")
 _RENEW_PERMITS = Script(__package__, "renew_permits")
+_TAKE_USE = Script(__package__, "provider", "take_use")
+_SET_CONCURRENCY = Script(__package__, "provider", "set_concurrency")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +70,8 @@ class Permit:
     ticket: Json = field(default_factory=dict)  # What the breakers need to know the call by.
     # The worst of the last day, which the call's hold must allow for.
     overrun: Overrun = NO_OVERRUN
+    # If the concurrency is learned: the limit, and the calls in flight with this one.
+    crowd: Sequence[int] = ()
     _received_at: float = field(default_factory=time.monotonic, compare=False)
 
     def now(self) -> float:
@@ -114,6 +128,8 @@ class LimiterState:
     open_cause: Kind | None = None  # Set while calls get `CircuitOpen`.
     probe_in: float | None = None  # Set until the breaker closes; 0 once a probe may go.
     has_answered: bool = False
+    max_concurrency: int | None = None  # As it is set or learned.
+    learned_from: Source | None = None  # Set if it is learned.
     in_flight: int | None = None  # Counted only under a `max_concurrency`.
     overrun: Overrun = NO_OVERRUN
     accounts: dict[str, AccountBreaker] = field(default_factory=dict)
@@ -185,10 +201,12 @@ class Limiter:
         return Permit(provider, demand, taken, overrun=overrun, **answer)
 
     async def report(
-        self, permit: Permit, response: Response, overrun: Overrun = NO_OVERRUN
+        self, permit: Permit, response: Response, overrun: Overrun = NO_OVERRUN, seconds: float = 0
     ) -> BreakerUpdate:
         """Tell all workers how a call went. Only a failure's report is waited for."""
         fault, result = response.fault, _result(response)
+        if permit.crowd:
+            self._record_ended_call(permit, response, seconds)
         command = self._report(
             permit,
             result=result,
@@ -240,11 +258,40 @@ class Limiter:
             )
         )
 
+    def mark_full(self, providers: Collection[str]) -> None:
+        """Note that the learned concurrency of these providers holds jobs back."""
+        self._redis.run(*(("SET", _learning_keys(name)[1], 1, "PX", 1000) for name in providers))
+
+    def take_use(self, provider: str) -> tuple[int, Source, Use]:
+        """Return a learned concurrency, its source, and its use since the last time."""
+        given = self._limits[provider]
+        (answer,) = self._redis.run(self._script(_TAKE_USE, provider, given, is_learning=True))
+        limit, source, in_flight, is_full, *ended = answer
+        calls = [EndedCall(*json.loads(each)) for each in ended]
+        return limit, source.decode(), Use(calls, in_flight, bool(is_full))
+
+    def set_concurrency(self, provider: str, limit: int, source: Source) -> None:
+        self._redis.run(self._command(_SET_CONCURRENCY, provider, limit=limit, source=source))
+
     def renew_permits(self, provider: str, job_ids: Collection[str]) -> None:
         """Keep calls in flight counted against `max_concurrency` for another lease."""
         limits = self._limits.get(provider)  # None if a reload removed it during these calls.
-        if limits is None or limits["max_concurrency"]:
+        if limits is None or limits["max_concurrency"] or limits["first_concurrency"]:
             self._redis.send(_RENEW_PERMITS(_keys(provider)[1:2], self._lease, *job_ids))
+
+    def _record_ended_call(self, permit: Permit, response: Response, seconds: float) -> None:
+        """Leave an answer's timing, a timeout or a full server's refusal for `take_use`."""
+        ending: Ending = "answered"
+        if fault := response.fault:
+            if not (fault.is_server_full or fault.kind == "timeout"):
+                return
+            ending = "refused" if fault.is_server_full else "timed out"
+        guess = Tokens(permit.demand.input_tokens, len(response.text) // 4)
+        tokens = response.tokens if response.billing == "billed" else guess
+        call = (ending, *permit.crowd, seconds, work_of(tokens))
+        key = _learning_keys(permit.provider)[0]
+        self._redis.send(("RPUSH", key, to_json(call)))
+        self._redis.send(("LTRIM", key, -MAX_ENDED_CALLS, -1))
 
     def _used(self, permit: Permit, response: Response) -> Amounts:
         """What a call really took from each bucket.
@@ -281,13 +328,17 @@ class Limiter:
 
     def _limits_of(self, provider: ProviderSettings, key_id: str) -> Json:
         limits = {name: getattr(provider, name) for name in _LIMITS}
+        limits["first_concurrency"] = FIRST_LIMIT if is_learned(provider) else None
         return limits | {"open_for": self._open_for, "key": key_id}
 
-    def _script(self, script: Script, provider: str, given: Json) -> Command:
+    def _script(
+        self, script: Script, provider: str, given: Json, is_learning: bool = False
+    ) -> Command:
         if self._clock:
-            given |= {"now": self._clock()}
+            given = given | {"now": self._clock()}
+        keys = _keys(provider) + _learning_keys(provider) if is_learning else _keys(provider)
         # Lua reads JSON's null as a true value.
-        return script(_keys(provider), to_json({k: v for k, v in given.items() if v is not None}))
+        return script(keys, to_json({k: v for k, v in given.items() if v is not None}))
 
 
 def _state(answer: bytes) -> LimiterState:
@@ -301,6 +352,11 @@ def _state(answer: bytes) -> LimiterState:
 def _keys(provider: str) -> list[str]:
     """The keys of its state, its permits and its backlog."""
     return [f"sluiceway:{part}:{provider}" for part in ("provider", "permits", "backlog")]
+
+
+def _learning_keys(provider: str) -> list[str]:
+    """The keys of its ended calls, and of the mark that its concurrency holds jobs back."""
+    return [f"sluiceway:{part}:{provider}" for part in ("ended", "full")]
 
 
 def _result(response: Response) -> Literal["served", "rejected", "failed", "throttled", "unused"]:

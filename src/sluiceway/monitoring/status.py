@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import computed_field
 
+from sluiceway.calls.concurrency import Source
 from sluiceway.errors import Kind
 from sluiceway.features.batches.listing import BatchInfo
 from sluiceway.limits.limiter import LimiterState
@@ -63,6 +64,15 @@ class AccountBacklog:
     seconds: float | None
 
 
+_CONCURRENCY_SOURCES = {
+    "start": " (to begin with)",
+    "gauges": " (learned from its gauges)",
+    "timing": " (learned from its calls' timing)",
+    "refusals": " (learned from its refusals)",
+    "timeouts": " (learned from timeouts)",
+}
+
+
 class ProviderStatus(FrozenModel):
     state: Literal["up", "throttled", "down", "paused", "unknown"]
     cause: str | None
@@ -77,6 +87,7 @@ class ProviderStatus(FrozenModel):
     input_tpm: float | None
     output_tpm: float | None
     max_concurrency: int | None
+    concurrency_source: Literal["settings", Source] | None
     in_flight: int | None
     last_minute: Traffic | None
     quota_used: float | None  # Of its scarcest limit.
@@ -85,7 +96,8 @@ class ProviderStatus(FrozenModel):
     @property
     def limits(self) -> str:
         units = {"rpm": self.rpm, "tpm": self.tpm, "input tpm": self.input_tpm}
-        units |= {"output tpm": self.output_tpm, "at once": self.max_concurrency}
+        at_once = f"at once{_CONCURRENCY_SOURCES.get(self.concurrency_source or '', '')}"
+        units |= {"output tpm": self.output_tpm, at_once: self.max_concurrency}
         return ", ".join(f"{limit:,.10g} {unit}" for unit, limit in units.items() if limit)
 
 
@@ -288,6 +300,7 @@ def _provider(reading: Reading, name: str) -> ProviderStatus:
     }
     # Without the database no call starts, and we cannot tell whether the provider is paused.
     is_state_known = is_known and not reading.sql_error
+    max_concurrency = limiter.max_concurrency or (settings and settings.max_concurrency)
     return ProviderStatus(
         state="paused" if is_paused else state if is_state_known else "unknown",
         cause=limiter.open_cause or reading.last_errors.get(name),
@@ -298,7 +311,8 @@ def _provider(reading: Reading, name: str) -> ProviderStatus:
         breaker=("closed" if limiter.probe_in is None else "open") if is_known else None,
         next_try_seconds=round(limiter.probe_in or limiter.pause, 1) or None,
         **limits,
-        max_concurrency=settings and settings.max_concurrency,
+        max_concurrency=max_concurrency,
+        concurrency_source=limiter.learned_from or ("settings" if max_concurrency else None),
         in_flight=limiter.in_flight,
         last_minute=None if reading.sql_error else reading.traffic.get(name, Traffic()),
         quota_used=_quota_used(reading, name),

@@ -14,6 +14,7 @@ from fakeredis import FakeRedis, FakeServer
 from sluiceway.client import Client
 from sluiceway.config import Settings
 from sluiceway.config.sections import ProviderSettings, RetrySettings
+from sluiceway.config.vendors import VENDORS
 from sluiceway.limits.limiter import Limiter
 from sluiceway.providers.base import Provider
 from sluiceway.providers.offline import Offline
@@ -81,7 +82,9 @@ def _harmless(settings: Settings, database_url: str) -> dict[str, Any]:
     """The same routes, with no address, key, limit or wait. A price stays only if it is set."""
 
     def without_limits(real: ProviderSettings) -> ProviderSettings:
-        limits = dict.fromkeys(("rpm", "tpm", "input_tpm", "output_tpm", "max_concurrency"))
+        limits: dict[str, int | None] = dict.fromkeys(("rpm", "tpm", "input_tpm", "output_tpm"))
+        # For a server of one's own, an unset limit would be learned.
+        limits["max_concurrency"] = 2 * SLOTS if VENDORS[real.vendor].own_server else None
         return real.model_copy(update=limits | {"max_outage": 0, "price": real.price or "free"})
 
     providers = settings.providers or {

@@ -8,6 +8,8 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from sluiceway.calls.call import NO_OVERRUN, Call, Fault, Overrun, Response, Unsupported
+from sluiceway.calls.cut_prompts import cut_prompt
+from sluiceway.config.vendors import VENDORS
 from sluiceway.limits.limiter import BreakerUpdate, Permit
 from sluiceway.money.ledger import AttemptRecord, Hold, Quote
 from sluiceway.money.settling import Settlement
@@ -88,12 +90,18 @@ class Attempts:
         record = charge(job, model, response, latency_ms)
         execution.unsettled = record = replace(record, unreached=hold.unreached(most_output))
         overrun = model.prices.overrun(model.call(job.request, [], cap=cap), response)
-        self._funds.record_count(execution, response)
+        if cut := await _find_cut(execution, model, response):
+            record = _with_fault(record, cut)
+        else:  # A count of part of a prompt would make later holds too small.
+            self._funds.record_count(execution, response)
         model.caps.learn(job.request, job.retry_state, response)
         record = resend_if_refused(job, model, cap, record)
         # The permit goes back first, since checking the answer may take long.
-        breaker = await limiter.report(permit, record.response, overrun)
-        record = await self._capping.resend_if_cut(execution, model, cap, permit.overrun, record)
+        breaker = await limiter.report(permit, record.response, overrun, latency_ms / 1000)
+        if not cut:  # A larger cap would not bring the rest of the prompt back.
+            record = await self._capping.resend_if_cut(
+                execution, model, cap, permit.overrun, record
+            )
         record, data = await validate_on_loop(execution, record)
         execution.unsettled = record
 
@@ -178,6 +186,15 @@ def charge(
     return AttemptRecord(
         job.id, job.attempts, response, cost, price, latency_ms, prompt_cache_saved=saved
     )
+
+
+async def _find_cut(execution: Execution, model: Model, response: Response) -> Fault | None:
+    """Check that a server which cuts long prompts short has read the whole of this one."""
+    server, job = VENDORS[model.settings.vendor].own_server, execution.job
+    if not (server and server.cuts_prompts):
+        return None
+    call = model.call(job.request, execution.messages(), job.retry_state)
+    return await asyncio.to_thread(cut_prompt, call, response)
 
 
 async def validate_on_loop(

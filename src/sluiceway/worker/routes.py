@@ -25,7 +25,7 @@ from sluiceway.schemas import Json, Request
 # What the dispatcher and `status` need to know of a provider that they may not have themselves.
 SHARED_SETTINGS = {
     *("kind", "rpm", "tpm", "input_tpm", "output_tpm", "tpm_counts", "burst", "max_concurrency"),
-    *("max_output_tokens", "reasoning_allowance", "max_outage", "timeout", "batch"),
+    *("max_output_tokens", "reasoning_allowance", "max_outage", "timeout", "batch", "vendor"),
 }
 
 OpenProvider = Callable[[str, ProviderSettings], Provider]

@@ -26,7 +26,8 @@ local backlog = tonumber(waiting_priority or 99)
 if backlog < given.priority or (backlog == given.priority and not given.released) then
   return answer({ throttled = 'turn' })
 end
-if given.max_concurrency and in_flight() >= given.max_concurrency then
+local others = max_concurrency and in_flight()
+if max_concurrency and others >= max_concurrency then
   return answer({ throttled = 'max_concurrency' })
 end
 
@@ -59,7 +60,7 @@ if is_generous then amounts = given.generous end
 
 for limit in pairs(rates) do state[limit] = state[limit] - amounts[limit] end
 count('sent', 1, now)
-if given.max_concurrency then
+if max_concurrency then
   redis.call('ZADD', KEYS[2], now + given.lease, given.job)
   redis.call('EXPIRE', KEYS[2], math.ceil(2 * given.lease))
 end
@@ -85,6 +86,7 @@ return answer({
   wait = wait,
   probe = ticket.probe or ticket.own_probe,
   ticket = ticket,
+  crowd = learned_from and { max_concurrency, others + 1 },
   is_generous = is_generous,
   typical_output = typical_output,
   overrun = state.overrun or {},

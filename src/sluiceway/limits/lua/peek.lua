@@ -31,5 +31,7 @@ return cjson.encode({
   pause = pause,
   overrun = now < (state.overrun_until or 0) and state.overrun or {},
   has_answered = state.has_answered,
-  in_flight = given.max_concurrency and in_flight(),
+  max_concurrency = max_concurrency,
+  learned_from = learned_from,
+  in_flight = max_concurrency and in_flight(),
 })

@@ -4,6 +4,7 @@
 -- KEYS[2]  the calls in flight, scored by when their permit expires
 -- KEYS[3]  the highest priority in the backlog for this quota
 -- ARGV[1]  JSON: each bucket's limit a minute, burst, max_concurrency, max_outage,
+--          first_concurrency (set in place of max_concurrency if that is learned),
 --          key (the id of the worker's key), now (unset: Redis's clock),
 --          and what the script that follows asks for
 
@@ -65,6 +66,12 @@ local function count(field, amount, at)
     local tally = state[name]
     if tally and at >= tally.since then tally[field] = tally[field] + amount end
   end
+end
+
+local max_concurrency, learned_from = given.max_concurrency, nil
+if given.first_concurrency then
+  max_concurrency = state.concurrency or given.first_concurrency
+  learned_from = state.concurrency_source or 'start'
 end
 
 local function in_flight()

@@ -12,7 +12,7 @@
 -- given.retry_after, given.stated  from the reply's headers
 
 local result = given.result
-if given.max_concurrency then redis.call('ZREM', KEYS[2], given.job) end
+if max_concurrency then redis.call('ZREM', KEYS[2], given.job) end
 for name, limit in pairs(given.stated) do state['stated_' .. name] = limit end
 for name in pairs(rates) do
   state[name] = state[name] + given.amounts[name] - (given.used[name] or 0)

@@ -90,6 +90,9 @@ def translate(
     if wait is None and status == 429:
         wait = limits.reset(headers, now)
 
+    if _is_full(status, codes, message, vendor):
+        return Fault("rate_limit", f"HTTP {status}: {message}", wait, is_server_full=True)
+
     names = [code.lower() for code in (*codes, str(status))]
     words = " ".join(codes).replace("_", " ")
     certain = next(filter(None, map(vendor.errors.get, names)), None) or _dead_key(
@@ -110,6 +113,13 @@ def translate(
         retry_after=wait,
         blame=blame,
     )
+
+
+def _is_full(status: int, codes: list[str], message: str, vendor: Vendor) -> bool:
+    """Whether a server of one's own has no room in its queue. Its other 503s are an outage."""
+    phrases = vendor.own_server.says_when_full if vendor.own_server else ()
+    is_503 = status == 503 or (status < 300 and "503" in codes)  # A stream has it inside a 200.
+    return is_503 and any(phrase in message for phrase in phrases)
 
 
 def _dead_key(status: int, codes: str, wait: float | None) -> Kind | None:

@@ -9,12 +9,14 @@ from urllib.parse import urlsplit
 
 from sluiceway.calls.call import Call, Fault, Response, Unsupported
 from sluiceway.config.sections import ProviderSettings
+from sluiceway.config.vendors import OwnServer
 from sluiceway.providers.adapter import Adapter
 from sluiceway.providers.base import OnEvent
 from sluiceway.providers.credentials.renewal import Credential
 from sluiceway.providers.credentials.token import NoToken
 from sluiceway.providers.endpoints import endpoint_of
 from sluiceway.providers.http import streams, transport
+from sluiceway.providers.http.gauges import Gauges
 from sluiceway.providers.lenient import as_object, as_objects, as_text
 from sluiceway.providers.openai.embeddings import MAX_VECTOR_BYTES, Embeddings
 from sluiceway.providers.passing import ANY_MESSAGES, PassedBody
@@ -36,6 +38,7 @@ class HttpProvider:
         )
         url, headers = urlsplit(settings.url), self._endpoint.headers()
         self._transport = transport.Transport(url, headers, self._credential)
+        self.gauges = Gauges(self._vendor.own_server or OwnServer(), self._transport)
         # Also where `batch` is off, since batches from before that have to be collected.
         self.batches = self._endpoint.batch_api(self._adapter, self._transport, settings.timeout)
 

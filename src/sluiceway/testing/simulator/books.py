@@ -21,6 +21,7 @@ class Record:
     usage: Usage | None = None  # What was billed, if anything.
     service_tier: str | None = None  # The tier that it was billed at.
     usage_delivered: bool = False
+    started_at: float | None = None  # When it got one of the server's `slots`.
     first_text_at: float | None = None  # Streams only.
     ended_at: float | None = None
     batch: str | None = None  # The id of the batch, if this is one of its lines that was run.

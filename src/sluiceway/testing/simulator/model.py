@@ -200,6 +200,8 @@ def _content(
         text = _json_for(call.schema, call, options, rng)
     elif answer.length:
         text = "and " * answer.length
+    elif options.answer_lengths:
+        text = "and " * rng.randint(*options.answer_lengths)
     elif options.random_answers:
         text = schemas.words(rng, rng.randint(3, 12))
     else:

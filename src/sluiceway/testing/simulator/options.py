@@ -31,6 +31,13 @@ class Options:
     limit_headers: bool = True
     retry_after: bool = True  # Whether a 429 says when to come back.
 
+    # A model server, which runs so many calls at once and queues the others without a word.
+    slots: int | None = None
+    max_queue: int | None = None  # A call beyond this gets the vendor's 503.
+    gauges: tuple[str, ...] = ("metrics", "slots")  # The pages it serves, if its vendor has them.
+    token_seconds: float = 0.0  # For each token of an answer, on top of `latency`.
+    context: int | None = None  # Ollama only: it cuts a prompt of more tokens than this short.
+
     prompt_cache_lifetime: float = 1.0  # A factor on the vendors' lifetimes of an entry.
     usage: Usage | None = None  # For every answer, but never above the request's cap.
     use_whole_cap: bool = False
@@ -43,6 +50,7 @@ class Options:
     dimensions: int = 1536  # Of a vector, unless the request asks for fewer.
     max_texts: int = 2048  # In one request for embeddings.
     random_answers: bool = False
+    answer_lengths: tuple[int, int] | None = None  # The range of a text's random number of tokens.
     seed: int = 0
 
     faults: Mapping[str, float] = field(default_factory=dict)  # Preset: share of the requests.

@@ -15,6 +15,7 @@ from .books import Books, Record
 from .delivery import Delivery, WireFormat
 from .limits import Limits
 from .model import Call, Completion
+from .model_server import GAUGE_PATHS, ModelServer, as_read, seconds_for
 from .options import Options, Script
 from .prompt_cache import PromptCache
 from .steps import Answer, Raw, Refused, Step, Usage, resolve
@@ -51,6 +52,7 @@ _MAX_MESSAGES_BYTES = 32_000_000
 class Provider:
     def __init__(self, options: Options) -> None:
         self.options = options
+        self._server = ModelServer(lambda: self.options)
         self.reset()
 
     def reset(self) -> None:
@@ -70,6 +72,8 @@ class Provider:
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.path == "/v1/models":
             return raw_response(self._models(request), request)
+        if request.path in GAUGE_PATHS:
+            return raw_response(self._server.page(request.path), request)
         if request.method == "POST" and request.path in _COUNTERS:
             return raw_response(await self._count(request), request)
         record = Record(time.time(), request.path)
@@ -140,12 +144,17 @@ class Provider:
         id_header = "request-id" if path == MESSAGES else "x-request-id"
         headers = {id_header: f"req_{completion.id}", **self._limit_headers(path), **step.headers}
         chunk_delay = options.chunk_delay if step.chunk_delay is None else step.chunk_delay
-        await self._wait(options.latency if step.delay is None else step.delay)
-        completion.write_to_cache()
-        self._limits.charge_output(completion.usage.output_tokens, self._token_rule(path))
-        wire = _WRITERS[path]
-        delivery = Delivery(request, record, wire, completion, headers, step.damage, chunk_delay)
-        return await delivery.send(stream=call.stream)
+        async with self._server.slot():
+            record.started_at = time.time()
+            usual = options.latency + seconds_for(completion.usage, options)
+            await self._wait(usual if step.delay is None else step.delay)
+            completion.write_to_cache()
+            self._limits.charge_output(completion.usage.output_tokens, self._token_rule(path))
+            wire = _WRITERS[path]
+            delivery = Delivery(
+                request, record, wire, completion, headers, step.damage, chunk_delay
+            )
+            return await delivery.send(stream=call.stream)
 
     def _read(self, record: Record, body: Json, version: str | None) -> Call:
         record.body = body if self.options.keep_bodies else None
@@ -162,6 +171,9 @@ class Provider:
         options, path = self.options, record.path
         if step := self.outage_or_bad_key(request):
             return self._scripted(record, step)
+        if refusal := self._server.refusal():
+            record.fault = "full"
+            return _error(path, refusal)
         prompt = options.usage or Usage(call.prompt_tokens, 0)
         if path == MESSAGES and not options.usage:
             prompt = self._prompt_cache.look_up(call, prompt, _key(request), True, options).usage
@@ -184,6 +196,7 @@ class Provider:
     def _complete(self, path: str, answer: Answer, call: Call, key: str = "") -> Completion:
         complete = embeddings.complete if path == EMBEDDINGS else model.complete
         completion = complete(answer, call, self.options, self._rng)
+        completion = replace(completion, usage=as_read(completion.usage, self.options))
         if answer.usage or self.options.usage or path == EMBEDDINGS:
             return completion
         is_messages, usage = path == MESSAGES, completion.usage

@@ -55,6 +55,10 @@ VENDORS = {
         Vendor(
             "xai", "used", reasons=True, members=("reasoning_content",), reasons_beyond_cap=True
         ),
+        Vendor("vllm", members=("reasoning", "reasoning_content")),
+        Vendor("sglang", members=("reasoning_content",)),
+        Vendor("llamacpp", members=("reasoning_content",)),
+        Vendor("ollama", members=("reasoning",)),
     )
 }
 
