@@ -139,6 +139,7 @@ def test_a_key_is_dead_only_once_a_new_token_is_refused_too(stack, cloud):
     assert ask(stack).text
 
 
+@pytest.mark.slow
 def test_a_403_that_may_be_about_the_prompt_renews_nothing(stack, cloud):
     stack.start(at(cloud, "plain"))
     stack.sim.script(Raw.error(403, "Blocked"))
@@ -177,6 +178,7 @@ def test_jobs_wait_out_the_outage_of_a_credential_that_has_worked(stack, cloud):
     assert all(job.result(60).text for job in jobs)
 
 
+@pytest.mark.slow
 def test_a_call_that_runs_out_of_time_before_it_has_a_token_costs_nothing(stack, cloud):
     cloud.issuing.clear()
     stack.start(at(cloud, "plain", timeout=0.1, max_attempts=1))
@@ -243,6 +245,7 @@ def test_a_batch_outlives_its_tokens(stack, cloud, kind):
     assert len(stack.sim.batches) == 1
 
 
+@pytest.mark.slow
 def test_a_reload_keeps_a_token_and_a_new_credential_revives_a_dead_key(stack, cloud):
     stack.start(at(cloud, "plain"))
     (worker,) = stack.workers
