@@ -222,7 +222,7 @@ def test_a_damaged_recording_is_refused_whole_with_its_line(stack):
         (whole.replace('"two"', '"ten"'), "line 3: it was changed"),
         ([*lines[:6], "[" * 100_000 + "\n", *lines[6:]], "line 7: it is damaged"),
         (whole + whole, "line 11: it comes after the end"),
-        (whole.replace('recording": 1', 'recording": 2'), "format 2, and this release reads"),
+        (whole.replace('recording": 1', 'recording": 3'), "format 3, and this release reads"),
         (recording(answered(1).model_copy(update={"reply": None})), "line 2: a request goes with"),
         (recording(answered(1), answered(1)), "one key"),
     ]

@@ -50,7 +50,9 @@ def test_a_killed_run_collects_its_batch_even_after_its_deadline(analyst):
     assert sorted(each.prompt for each in sim.requests) == PROMPTS
     assert (summary["batched_calls"], summary["held_usd"]) == (5, "0")
     assert Decimal(summary["cost_usd"]) == Decimal(summary["batch_saved_usd"]) == 5 * BATCH_USD
+    assert summary["this_time"]["cost_usd"] == summary["cost_usd"]
     assert sim.stored == []
+    assert json.loads(sluiceway(*command, "--json").stdout)["this_time"]["calls"] == 0
 
 
 def test_a_dry_run_gives_the_batch_price_unless_there_is_no_time(analyst):

@@ -166,6 +166,11 @@ class AsyncClient:
 
         return await in_thread(run_rows, self._base.services.open(), rows, name=name, **options)
 
+    async def results(self, name: str, *, into: str | None = None) -> Any:
+        from sluiceway.client.running import read_results
+
+        return await asyncio.to_thread(read_results, self._base.services.open(), name, into)
+
     async def job(self, job_id: str, schema: type[BaseModel] | None = None) -> AsyncJob:
         return AsyncJob(
             self._base.services, await asyncio.to_thread(self._base.find, job_id, schema)

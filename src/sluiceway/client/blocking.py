@@ -178,12 +178,21 @@ class Client:
         """`sluiceway run` for a list of dicts, or a pandas, Polars or Arrow table.
 
         Returns the same type with the answer columns added. The same `name` again asks only for
-        what is missing. The options are the command's, such as `template`, `schema` and `max_usd`.
+        what is missing. The options are the command's, such as `prompt`, `schema` and `max_usd`.
         """
         from sluiceway.client.running import run_rows  # A web app need not load these.
         from sluiceway.runs.runner import SharedWorkers
 
         return run_rows(SharedWorkers(self._base.services.open()), rows, name=name, **options)
+
+    def results(self, name: str, *, into: str | None = None) -> Any:
+        """Read what a run has so far, from any process: its input's columns, and the answers.
+
+        Returns a list of dicts, unless `into` is "pandas", "polars", "arrow" or "datasets".
+        """
+        from sluiceway.client.running import read_results
+
+        return read_results(self._base.services.open(), name, into)
 
     def job(self, job_id: str, schema: type[BaseModel] | None = None) -> Job:
         """Find a job that any process submitted. With `schema`, its data is of that class."""

@@ -19,9 +19,10 @@ from sluiceway.requests.build import model_class
 from sluiceway.runs.answers import Results, answer_table
 from sluiceway.runs.checking import Checker
 from sluiceway.runs.columns import replaced_columns
-from sluiceway.runs.frames import Rows, open_rows
+from sluiceway.runs.frames import Rows, new_frame, open_rows
 from sluiceway.runs.options import RunOptions, new_name, replay_name
 from sluiceway.runs.progress import Screen
+from sluiceway.runs.results import StoredResults
 from sluiceway.runs.rows import Layout
 from sluiceway.runs.runner import RowRunner, SharedWorkers, Stopped, Workers
 from sluiceway.runs.summary import Summary, outcomes
@@ -66,7 +67,7 @@ class RowsRun:
             self.source = open_rows(rows, checker.wanted, self._services.settings, self.options)
             self.spool = checker.check(self.source)
         try:
-            self.layout = _checked_layout(self.source)
+            self.layout = self.spool.layout = _checked_layout(self.source)
             for warning in self.spool.warnings:
                 self._screen.warn(warning)
         except BaseException:
@@ -140,6 +141,19 @@ async def in_thread(
         stop.set()
         await asyncio.gather(run, return_exceptions=True)
         raise
+
+
+def read_results(services: Services, name: str, into: str | None) -> Any:
+    """`client.results`: the rows of a run that have ended, as the table that `run` returns."""
+    if not isinstance(name, str) or "\0" in name:
+        raise InvalidRequest("name: give the name of a run")
+    stored = StoredResults(services.db, name)
+    with answer_table(stored.layout, stored) as table:
+        answered = new_frame(table, into)
+    if stored.unfinished:
+        left = counted(stored.unfinished, "more row")
+        CallerScreen().warn(f"The run has {left} with no result yet. These are the others.")
+    return answered
 
 
 def _options(backend: Workers, name: str | None, given: dict[str, Any]) -> RunOptions:

@@ -23,7 +23,7 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0021"  # The oldest migration that this code can run on.
+REVISION = "0022"  # The oldest migration that this code can run on.
 VERSION_TABLE = "sluiceway_version"
 UNSTARTED = "state IN ('queued', 'waiting')"
 IN_BACKLOG = "turn IS NOT NULL"
@@ -303,6 +303,30 @@ run_providers = Table(
     Column("run", Text, primary_key=True),
     Column("since", Double, primary_key=True),
     Column("providers", Text, nullable=False),
+)
+
+# The input of each run of a file or a frame. queue/run_rows.py keeps these two tables.
+runs = Table(
+    "sluiceway_run_inputs",
+    metadata,
+    Column("name", Text, primary_key=True),
+    _counter("total_rows"),  # With those that have yet to be submitted.
+    Column("began_at", Double, nullable=False),  # Before its first job was submitted.
+    Column("stored_at", Double, nullable=False),  # When rows were last stored.
+    Column("completed_at", Double),  # When a runner last saw every row end.
+    Column("description", Text),  # JSON: its columns and options. NULL once every row is erased.
+)
+run_rows = Table(
+    "sluiceway_run_rows",
+    metadata,
+    Column("run", Text, primary_key=True),
+    Column("id", BigInteger, primary_key=True, autoincrement=False),
+    Column("position", BigInteger, nullable=False),
+    Column("live_key", Text),  # The row's job is whichever holds this key, so a retry counts.
+    Column("content", Text),  # JSON: its own key and its cells. NULL once erased.
+    Column("state", Text),  # Set if no job can tell it: the row was erased, or was never sent.
+    _partial("rows_in_order", "run", "position", "id", where="content IS NOT NULL"),
+    _partial("row_keys", "live_key", where="live_key IS NOT NULL"),
 )
 
 # Celery's unfinished chords, from which their counts in Redis can be rebuilt.

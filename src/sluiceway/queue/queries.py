@@ -24,7 +24,7 @@ from sqlalchemy import (
 
 from sluiceway.errors import JobNotFound, Kind
 from sluiceway.models import attempts, jobs
-from sluiceway.models.tables import FAILED, TROUBLED, UNSTARTED
+from sluiceway.models.tables import FAILED, TROUBLED, UNSTARTED, run_rows, runs
 from sluiceway.queue import prefixes
 from sluiceway.requests.identity import name_within
 from sluiceway.schemas import PRIORITIES, JobInfo, Json, Name, Priority, Request, State
@@ -40,8 +40,17 @@ StateFilter = Literal[State, "unstarted", "unfinished"]
 
 _retry = jobs.alias("retry")
 _is_its_retry = _retry.c.retry_of == jobs.c.id
-# No later job has taken this one's place, by a retry or by using its key as a resumed run does.
-IS_CURRENT = (jobs.c.key.is_(None) | jobs.c.live_key.is_not(None)) & ~exists().where(_is_its_retry)
+HAS_ROW = exists().where(run_rows.c.live_key == jobs.c.live_key)  # In its run's stored input.
+# Its run would have stored a row for it. An answer from before the run stored any is left alone.
+_needs_row = exists().where(
+    runs.c.name == jobs.c.run,
+    runs.c.stored_at >= jobs.c.created_at,
+    (runs.c.began_at <= jobs.c.created_at) | jobs.c.error.is_not(None),
+)
+# No later job has taken this one's place: by a retry, by its key, or by answering its row.
+IS_CURRENT = ~exists().where(_is_its_retry) & (
+    jobs.c.key.is_(None) | (jobs.c.live_key.is_not(None) & (HAS_ROW | ~_needs_row))
+)
 
 _TEXTS = ("request", "canvas", "reply", "vectors", "retry_state")
 _SUMMARY = [column for column in jobs.c if column.name not in _TEXTS]
@@ -185,7 +194,6 @@ def retriable(db: Database, among: JobFilter, degraded: bool) -> Iterator[list[J
 
 def is_retriable(among: JobFilter, degraded: bool) -> list[ColumnElement[bool]]:
     """Jobs that failed or were degraded, and have not been asked again in any way."""
-    later = jobs.alias()
     went_wrong = jobs.c.state == (among.state if among.state == "cancelled" else "failed")
     if degraded:
         went_wrong = jobs.c.degraded.is_(True)
@@ -197,8 +205,7 @@ def is_retriable(among: JobFilter, degraded: bool) -> list[ColumnElement[bool]]:
         literal_column(TROUBLED),
         jobs.c.request.is_not(None),
         jobs.c.backlog != "",  # An imported recording's jobs were never in a backlog.
-        jobs.c.key.is_(None) | jobs.c.live_key.is_not(None),
-        ~exists().where(later.c.retry_of == jobs.c.id),
+        IS_CURRENT,
     ]
 
 

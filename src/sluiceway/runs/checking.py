@@ -44,7 +44,7 @@ class Checker:
                 "priority": options.priority or "low",
                 "replay": options.replay or settings.replay,
                 "batch": options.batch or None,
-                "schema": _schema(options.schema),
+                "schema": read_schema(options.schema),
             }
         )
         self._good_route: object = None  # The last that was checked, as most rows share it.
@@ -249,7 +249,8 @@ def _set_another_way(own: Json) -> list[str]:
     return names
 
 
-def _schema(given: Any) -> Any:
+def read_schema(given: Any) -> Any:
+    """Return the option `schema` as a request takes it, which means reading it if it is a file."""
     if not isinstance(given, str | Path):
         return given
     try:

@@ -16,6 +16,7 @@ from sluiceway.queue import queries
 from sluiceway.runs import store
 from sluiceway.runs.cache_forecast import CacheForecast
 from sluiceway.runs.embedding import pack
+from sluiceway.runs.keeping import keep_answers
 from sluiceway.runs.options import RunOptions
 from sluiceway.runs.planning import MOST_PLANS, Plan, Planner
 from sluiceway.runs.progress import Screen
@@ -95,7 +96,8 @@ def dry_run(
 ) -> Estimate:
     """Estimate the rows that have no answer in `db`, and warn of budgets that may not last."""
     history = billed = None
-    if db and _has_run(db, options.run):
+    if db and (options.only_failed or _has_run(db, options.run)):
+        keep_answers(db, settings, spool, options)
         history, billed = History(db, settings, options), store.billed_tokens(db, options.run)
     deadline_at = options.deadline_at(settings.budget.timezone)
     left = deadline_at and deadline_at - time.time()

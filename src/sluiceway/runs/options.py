@@ -64,6 +64,7 @@ class RunOptions:
     replay: Name | None = None
     batch: bool = False
     redo: bool = False
+    only_failed: bool = False
     run: Name
     max_usd: Allowance | None = None
 

@@ -2,6 +2,8 @@
 
     {"sluiceway_recording": 1, "run": "village", "check": "..."}
     {"id": "...", "request": {...}, "reply": {...}, ..., "check": "..."}    one for each job
+    {"input": {...}, "check": "..."}                                       since format 2
+    {"row": {...}, "key": "...", ..., "check": "..."}                      one for each of its rows
     {"end": true, "check": "..."}
 
 `check` is a running CRC-32 of this line's other members and of the lines before it, so it finds
@@ -19,28 +21,33 @@ from pydantic_core import from_json
 
 from sluiceway.config.problems import describe
 from sluiceway.errors import InvalidRequest
-from sluiceway.features.replay.recorded import Recorded
+from sluiceway.features.replay.recorded import Record, Recorded, RecordedInput, RecordedRow
 from sluiceway.runs.text import LONGEST_LINE, UnreadableLine
 from sluiceway.schemas import Json
 
-FORMAT = 1
+FORMAT = 2
 MARK = "sluiceway_recording"
 END = {"end": True}
 
 
-def write_recording(run: str, jobs: Iterable[Recorded]) -> Iterator[bytes]:
+def write_recording(
+    run: str, jobs: Iterable[Recorded], shared: Iterable[RecordedInput | RecordedRow] | None = None
+) -> Iterator[bytes]:
+    """Write the jobs, and then the run's input. With no input, earlier releases can read it too."""
+    header = {MARK: 1 if shared is None else FORMAT, "run": run}
     members = (job.stored() for job in jobs)
+    input_members = (each.model_dump(exclude_defaults=True) for each in shared or ())
     crc = 0
-    for record in chain([{MARK: FORMAT, "run": run}], members, [END]):
+    for record in chain([header], members, input_members, [END]):
         crc = _running_crc(record, crc)
         yield _line(record | {"check": f"{crc:08x}"})
 
 
-def read_recording(lines: Iterable[str]) -> tuple[str, Iterator[Recorded]]:
-    """The run's name and its jobs. Only the end of the jobs shows that the file is whole."""
+def read_recording(lines: Iterable[str]) -> tuple[str, Iterator[Record]]:
+    """Return the run's name and its records. Only their end shows that the file is whole."""
     records = _checked_records(lines)
     _, header = next(records)
-    return str(header.get("run", "")), (_job(number, record) for number, record in records)
+    return str(header.get("run", "")), (_model(number, record) for number, record in records)
 
 
 def _line(record: Json) -> bytes:
@@ -48,7 +55,11 @@ def _line(record: Json) -> bytes:
     for as_ascii in (True, False):
         if len(line := json.dumps(record, ensure_ascii=as_ascii) + "\n") < LONGEST_LINE:
             return line.encode()
-    raise InvalidRequest(f"Job {record['id']} is too large for a recording")
+    raise InvalidRequest(
+        f"Job {record['id']} is too large for a recording"
+        if "id" in record
+        else "The run's input is too large for a recording"
+    )
 
 
 def _checked_records(lines: Iterable[str]) -> Iterator[tuple[int, Json]]:
@@ -91,9 +102,11 @@ def _parse(line: str) -> Json | None:
     return record if isinstance(record, dict) else None
 
 
-def _job(number: int, record: Json) -> Recorded:
+def _model(number: int, record: Json) -> Record:
     try:
-        return Recorded.model_validate(record)
+        if "input" in record:
+            return RecordedInput.model_validate(record)
+        return (RecordedRow if "row" in record else Recorded).model_validate(record)
     except ValidationError as error:
         raise UnreadableLine(number, describe(error, (), "field")) from None
 

@@ -13,7 +13,7 @@ from sluiceway.requests.identity import fingerprint, name_within
 from sluiceway.runs import store
 from sluiceway.runs.options import RunOptions
 from sluiceway.runs.rows import Row
-from sluiceway.schemas import FALLBACK_SOURCES, Json
+from sluiceway.schemas import FALLBACK_SOURCES, Json, Request
 from sluiceway.sql.database import Database
 
 Providers = dict[str, Json]  # Each provider's `model` and `params`, by its name.
@@ -24,7 +24,7 @@ class Earlier(NamedTuple):
 
     row: Row
     job: JobRow
-    is_outdated: bool  # Answered under a model or params that the row's route no longer has.
+    is_outdated: bool  # Whether `redo` asks for it again. See `History.is_outdated`.
 
 
 class History:
@@ -32,6 +32,7 @@ class History:
 
     def __init__(self, db: Database, settings: Settings, options: RunOptions) -> None:
         self._db, self._settings, self._run = db, settings, options.run
+        self._redoes_degraded = options.redo and not options.embed
         self.unit = "job" if options.embed else "row"
         self._now = {
             name: each.model_dump(mode="json", include={"model", "params"})
@@ -42,7 +43,8 @@ class History:
 
     @property
     def may_be_outdated(self) -> bool:
-        return bool(self._now) and any(then != self._now for _, then in self._changes)
+        has_changed = bool(self._now) and any(then != self._now for _, then in self._changes)
+        return has_changed or self._redoes_degraded
 
     def record(self) -> None:
         """Note the settings that answers come under from now on.
@@ -58,7 +60,7 @@ class History:
             row = by_key[job.live_key]
             is_usable = not job.error and job.source not in FALLBACK_SOURCES
             if is_usable and job.fingerprint == fingerprint(row.request):
-                yield Earlier(row, job, self._is_outdated(row, job))
+                yield Earlier(row, job, self.is_outdated(row.request, job))
 
     def warnings(self) -> list[str]:
         """Describe the outdated answers that `earlier` has come across."""
@@ -68,12 +70,18 @@ class History:
             for (then, now), count in self._outdated.items()
         ]
 
-    def _is_outdated(self, row: Row, job: JobRow) -> bool:
+    def is_outdated(self, request: Request, job: JobRow) -> bool:
+        """Whether the job was answered under a model or params that the route no longer has.
+
+        With `redo`, an answer from a later model of the route counts too.
+        """
         if not job.finished_at or job.source == "replay":
             return False
+        if job.degraded and self._redoes_degraded:
+            return True
         changes_before = bisect_right(self._changes, job.finished_at, key=lambda each: each[0])
         then = changes_before and self._changes[changes_before - 1][1].get(job.provider)
-        route = self._settings.route(row.request.route) or []
+        route = self._settings.route(request.route) or []
         now = [self._now[name] for pool in route for name in pool]
         if not then or not now or any(then.items() <= each.items() for each in now):
             return False

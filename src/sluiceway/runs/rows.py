@@ -152,9 +152,8 @@ class Spool:
         for chunk in self.chunks():
             yield from chunk
 
-    def chunks(self, size: int = 500) -> Iterator[list[Row]]:
-        """Up to `size` rows at a time, and fewer when they are large."""
-        after = 0
+    def chunks(self, size: int = 500, after: int = 0) -> Iterator[list[Row]]:
+        """Yield the rows after this number: `size` at a time, and fewer when they are large."""
         while chunk := self._chunk(after, size):
             after = chunk[-1].number
             yield chunk

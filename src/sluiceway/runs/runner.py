@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from typing import Protocol
 
 from redis import RedisError
@@ -16,13 +16,15 @@ from sluiceway.formatting import counted, dollars, duration
 from sluiceway.money import counters
 from sluiceway.money.budgets import TOTAL, BudgetKey, BudgetState, run_scope
 from sluiceway.monitoring import explain
-from sluiceway.queue import actions, queries
+from sluiceway.queue import actions, queries, run_rows
 from sluiceway.queue.changes import Actor
 from sluiceway.queue.roster import alive
 from sluiceway.queue.services import Services, run_namespace
 from sluiceway.queue.submit import NewJob, submit
 from sluiceway.runs import store
 from sluiceway.runs.embedding import pack
+from sluiceway.runs.inputs import InputWriter
+from sluiceway.runs.keeping import keep_answers
 from sluiceway.runs.options import RunOptions
 from sluiceway.runs.progress import RunProgress, Screen
 from sluiceway.runs.resuming import History
@@ -83,11 +85,29 @@ class RowRunner:
         self._deadline_at = options.deadline_at(backend.services.settings.budget.timezone)
         self._started_at = self._next_poll = 0.0
         self._said: set[str] = set()
+        self._inputs = InputWriter(backend.services.db, spool, options)
         self.submitted = 0
 
     def run(self) -> Summary:
         """Return when every row has ended. The summary counts results as they are read."""
-        self._prepare()
+        with closing(self._inputs):
+            self._prepare()
+            self._work()
+        services, name = self._services, self._name
+        whole_run, last_completed_at = spent(services, name), run_rows.complete(services.db, name)
+        # A batch is sent at one time and collected at another, and its cost is due at the second.
+        since = last_completed_at if whole_run.batched_calls else self._started_at
+        return Summary(name, whole_run, spent(services, name, since))
+
+    def cancel_unstarted(self) -> None:
+        """Cancel the rows that no call has been made for. Resuming submits them again."""
+        store.cancel_unstarted(self._services.db, self._name)
+
+    def budget(self) -> BudgetState:
+        key = BudgetKey(run_scope(self._name), TOTAL)
+        return counters.read(self._services.db, [key], self._services.settings.budget)[0]
+
+    def _work(self) -> None:
         services, screen = self._services, self._screen
         self._started_at = services.db.now()
         with screen.busy("Starting"), self._backend.working():
@@ -98,26 +118,22 @@ class RowRunner:
                 raise
             screen.spin("Finishing")
             self._let_batches_end()
-        this_time = spent(services, self._name, self._started_at)
-        return Summary(self._name, spent(services, self._name), this_time)
-
-    def cancel_unstarted(self) -> None:
-        """Cancel the rows that no call has been made for. Resuming submits them again."""
-        store.cancel_unstarted(self._services.db, self._name)
-
-    def budget(self) -> BudgetState:
-        key = BudgetKey(run_scope(self._name), TOTAL)
-        return counters.read(self._services.db, [key], self._services.settings.budget)[0]
 
     def _prepare(self) -> None:
         services, say = self._services, self._screen.say
         is_resumed = queries.run_exists(services.db, self._name)
+        with self._screen.busy("Looking for earlier answers"):
+            kept = self._keep_answers()
         if (max_usd := self._options.max_usd) is not None:
             accounts.set_budget(
                 services, run_scope(self._name), {"total_usd": max_usd}, Actor.local("run")
             )
         verb = "Resuming the run" if is_resumed else "Run"
         say(f"{verb} {self._name}: {counted(len(self._spool), 'row')}", "bold")
+        if kept:
+            say(f"Keeping {counted(kept, 'answer')} from before the prompt or the options changed.")
+        if dropped := self._inputs.earlier.dropped:
+            say(f"{counted(dropped, 'earlier row')}, edited or left out, will leave its results.")
         if self._options.embed:
             most_tokens = tokens_per_job(services, self._options.route or "embeddings")
             self._spool = pack(self._spool, services.db, most_tokens)
@@ -136,6 +152,13 @@ class RowRunner:
             batches.resume_run(services.db, self._name, services.namespace)
             self._warn_of_stranded_batches()
         history.record()
+        self._inputs.begin()
+
+    def _keep_answers(self) -> int:
+        """Pair the rows with the run's earlier ones, and return how many keep an older request."""
+        db, settings, earlier = self._services.db, self._services.settings, self._inputs.earlier
+        earlier.match()
+        return keep_answers(db, settings, self._spool, self._options, earlier)
 
     def _warn_of_stranded_batches(self) -> None:
         """An embedded run's worker has our settings, and `status` does not watch over it."""
@@ -238,6 +261,7 @@ class RowRunner:
                 self._services.replaying_runs[replay, self._name] = self._name
         job_ids = submit(self._services, map(NewJob, map(self._timed, rows)), replace=True)
         self._spool.set_job_ids(zip(rows, job_ids, strict=True))
+        self._inputs.add(rows)
         self.submitted += len(rows)
 
     def _timed(self, row: Row) -> Request:

@@ -1,24 +1,26 @@
 """The jobs of a file's run. Each has a key, which tells them from others under the same label."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, and_, exists, func, literal_column, select
 
-from sluiceway.models.tables import attempts, jobs, run_providers
-from sluiceway.queue import edits, queries, transitions
+from sluiceway.models.tables import attempts, jobs, run_providers, run_rows, runs
+from sluiceway.queue import edits, prefixes, queries, transitions
+from sluiceway.queue.edits import Among
 from sluiceway.queue.queries import HAS_RUN, JobRow
 from sluiceway.schemas import Json
-from sluiceway.sql.database import Database
+from sluiceway.sql.database import LARGE, Database
 from sluiceway.sql.rows import given_rows, rows
 
 _UNFINISHED = jobs.c.finished_at.is_(None)
+_TEXTS = ("request", "reply", "vectors")
 _keys = given_rows(jobs.c.live_key)
 _KEY_HOLDERS = select(
-    *(jobs.c[n] for n in ("id", "live_key", "fingerprint", "finished_at", "error")),
-    jobs.c.source,
-    jobs.c.provider,
+    *jobs.c["id", "live_key", "fingerprint", "finished_at", "error"],
+    *jobs.c["account", "key", "source", "provider", "degraded"],
 ).join(_keys, jobs.c.live_key == _keys.c.live_key)
 CANCEL_AT_ONCE = 1000
 
@@ -39,6 +41,40 @@ class Tally(NamedTuple):
     a_waiting_job: str | None
 
 
+class RunFigures(NamedTuple):
+    """A run's rows by their state. The other five add up to `rows`."""
+
+    rows: int
+    answered: int
+    failed: int
+    cancelled: int
+    unfinished: int
+    unsubmitted: int
+
+
+def figures(db: Database, names: Sequence[str]) -> dict[str, RunFigures]:
+    """Count the rows of those of these runs that came from a file or a frame.
+
+    Each row counts once, however often it was asked. A row that shares an embedding job with
+    others has that job's state.
+    """
+    totals = db.report(select(runs.c.name, runs.c.total_rows).where(runs.c.name.in_(names)))
+    state = func.coalesce(run_rows.c.state, jobs.c.state)
+    by_state = (
+        select(run_rows.c.run, state, func.count())
+        .outerjoin(jobs, jobs.c.live_key == run_rows.c.live_key)
+        .where(run_rows.c.run.in_([name for name, _ in totals]))
+        .group_by(run_rows.c.run, state)
+    )
+    counts = Counter({(run, each): count for run, each, count in db.report(by_state)})
+    found = {}
+    for name, total in totals:
+        ended = [counts[name, each] for each in ("succeeded", "failed", "cancelled")]
+        under_way = sum(counts[name, each] for each in ("queued", "waiting", "running"))
+        found[name] = RunFigures._make((total, *ended, under_way, total - sum(ended) - under_way))
+    return found
+
+
 def tally(db: Database, run: str, since: float) -> Tally:
     """Count a run's jobs. A failure before `since` was retried, or its row is gone."""
     has_failed = jobs.c.error.is_not(None) & (jobs.c.finished_at >= since)
@@ -55,19 +91,17 @@ def unfinished(db: Database, run: str) -> Iterator[list[JobRow]]:
     return queries.pages(db, *_rows_of(run), _UNFINISHED)
 
 
-def current_jobs(db: Database, run: str, page_size: int) -> Iterator[list[JobRow]]:
+def current_jobs(db: Database, run: str, size: int, *among: Among) -> Iterator[list[JobRow]]:
     """The run's jobs with their texts, less those that were erased, replaced or asked again."""
-    retry = jobs.alias()
-    return queries.pages(
-        db,
-        HAS_RUN,
-        jobs.c.run == run,
-        jobs.c.request.is_not(None),
-        jobs.c.key.is_(None) | jobs.c.live_key.is_not(None),
-        ~exists().where(retry.c.retry_of == jobs.c.id),
-        texts=("request", "reply", "vectors"),
-        size=page_size,
-    )
+    return queries.pages(db, *_is_current(run), *among, texts=_TEXTS, size=size)
+
+
+def has_current_job(db: Database, run: str, *among: Among) -> bool:
+    return bool(db.report(select(exists().where(*_is_current(run), *among)))[0][0])
+
+
+def _is_current(run: str) -> tuple[Among, ...]:
+    return HAS_RUN, jobs.c.run == run, jobs.c.request.is_not(None), queries.IS_CURRENT
 
 
 def has_key_containing(db: Database, run: str, text: str) -> bool:
@@ -84,6 +118,14 @@ def only_embeds(db: Database, run: str, key_prefix: str) -> bool:
 def key_holders(db: Database, live_keys: Iterable[str]) -> Sequence[JobRow]:
     with db.transaction(read_only=True) as connection:
         return connection.execute(_KEY_HOLDERS, rows({"live_key": k} for k in live_keys)).all()
+
+
+def key_holders_with_texts(db: Database, live_keys: Iterable[str]) -> dict[str, JobRow]:
+    """Return the jobs that hold these keys, with their requests and results, by their keys."""
+    query = _KEY_HOLDERS.add_columns(*jobs.c["error_message", *_TEXTS])
+    with db.transaction(read_only=True, size=LARGE) as connection:
+        found = prefixes.read(connection, query, rows({"live_key": k} for k in set(live_keys)))
+    return {job.live_key: job for job in found if job.request}
 
 
 def release_keys(db: Database, job_ids: list[str]) -> int:

@@ -8,15 +8,21 @@ has written in this form must open in every later one.
 import hashlib
 import json
 import math
+import re
+import reprlib
 from collections.abc import Callable, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
 
-from sluiceway.runs.cells import is_empty
+from sluiceway.requests.bounds import MAX_DEPTH
+from sluiceway.runs.cells import as_text, is_empty
 from sluiceway.runs.prompts import Binary, without_binary
 from sluiceway.schemas import Json
 
+# A data URL, or chat messages as JSON text with one inside.
+_HOLDS_FILE = re.compile(r'data:[^,\s]*;base64,|\s*\[\s*\{.*"data:[^,\s]*;base64,', re.DOTALL)
+_BINARY_HASH = re.compile(r'"\$binary": "(\w+)"')
 _READERS: dict[str, Callable[[Any], Any]] = {
     "$datetime": datetime.fromisoformat,
     "$date": date.fromisoformat,
@@ -29,21 +35,25 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def to_stored(value: Any) -> Any:
+def to_stored(value: Any, depth: int = 0) -> Any:
     """Return any value in its stored form. An object of an unknown class becomes its text."""
+    if depth > MAX_DEPTH:  # It may well contain itself.
+        return reprlib.repr(value)
     match value:
         case str():
-            is_file = value.startswith("data:") and ";base64," in value[:200]
+            is_file = ";base64," in value and _HOLDS_FILE.match(value)
             return {"$binary": _hash(value.encode(errors="replace"))} if is_file else str(value)
         case None | bool() | int():
             return value
         case float():
             return None if is_empty(value) else _number(value)
+        case {"data": str(audio), "format": "wav" | "mp3"}:
+            return {"$binary": _hash(audio.encode(errors="replace"))}
         case Mapping():
-            members = {str(name): to_stored(each) for name, each in value.items()}
+            members = {str(name): to_stored(each, depth + 1) for name, each in value.items()}
             return {"$object": list(map(list, members.items()))} if _is_tag(members) else members
         case list() | tuple():
-            return list(map(to_stored, value))
+            return [to_stored(each, depth + 1) for each in value]
         case _:
             return _tagged(value)
 
@@ -58,6 +68,13 @@ def from_stored(value: Any) -> Any:
         [(tag, content)] = value.items()
         return _READERS[tag](from_stored(content))
     return {name: from_stored(each) for name, each in value.items()}
+
+
+def comparable(stored: Any) -> str:
+    """Return a stored cell as a prompt would print it, so that 7 and 7.0 and "7" are alike."""
+    text = as_text(from_stored(stored))
+    is_nested = isinstance(stored, list | dict)
+    return text + "".join(_BINARY_HASH.findall(json.dumps(stored))) if is_nested else text
 
 
 def stored_hash(value: Any) -> str:

@@ -1,8 +1,9 @@
 """Reading a run's outcomes in the file's order, and what they add up to."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from decimal import Decimal
 
 from rich.table import Table
 
@@ -46,6 +47,11 @@ class Summary:
     failures: Counter[Kind] = field(default_factory=Counter)
     examples: dict[Kind, str] = field(default_factory=dict)
     ignored: set[str] = field(default_factory=set)
+    # The rows that a later model of their route answered, and their cost, by that model.
+    other_models: Counter[str] = field(default_factory=Counter)
+    other_models_usd: defaultdict[str, Decimal] = field(
+        default_factory=lambda: defaultdict(Decimal)
+    )
     degraded: int = 0
     cut_off: int = 0
     erased: int = 0  # Jobs whose account keeps no texts.
@@ -64,6 +70,14 @@ class Summary:
             else:
                 self.sources[outcome.source] += 1
                 self.degraded += outcome.degraded
+                if (
+                    outcome.degraded
+                    and outcome.source not in FALLBACK_SOURCES
+                    and row.request.messages
+                ):
+                    model = f"{outcome.model} at {outcome.provider}"
+                    self.other_models[model] += 1
+                    self.other_models_usd[model] += outcome.cost_usd
                 self.ignored.update(outcome.ignored)
                 self.cut_off += outcome.finish_reason == "length"
                 self.hit_budget |= outcome.cause == "budget" and outcome.source in FALLBACK_SOURCES
@@ -77,6 +91,12 @@ class Summary:
     def warnings(self) -> list[str]:
         names = ", ".join(f"`{name}`" for name in sorted(self.ignored))
         found = [f"The model that answered does not take {names}: left out."] if names else []
+        if others := self.other_models.total():
+            found.append(
+                f"Another model than the route's first answered {counted(others, 'row')}: "
+                f"{self._other_models()}. To ask for them again, add --redo. To keep a run to "
+                "one model, give its provider's name as the route."
+            )
         if self.erased and self.missing:
             found.append(
                 "The account keeps no texts, so the answers have been erased. Running it again "
@@ -91,6 +111,10 @@ class Summary:
             "succeeded": self.sources.total(),
             "failed": self.failures.total(),
             "degraded": self.degraded,
+            "other_models": {
+                model: {"rows": count, "cost_usd": f"{self.other_models_usd[model]:f}"}
+                for model, count in self.other_models.items()
+            },
             "cut_off": self.cut_off,
             "ignored": sorted(self.ignored),
             "sources": self.sources,
@@ -108,11 +132,19 @@ class Summary:
             table.add_row(plain(label, style), plain(figure, f"bold {style}"), plain(detail))
         return table
 
+    def _other_models(self) -> str:
+        return "; ".join(
+            f"{count:,} by {model}, for {dollars(self.other_models_usd[model])}"
+            for model, count in self.other_models.most_common()
+        )
+
     def _lines(self) -> Iterator[tuple[str, str, str, str]]:
         by_source = ", ".join(f"{n:,} {source}" for source, n in self.sources.most_common())
         yield "Answered", f"{self.sources.total():,}", by_source, "green" if self.sources else ""
         if self.degraded:
-            yield "Degraded", f"{self.degraded:,}", "from a later model or a fallback", "yellow"
+            fallbacks = self.degraded - self.other_models.total()
+            parts = [self._other_models(), f"{fallbacks:,} by a fallback" if fallbacks else ""]
+            yield "Degraded", f"{self.degraded:,}", "; ".join(filter(None, parts)), "yellow"
         if self.cut_off:
             yield "Cut off", f"{self.cut_off:,}", "at the cap: raise max_tokens", "yellow"
         for kind, count in self.failures.most_common():

@@ -1,29 +1,35 @@
 """Recordings: taking a run to another machine, and finding where two runs diverge."""
 
+import shlex
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import click
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json
 
+from sluiceway.cli.commands.run import run_command
 from sluiceway.errors import InvalidRequest
 from sluiceway.features.replay import recorded_runs
 from sluiceway.features.replay.divergence import Divergence, first_divergence
-from sluiceway.features.replay.recorded import Recorded
+from sluiceway.features.replay.recorded import Record, Recorded
+from sluiceway.formatting import visible
 from sluiceway.queue import queries
 from sluiceway.queue.session import open_services
 from sluiceway.queue.submit import new_id
 from sluiceway.runs.recording import read_recording, write_recording
+from sluiceway.runs.sharing import shared_input, unpack
 from sluiceway.runs.text import lines_of, open_text
 from sluiceway.schemas import Name
 from sluiceway.sql.database import Database
 
 RUNS_DIVERGE = 1
+AnyRecord = TypeVar("AnyRecord", bound=Record)
 json_option = click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
 
 
@@ -33,11 +39,12 @@ class Tally:
     jobs: int = 0
     gaps: int = 0
 
-    def counting(self, recorded: Iterable[Recorded]) -> Iterator[Recorded]:
-        for job in recorded:
-            self.jobs += 1
-            self.gaps += job.is_gap
-            yield job
+    def counting(self, records: Iterable[AnyRecord]) -> Iterator[AnyRecord]:
+        for record in records:
+            if isinstance(record, Recorded):
+                self.jobs += 1
+                self.gaps += record.is_gap
+            yield record
 
     def __str__(self) -> str:
         gaps = f" {self.gaps:,} had not ended or were erased, and will replay as misses."
@@ -48,16 +55,20 @@ class Tally:
 
 @click.group()
 def replay() -> None:
-    """Export, import and compare recorded runs."""
+    """Export, import, unpack and compare recorded runs."""
 
 
 @replay.command("export")
 @click.argument("run")
 def export_run(run: str) -> None:
-    """Write a run to standard output, as JSON Lines. It holds the prompts and answers."""
+    """Write a run to standard output, as JSON Lines. It holds the prompts and answers.
+
+    Of a file's run, it also holds the template, the options and the columns that the prompt used.
+    """
     tally = Tally(run)
     with closing(open_services()) as services:
-        sys.stdout.buffer.writelines(write_recording(run, tally.counting(_read(services.db, run))))
+        jobs = tally.counting(_read(services.db, run))
+        sys.stdout.buffer.writelines(write_recording(run, jobs, shared_input(services.db, run)))
     sys.stdout.buffer.flush()  # A full disk must show before we say that it is done.
     click.echo(f"Exported {tally}", err=True)
 
@@ -77,6 +88,18 @@ def import_run(file: Path, run: str | None, as_json: bool) -> None:
     except InvalidRequest as error:
         raise InvalidRequest(f"{file}: {error}. Nothing was imported.") from None
     click.echo(to_json(asdict(tally)) if as_json else f"Imported {tally}")
+
+
+@replay.command("unpack")
+@click.argument("run")
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+def unpack_run(run: str, folder: Path) -> None:
+    """Write a run's rows, template and schema to a new folder, and print how to run it again."""
+    with closing(open_services()) as services:
+        commands = unpack(services.db, _name(run), folder)
+    click.echo(f"To run it again, or with `--replay {shlex.quote(run)}` at no cost:", err=True)
+    for file, options in commands:
+        click.echo(visible(run_command(file, options)))
 
 
 @replay.command()

@@ -93,6 +93,7 @@ output_options = filters.together(
 @output_options
 @click.option("--run", "name", type=filters.name, help="Name the run. The same name resumes it.")
 @click.option("--redo", is_flag=True, help="Ask again for rows that another model answered.")
+@click.option("--only-failed", is_flag=True, help="Keep good answers, though the prompt changed.")
 @click.option("--limit", type=click.IntRange(1), metavar="N", help="Take only the first N rows.")
 @click.option("--prompt", metavar="TEXT", help="A Jinja2 prompt over each row's columns.")
 @click.option("--template", type=PATH, help="The same, from a file.")
@@ -157,6 +158,8 @@ def run(name: str | None, dry_run: bool, **flags: Any) -> None:
 def results(services: Services, run: str, output: Path | None, format: OutputFormat | None) -> None:
     """Write the results that a run has so far, also while it is under way."""
     screen, target, stored = Screen(), Output(output, format), StoredResults(services.db, run)
+    if stored.layout.embeds and "text" not in stored.layout.columns:
+        stored.layout.shows_request = True  # Each vector always comes with its `text`.
     for warning in target.write(stored.layout, stored):
         screen.warn(warning)
     unfinished = f", and {stored.unfinished:,} more have yet to end" if stored.unfinished else ""

@@ -1,10 +1,11 @@
-"""The model of one job in a recording: its request, and its reply or error."""
+"""The models of a recording: its jobs, and the input of a run of a file or a frame."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
 from sluiceway.errors import Kind
+from sluiceway.queue.run_rows import Content, Description
 from sluiceway.schemas import FrozenModel, Json, Name, Reply, Request
 
 
@@ -45,3 +46,21 @@ class Recorded(FrozenModel):
         if bool(self.reply) + bool(self.error) != bool(self.request):
             raise ValueError("a request goes with exactly one of `reply` and `error`")
         return self
+
+
+class RecordedInput(FrozenModel):
+    """What describes a run's input. It comes after the jobs, and before the rows."""
+
+    input: Description
+
+
+class RecordedRow(FrozenModel):
+    """A row of the input, with the account and the key of its job."""
+
+    row: Content
+    account: Name
+    key: Name
+    state: Literal["failed"] | None = None  # Of a row that was never sent.
+
+
+Record = Recorded | RecordedInput | RecordedRow

@@ -1,15 +1,18 @@
 """Reading a whole run as a recording, and storing a recording as a run."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import count, groupby, islice
+from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import Connection, select
 
 from sluiceway.errors import InvalidRequest, JobFailed
-from sluiceway.features.replay.recorded import Failure, Recorded
+from sluiceway.features.replay.recorded import Failure, Record, Recorded, RecordedInput, RecordedRow
 from sluiceway.models import jobs
-from sluiceway.queue import edits, queries, transitions
+from sluiceway.queue import edits, queries, run_rows, transitions
 from sluiceway.queue.finished import result_of
 from sluiceway.queue.queries import HAS_RUN, JobFilter, JobRow
+from sluiceway.queue.run_rows import Description, StoredRow, StoredRun
 from sluiceway.requests.identity import name_within
 from sluiceway.requests.replies import reissue
 from sluiceway.schemas import PRIORITIES, Json, Request
@@ -39,7 +42,7 @@ def read_one(db: Database, job_id: str) -> Recorded:
     return _recorded(queries.one(db, job_id, *_TEXTS))
 
 
-def store(db: Database, run: str, recorded: Iterable[Recorded], new_id: Callable[[], str]) -> None:
+def store(db: Database, run: str, records: Iterable[Record], new_id: Callable[[], str]) -> None:
     """Store a recording as finished jobs that cost nothing: all, or none if reading raises."""
     with db.transaction(bulk=True) as connection:
         db.lock(connection, "import")
@@ -47,12 +50,39 @@ def store(db: Database, run: str, recorded: Iterable[Recorded], new_id: Callable
             raise InvalidRequest(f"the run {run!r} exists already: give another name with --run")
         # Dated now, or `retention_days` would erase an old recording as soon as it came in.
         now = db.now()
-        new = (_row(job, new_id(), run, now + n * 1e-6) for n, job in enumerate(recorded))
-        for batch in _batches(new):
-            embedded = [row.pop("embedded") for row in batch if "embedded" in row]
-            if len(transitions.insert(connection, _IMPORTED, batch)) < len(batch):
-                raise InvalidRequest("two of its jobs have one key: export the run again")
-            edits.store_vectors(connection, embedded)
+        times = (now + n * 1e-6 for n in count())
+        description = None
+        for kind, group in groupby(records, type):
+            each: Iterator[Any] = group
+            if kind is Recorded:
+                _store_jobs(connection, (_row(job, new_id(), run, next(times)) for job in each))
+            elif kind is RecordedInput:
+                description = next(each).input
+            elif description:
+                _store_rows(connection, run, description, each, (now, next(times)))
+
+
+def _store_jobs(connection: Connection, new: Iterable[Json]) -> None:
+    for batch in _batches(new):
+        embedded = [row.pop("embedded") for row in batch if "embedded" in row]
+        if len(transitions.insert(connection, _IMPORTED, batch)) < len(batch):
+            raise InvalidRequest("two of its jobs have one key: export the run again")
+        edits.store_vectors(connection, embedded)
+
+
+def _store_rows(
+    connection: Connection,
+    run: str,
+    description: Description,
+    recorded: Iterator[RecordedRow],
+    times: tuple[float, float],
+) -> None:
+    stored = (
+        StoredRow(number, number, name_within(each.account, run, each.key), each.row, each.state)
+        for number, each in enumerate(recorded, 1)
+    )
+    while page := list(islice(stored, PAGE)):
+        run_rows.save(connection, StoredRun(run, page[-1].position, description), page, times)
 
 
 def _recorded(row: JobRow) -> Recorded:

@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Executable, delete, exists, select
 from sluiceway.models import attempts, batch_lines, batches, jobs
 from sluiceway.models.tables import TOTAL_NAMES, TOTAL_SUMS, prefix_uses, run_providers, totals
 from sluiceway.money import summaries, usage
-from sluiceway.queue import edits, prefixes, queries
+from sluiceway.queue import edits, prefixes, queries, run_rows
 from sluiceway.queue.queries import HAS_RUN, JobRow
 from sluiceway.requests.identity import digest
 from sluiceway.sql.database import Database
@@ -20,11 +20,12 @@ def expired(db: Database, ended_before: float) -> Iterator[list[JobRow]]:
     return queries.pages(db, *_is_expired(ended_before))
 
 
-def delete_jobs(db: Database, job_ids: list[str], ended_before: float, timezone: str) -> int:
+def delete_jobs(db: Database, page: list[JobRow], ended_before: float, timezone: str) -> int:
     """Delete those of these jobs that are still expired and not locked, and return how many.
 
     The budgets' counters are left as they are, so none gets money back.
     """
+    job_ids = [job.id for job in page]
     chosen = select(jobs.c.id).where(jobs.c.id.in_(job_ids), *_is_expired(ended_before))
     with db.transaction(bulk=True) as connection:
         db.lock(connection, "settle")  # `settle` must not change a cost that is being added up.
@@ -41,6 +42,7 @@ def delete_jobs(db: Database, job_ids: list[str], ended_before: float, timezone:
         deleted = delete(attempts).where(its_calls).returning(attempts.c.started_at)
         summaries.drop(connection, connection.scalars(deleted))
         edits.remove(connection, gone)
+        run_rows.erase(connection, page)
         prefixes.release(connection, prefix_uses.c.job_id.in_(gone))
     return len(gone)
 
@@ -54,6 +56,7 @@ def delete_leftovers(db: Database, ended_before: float) -> None:
         connection.execute(delete(batches).where(*is_old, ~has_calls))
         is_old_run = run_providers.c.since < ended_before
         connection.execute(delete(run_providers).where(is_old_run, ~has_jobs))
+        run_rows.delete_jobless(connection, ended_before)
 
 
 def _is_expired(ended_before: float) -> list[ColumnElement[bool]]:

@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, Connection, func, select, update
 from sluiceway.features.retention import deletion
 from sluiceway.models import attempts, batches, jobs
 from sluiceway.models.tables import prefix_uses
-from sluiceway.queue import edits, finished, prefixes, queries, roster
+from sluiceway.queue import edits, finished, prefixes, queries, roster, run_rows
 from sluiceway.queue.actions import cancel_by_id, forget
 from sluiceway.queue.queries import JobFilter, JobRow
 from sluiceway.queue.services import Services
@@ -57,8 +57,7 @@ def prune(services: Services) -> Iterator[tuple[Literal["deleted", "erased"], in
         before = db.now() - settings.delete_after_days * DAY_S
         for page in deletion.expired(db, before):
             forget(services, page)
-            job_ids = [job.id for job in page]
-            yield "deleted", deletion.delete_jobs(db, job_ids, before, settings.budget.timezone)
+            yield "deleted", deletion.delete_jobs(db, page, before, settings.budget.timezone)
         deletion.delete_leftovers(db, before)
     if settings.retention_days:
         for page in queries.outlived(db, db.now() - settings.retention_days * DAY_S):
@@ -81,18 +80,20 @@ def _erase_ended(services: Services, page: list[JobRow]) -> int:
     db, job_ids = services.db, [job.id for job in page]
     with db.transaction() as connection:
         _withdraw_batches(connection, attempts.c.job_id.in_(job_ids), db.now())
-        erase_in_sql(connection, job_ids)
+        erase_in_sql(connection, page)
     return len(page)
 
 
-def erase_in_sql(connection: Connection, job_ids: list[str]) -> None:
-    """Erase the texts of finished jobs. Their names, tokens and costs stay."""
+def erase_in_sql(connection: Connection, page: list[JobRow]) -> None:
+    """Erase the texts of finished jobs, and their rows' cells. Names, tokens and costs stay."""
+    job_ids = [job.id for job in page]
     its_calls = attempts.c.job_id.in_(job_ids)
     # The error with which a provider refused a batch may quote any of its lines.
     holding = batches.c.id.in_(select(attempts.c.batch).where(its_calls))
     refused = update(batches).where(holding, batches.c.error.is_not(None))
     connection.execute(refused.values(error=finished.ERASED))
     edits.erase_texts(connection, job_ids)
+    run_rows.erase(connection, page)
     erased = dict.fromkeys(("request", "response", "error_message"))
     connection.execute(update(attempts).where(its_calls).values(erased))
     prefixes.release(connection, prefix_uses.c.job_id.in_(job_ids))

@@ -75,7 +75,8 @@ def _is_expired(before: float) -> list[ColumnElement[bool]]:
 
 def _erase_first(services: Services, by: ColumnElement[float], *due: ColumnElement[bool]) -> int:
     ours = jobs.c.namespace == services.namespace
-    query = select(jobs.c.id, jobs.c.cache_key).where(IS_TO_ERASE, ours, *due, *is_at_rest())
+    names = jobs.c["id", "cache_key", "account", "run", "key", "state"]
+    query = select(*names).where(IS_TO_ERASE, ours, *due, *is_at_rest())
     with services.db.transaction(read_only=True) as connection:
         page = list(connection.execute(query.order_by(by).limit(PAGE)))
     return _erase(services, page) if page else 0
@@ -85,5 +86,5 @@ def _erase(services: Services, page: list[JobRow]) -> int:
     """No batch is withdrawn, as `erase` would: these jobs' lines have all been settled."""
     forget(services, page)
     with services.db.transaction() as connection:
-        erase_in_sql(connection, [job.id for job in page])
+        erase_in_sql(connection, page)
     return len(page)

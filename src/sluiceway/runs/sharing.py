@@ -1,0 +1,132 @@
+"""What a colleague needs to run a run again: the part of its input to export, and that as files."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from sluiceway.errors import InvalidRequest
+from sluiceway.features.replay.recorded import RecordedInput, RecordedRow
+from sluiceway.queue import run_rows
+from sluiceway.queue.run_rows import Description, Recipe
+from sluiceway.runs import store
+from sluiceway.runs.cells import normalized, to_json
+from sluiceway.runs.inputs import RECIPE_OPTIONS
+from sluiceway.runs.results import StoredResults
+from sluiceway.runs.run_prompt import INLINE
+from sluiceway.runs.stored_cells import from_stored
+from sluiceway.schemas import Json
+from sluiceway.sql.database import Database
+
+INLINE_FILE = "prompt.j2"
+# The fields of a stored request that belong to the run that it was in, and not to its row.
+OF_THE_RUN = ("run", "replay", "user", "deadline", "batch")
+
+Command = tuple[Path, Json]  # The file to run, and the options to run it with.
+
+
+def shared_input(db: Database, run: str) -> Iterator[RecordedInput | RecordedRow] | None:
+    """Return the run's options, and its rows with only the columns that their prompts used."""
+    stored = run_rows.find(db, run)
+    return _shared_input(db, run, stored.description) if stored else None
+
+
+def unpack(db: Database, run: str, folder: Path) -> list[Command]:
+    """Write the files that make the same requests again, and return the commands that run them."""
+    results = StoredResults(db, run)
+    if not (stored := run_rows.find(db, run)):
+        raise InvalidRequest(
+            f"The run {run!r} has no stored rows: it was not of a file, or is erased"
+        )
+    if folder.exists() and any(folder.iterdir()):
+        raise InvalidRequest(f"{folder} is not empty: name a new folder")
+    recipes, rows = stored.description.recipes, folder / "rows.jsonl"
+    if columns := _used_columns(stored.description):
+        contents = (row.content for page in run_rows.pages(db, run) for row in page)
+        cells = (each.cells for each in contents if each.sample == 1)
+        _write_lines(
+            rows, ({name: from_stored(each.get(name)) for name in columns} for each in cells)
+        )
+    again = {"run": f"{run[:240]}-again"}
+    first, *repairs = (
+        _write_recipe(recipe, folder / f"repair-{number}" if number else folder)
+        for number, recipe in enumerate(recipes)
+    )
+    if all(map(_fits_flags, recipes)):
+        return [
+            (rows, first | again),
+            *((rows, r | again | {"only_failed": True}) for r in repairs),
+        ]
+    requests = (row.request.stored() for row, _ in results)
+    lines = ({n: v for n, v in each.items() if n not in OF_THE_RUN} for each in requests)
+    _write_lines(folder / "requests.jsonl", lines)
+    return [(folder / "requests.jsonl", again)]
+
+
+def _shared_input(
+    db: Database, run: str, description: Description
+) -> Iterator[RecordedInput | RecordedRow]:
+    columns = _used_columns(description)
+    shown = {"columns": columns, "request_fields": [], "shows_request": not columns}
+    yield RecordedInput(input=description.model_copy(update=shown))
+    for page in run_rows.pages(db, run):
+        jobs = {job.live_key: job for job in store.key_holders(db, {r.live_key for r in page})}
+        for row in page:
+            # A job that has not ended is exported as a gap, and nothing would erase its row.
+            if (job := jobs.get(row.live_key)) and job.finished_at:
+                cells = {name: row.content.cells.get(name) for name in columns}
+                content = row.content.model_copy(update={"cells": cells})
+                yield RecordedRow(row=content, account=job.account, key=job.key, state=row.state)
+
+
+def _used_columns(description: Description) -> list[str]:
+    recipes = description.recipes
+    if names := [name for each in recipes for name in each.used]:
+        names += (each.options.get("key_column", "") for each in recipes)
+    used = {normalized(name) for name in names if name}
+    return [name for name in description.columns if normalized(name) in used]
+
+
+def _fits_flags(recipe: Recipe) -> bool:
+    """Whether the command's flags can say all that the recipe does."""
+    options = recipe.options
+    has_prompt = options.keys() & {"prompt", "template", "embed"}
+    are_texts = all(isinstance(each, str) for each in options.get("variables", {}).values())
+    return bool(has_prompt) and are_texts and not options.keys() & {"schema_options", "attach"}
+
+
+def _write_recipe(recipe: Recipe, folder: Path) -> Json:
+    """Write a recipe's templates, schema and options, and return the options."""
+    given = {name: from_stored(each) for name, each in recipe.options.items()}
+    options = {name: given[name] for name in (*RECIPE_OPTIONS, "fallback") if name in given}
+    for name, text in recipe.templates.items():
+        _write(_inside(folder, INLINE_FILE if name == INLINE else name), text)
+    if "prompt" in given:
+        options["template"] = str(folder / INLINE_FILE)
+    for field in given.keys() & {"template", "system_template"}:
+        options[field] = str(_inside(folder, given[field]))
+    if recipe.function:
+        _write(folder / "prompt.py", recipe.function)
+    if "schema" in given:
+        options["schema"] = str(folder / "schema.json")
+        _write(folder / "schema.json", json.dumps(given["schema"], indent=2) + "\n")
+    _write(folder / "options.json", to_json(options) + "\n")
+    return options
+
+
+def _inside(folder: Path, name: str) -> Path:
+    """Return the path of a template. Its name may come from someone else's recording."""
+    path = folder.joinpath(*str(name).split("/"))
+    if "\0" in str(name) or not path.resolve().is_relative_to(folder.resolve()):
+        raise InvalidRequest(f"The template {name!r} would be written outside {folder}")
+    return path
+
+
+def _write(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(text.encode(errors="backslashreplace"))
+
+
+def _write_lines(path: Path, objects: Iterable[Json]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        file.writelines(to_json(each) + "\n" for each in objects)
