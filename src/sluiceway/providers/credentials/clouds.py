@@ -7,6 +7,8 @@ provider has just refused, and would not notice a file that has been rewritten.
 import logging
 import os
 import re
+import time
+from bisect import bisect_left
 from collections.abc import Callable
 from datetime import UTC
 from typing import NamedTuple
@@ -15,6 +17,7 @@ from urllib.parse import parse_qsl, urlsplit
 from sluiceway.providers.credentials.token import NoToken, Outgoing, Token
 
 BEDROCK_HOST = re.compile(r"bedrock-(?P<endpoint>mantle|runtime)(-fips)?\.(?P<region>[a-z0-9-]+)\.")
+LONGEST_AWS_SESSION_S = 36 * 3600
 GOOGLE_SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 AZURE_SCOPE = "https://ai.azure.com/.default"
 
@@ -37,6 +40,7 @@ def fetch(name: str, url: str) -> Token:
 def _aws(host: str) -> Token:
     from botocore.auth import SigV4Auth
     from botocore.awsrequest import AWSRequest
+    from botocore.credentials import RefreshableCredentials
     from botocore.exceptions import NoCredentialsError
     from botocore.session import Session
 
@@ -59,10 +63,12 @@ def _aws(host: str) -> Token:
         signer.add_auth(request)
         return {name.lower(): value for name, value in request.headers.items()}
 
-    # botocore has no public name for the expiry. Without it, the keys are renewed when refused.
-    expiry = getattr(found, "_expiry_time", None)
     secrets = tuple(filter(None, (keys.access_key, keys.secret_key, keys.token)))
-    return Token(signature, secrets, expiry and expiry.timestamp())
+    if not isinstance(found, RefreshableCredentials):
+        return Token(signature, secrets, None)
+    # botocore does not say when keys expire, only whether they do within so many seconds.
+    seconds_left = bisect_left(range(LONGEST_AWS_SESSION_S), True, key=found.refresh_needed) - 1
+    return Token(signature, secrets, time.time() + seconds_left)
 
 
 def _google(host: str) -> Token:
