@@ -17,7 +17,11 @@ from sluiceway.runs import store
 from sluiceway.testing.simulator import Answer
 from tests.support.analyst import parsed, save, sluiceway
 
-pytestmark = [pytest.mark.in_process, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = [
+    pytest.mark.in_process,
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+]
 
 OLD, NEW = "Old: {{ text }}", "New: {{ text }}"
 
@@ -139,6 +143,35 @@ def test_some_of_a_runs_rows_update_it_and_the_others_stay(client, sim, name):
     stored = client.results(name)
     assert [row["id"] for row in stored] == [0, 1, 2, 3]
     assert answers(stored) == ["Old: same", "New: eased", "Old: same", "New: hard"]
+
+
+def test_a_trial_of_the_first_rows_leaves_the_others_in_the_run(client, sim, name):
+    rows = [{"text": text} for text in ("typo", "two", "three")]
+    client.run(rows, name=name, prompt=OLD)
+
+    client.run([{"text": "fixed"}, *rows[1:]], name=name, prompt=OLD, limit=1)
+
+    assert sorted(answers(client.results(name))) == ["Old: fixed", "Old: three", "Old: two"]
+
+
+def test_a_changed_attachment_is_an_edit_and_is_shared_with_its_request(client, sim, name):
+    def folder(**files):
+        Path("scans").mkdir(exist_ok=True)
+        for stem, content in files.items():
+            Path(f"scans/{stem}.png").write_bytes(b"\x89PNG\r\n\x1a\n" + content)
+        return "scans"
+
+    first = client.run(folder(a=b"one", b=b"two"), name=name, prompt="Read it.")
+    out = client.run(folder(b=b"new"), name=name, prompt="Read it well.", only_failed=True)
+
+    assert [new["job_id"] == old["job_id"] for new, old in zip(out, first, strict=True)] == [
+        True,
+        False,
+    ]
+    assert client.results(name) == out
+    command = shlex.split(sluiceway("replay", "unpack", name, "new").stdout)[1:]
+    Path("scans/a.png").unlink()
+    assert sluiceway(*command, "--replay", name).exit_code == 0
 
 
 @pytest.mark.parametrize(

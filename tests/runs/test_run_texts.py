@@ -1,12 +1,16 @@
 """A run's stored cells and template last no longer than its jobs' own texts."""
 
+import asyncio
+
 import pytest
 
+from sluiceway import AsyncClient
 from sluiceway.runs import store
 from sluiceway.tasks import app
 from tests.jobs.test_erasure import SECRET
 from tests.jobs.test_keep_texts import LEGAL, holders
 from tests.support.operator import report
+from tests.support.waiting import wait_until
 
 pytestmark = [
     pytest.mark.in_process,
@@ -52,6 +56,25 @@ def test_old_rows_go_with_their_jobs(stack, setting):
 
     assert holders(stack) == set()
     assert (figures(client) is None) == (setting == "delete_after_days")
+
+
+def test_a_run_that_waits_for_room_knows_its_total_and_stores_only_what_it_submitted(stack):
+    stack.configure(accounts={"default": {"max_depth": 1}})  # With no worker.
+
+    async def start_and_stop():
+        async with AsyncClient() as client:
+            run = asyncio.create_task(client.run(ROWS, **OPTIONS))
+            await asyncio.to_thread(wait_until, lambda: figures(stack.client))
+            with pytest.warns(UserWarning, match="2 more rows with no result"):
+                assert await client.results("labels") == []
+            run.cancel()
+            await asyncio.gather(run, return_exceptions=True)
+
+    asyncio.run(start_and_stop())
+
+    assert figures(stack.client) == (2, 0, 0, 1, 0, 1)
+    report("erase", "--run", "labels")
+    assert holders(stack) == set()
 
 
 def test_an_account_that_keeps_no_texts_keeps_no_cells(stack):

@@ -101,7 +101,7 @@ class RowsRun:
             screen.warn(
                 f"No model answered {counted(summary.missing, 'row')}: see the columns `state`, "
                 f"`error` and `source`. Running again with name={options.run!r} asks for only "
-                "those."
+                "those. With another prompt or other options, add only_failed=True."
             )
         return answered
 

@@ -30,7 +30,7 @@ class InputWriter:
 
     def __init__(self, db: Database, spool: Spool, options: RunOptions) -> None:
         self._db, self._spool, self._options = db, spool, options
-        self.earlier = EarlierRows(db, options.run, spool)
+        self.earlier = EarlierRows(db, options.run, spool, options.limit)
         self._began_at = 0.0
         self._has_saved = False
         self._last_id = self._rows_saved = 0
@@ -117,6 +117,7 @@ class InputWriter:
         given = {name: getattr(options, name) for name in RECIPE_OPTIONS}
         given |= as_json({"schema": read_schema(options.schema), "fallback": options.fallback})
         given |= {
+            "attach": options.attach or None,
             "prompt": prompt if isinstance(prompt, str) else None,
             "template": options.template and options.template.name,
             "system_template": options.system_template and options.system_template.name,

@@ -29,7 +29,7 @@ def keep_answers(
     options: RunOptions,
     earlier: EarlierRows | None = None,
 ) -> int:
-    """Let rows keep their complete answers, and return how many would else be asked again.
+    """Let rows keep their complete answers, and return how many would otherwise be asked again.
 
     With `only_failed`, every row does that was not edited. Without it, only those do whose request
     differs in nothing but its cap. `earlier` spares the matching, if the caller has done it.
@@ -38,7 +38,7 @@ def keep_answers(
     if options.embed:  # Its rows keep their vectors by their texts.
         return 0
     if earlier is None or earlier.name != run:
-        with closing(EarlierRows(db, run, spool)) as matched:
+        with closing(EarlierRows(db, run, spool, options.limit)) as matched:
             matched.match()
             return keep_answers(db, settings, spool, options, matched)
     if options.only_failed:
@@ -49,12 +49,10 @@ def keep_answers(
         if not isinstance(reply, Reply) or reply.finish_reason == "length":
             continue
         is_good = _fits_schema if options.only_failed else _differs_only_in_cap
-        if is_good(then, reply, row.request) and not (
-            options.redo and history.is_outdated(then, job)
-        ):
-            spool.set_request(
-                row, then.model_copy(update={"run": options.run, "replay": options.replay})
-            )
+        is_redone = options.redo and history.is_outdated(then, job)
+        if is_good(then, reply, row.request) and not is_redone:
+            in_this_run = {"run": options.run, "replay": row.request.replay}
+            spool.set_request(row, then.model_copy(update=in_this_run))
             spool.layout.add_data_fields(then)
             count += 1
     return count

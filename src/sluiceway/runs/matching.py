@@ -5,6 +5,7 @@ that are alike in those are told apart by their other cells, or else by their or
 used cells were edited is still known if its other cells, such as an id, fit only one stored row.
 """
 
+import math
 import sqlite3
 from collections.abc import Iterator
 from functools import lru_cache
@@ -34,6 +35,8 @@ SCHEMA = """
     CREATE INDEX by_number ON earlier (number) WHERE number IS NOT NULL;
     CREATE TABLE unpaired (number INTEGER, name BLOB, used BLOB, others BLOB);
 """
+ADD_EARLIER = "INSERT INTO earlier VALUES (?, ?, ?, ?, ?, ?, NULL, NULL)"
+ADD_UNPAIRED = "INSERT INTO unpaired VALUES (?, ?, ?, ?)"
 PAIR = "UPDATE earlier SET number = :number, is_edited = used IS NOT :used WHERE rowid = ({})"
 # These select the stored row that fits an input's row. Two keys that differ name two rows, however
 # alike their cells are.
@@ -47,6 +50,7 @@ ONLY_ONE_WITH_SAME_OTHER_CELLS = f"""
 HAS_NO_KEY = " AND name IS NULL"
 MATCH = "SELECT id, position, live_key, is_edited FROM earlier WHERE number = ?"
 LEFT_OUT = "FROM earlier WHERE number IS NULL"
+MAY_BE_EDITED = f"{LEFT_OUT} AND name IS NULL AND position <= ?"
 
 _normalized = lru_cache(maxsize=4096)(normalized)
 
@@ -97,13 +101,15 @@ class EarlierRows:
 
     The stored rows that the input leaves out stay in the run. But if the input has new rows, those
     with no key of their own are `dropped`, since nothing tells them from rows that were edited.
+    An input that was read only up to a `limit` says nothing of the rows beyond it, which all stay.
     """
 
-    def __init__(self, db: Database, run: str, spool: Spool) -> None:
+    def __init__(self, db: Database, run: str, spool: Spool, limit: int | None) -> None:
         self._db, self.name, self._spool = db, run, spool
         self.contents = Contents(spool)
         self.run: StoredRun | None = None
         self.size = len(spool)
+        self._last_position = len(spool) if limit else math.inf
         self.new = len(spool)  # The input's rows that have no match.
         self.staying = self.dropped = 0
         self._compared: list[str] = []
@@ -124,11 +130,8 @@ class EarlierRows:
         if self.missing_columns():  # What is left of the cells might pair rows that differ.
             self._scratch.execute("UPDATE earlier SET used = NULL")
         self._pair_all()
-        keyed, keyless = self._scratch.execute(
-            f"SELECT count(name), count(*) - count(name) {LEFT_OUT}"
-        ).fetchone()
-        self.dropped = keyless if self.new else 0
-        self.staying = keyed + keyless - self.dropped
+        self.dropped = self._count(MAY_BE_EDITED, self._last_position) if self.new else 0
+        self.staying = self._count(LEFT_OUT) - self.dropped
 
     def of(self, row: Row) -> Match | None:
         found = self._scratch.execute(MATCH, [row.number]).fetchone() if self.run else None
@@ -139,9 +142,12 @@ class EarlierRows:
         return sorted(set(self._compared) - set(map(normalized, self.contents.columns)))
 
     def dropped_ids(self) -> Iterator[list[int]]:
-        found = self._scratch.execute(f"SELECT id {LEFT_OUT} AND name IS NULL")
+        found = self._scratch.execute(f"SELECT id {MAY_BE_EDITED}", [self._last_position])
         while self.dropped and (page := found.fetchmany(500)):
             yield [id for (id,) in page]
+
+    def _count(self, rows: str, *parameters: float) -> int:
+        return int(self._scratch.execute(f"SELECT count(*) {rows}", parameters).fetchone()[0])
 
     def _load(self, run: StoredRun) -> None:
         """Hash each stored row. A column that is new to the run cannot show an edit."""
@@ -154,9 +160,7 @@ class EarlierRows:
         for page in run_rows.pages(self._db, self.name):
             self._compares_own |= any(row.content.own for row in page)
             values = ((*row[:3], *self._hashes(row.content)) for row in page)
-            self._scratch.executemany(
-                "INSERT INTO earlier VALUES (?, ?, ?, ?, ?, ?, NULL, NULL)", values
-            )
+            self._scratch.executemany(ADD_EARLIER, values)
 
     def _pair_all(self) -> None:
         """Pair the rows that have not changed, and only then those that fit less well."""
@@ -167,15 +171,13 @@ class EarlierRows:
             hashes = self._hashes(content)
             tests = [SAME_KEY, SAME_CELLS + HAS_NO_KEY] if hashes.name else [SAME_CELLS]
             if not self._pair(row.number, hashes, tests):
-                self._scratch.execute(
-                    "INSERT INTO unpaired VALUES (?, ?, ?, ?)", (row.number, *hashes)
-                )
+                self._scratch.execute(ADD_UNPAIRED, (row.number, *hashes))
         for number, *columns in self._scratch.execute("SELECT * FROM unpaired"):
             hashes = Hashes(*columns)
-            keyless_tests = [SAME_USED_CELLS, ONLY_ONE_WITH_SAME_OTHER_CELLS]
-            self._pair(
-                number, hashes, [SAME_USED_CELLS + HAS_NO_KEY] if hashes.name else keyless_tests
-            )
+            if hashes.name:
+                self._pair(number, hashes, [SAME_USED_CELLS + HAS_NO_KEY])
+            else:
+                self._pair(number, hashes, [SAME_USED_CELLS, ONLY_ONE_WITH_SAME_OTHER_CELLS])
 
     def _pair(self, number: int, hashes: Hashes, tests: list[str]) -> bool:
         """Pair a row with the first stored one that passes a test, and return whether any does."""
@@ -197,11 +199,11 @@ class EarlierRows:
 
 def own_hash(request: Request, own_fields: str = "") -> str:
     """Hash what a row gives its request beside a template's variables. With nothing, it is ""."""
-    given = [own_fields, request.texts, *attachments(request)]
+    given = [own_fields, request.texts, *_attachments(request)]
     return stored_hash(given) if any(given) else ""
 
 
-def attachments(request: Request) -> list[Json]:
+def _attachments(request: Request) -> list[Json]:
     """Return the parts of a request's messages that are not text."""
     contents = (message.get("content") for message in request.messages)
     parts = (part for each in contents if isinstance(each, list) for part in each)

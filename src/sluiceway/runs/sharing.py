@@ -7,7 +7,7 @@ from pathlib import Path
 from sluiceway.errors import InvalidRequest
 from sluiceway.features.replay.recorded import RecordedInput, RecordedRow
 from sluiceway.queue import run_rows
-from sluiceway.queue.run_rows import Description, Recipe
+from sluiceway.queue.run_rows import Description, Recipe, StoredRun
 from sluiceway.runs import store
 from sluiceway.runs.cells import normalized, to_json
 from sluiceway.runs.inputs import RECIPE_OPTIONS
@@ -51,7 +51,7 @@ def unpack(db: Database, run: str, folder: Path) -> list[Command]:
         _write_recipe(recipe, folder / f"repair-{number}" if number else folder)
         for number, recipe in enumerate(recipes)
     )
-    if all(map(_fits_flags, recipes)):
+    if all(map(_fits_flags, recipes)) and not _has_attachments(db, stored):
         return [
             (rows, first | again),
             *((rows, r | again | {"only_failed": True}) for r in repairs),
@@ -91,13 +91,22 @@ def _fits_flags(recipe: Recipe) -> bool:
     options = recipe.options
     has_prompt = options.keys() & {"prompt", "template", "embed"}
     are_texts = all(isinstance(each, str) for each in options.get("variables", {}).values())
-    return bool(has_prompt) and are_texts and not options.keys() & {"schema_options", "attach"}
+    return bool(has_prompt) and are_texts and "schema_options" not in options
+
+
+def _has_attachments(db: Database, run: StoredRun) -> bool:
+    """Whether the rows of a template's run had files, which only their requests hold."""
+    embeds = "embed" in run.description.recipes[-1].options
+    rows = (row for page in run_rows.pages(db, run.name) for row in page)
+    return not embeds and any(row.content.own for row in rows)
 
 
 def _write_recipe(recipe: Recipe, folder: Path) -> Json:
     """Write a recipe's templates, schema and options, and return the options."""
     given = {name: from_stored(each) for name, each in recipe.options.items()}
-    options = {name: given[name] for name in (*RECIPE_OPTIONS, "fallback") if name in given}
+    options = {
+        name: given[name] for name in (*RECIPE_OPTIONS, "fallback", "attach") if name in given
+    }
     for name, text in recipe.templates.items():
         _write(_inside(folder, INLINE_FILE if name == INLINE else name), text)
     if "prompt" in given:

@@ -285,6 +285,8 @@ class RunCommand:
     def _say_how_to_retry(self, summary: Summary, has_own_budget: bool) -> None:
         screen, rows, max_usd = self.screen, counted(summary.missing, "row"), None
         if not summary.hit_budget:
+            if not (self.options.only_failed or self.options.embed):
+                screen.say("With --only-failed, you can change the prompt and keep good answers.")
             screen.say(f"To ask again for only the {rows} with no model's answer:")
         elif summary.hold_too_large:
             advice = "Lower --max-tokens or raise the budget"
