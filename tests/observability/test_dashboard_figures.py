@@ -1,16 +1,20 @@
 """What the dashboard says of a system in trouble, in Chromium on a desktop and on a phone."""
 
+import asyncio
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from playwright.sync_api import expect
 
+from sluiceway import AsyncClient
 from sluiceway.tasks import generate
 from sluiceway.testing.simulator import Answer, Usage
 from tests.support.browser import assert_fits, each_width, follow, press, serve_dashboard
 from tests.support.faults import stopped
 from tests.support.operator import await_state, free_port, report, sluiceway
 from tests.support.stack import PENNY
+from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.in_process]
 
@@ -117,7 +121,7 @@ def test_an_outage_shows_on_the_overview_and_on_its_jobs(page, stack):
         expect(page.get_by_role("heading", level=1)).to_contain_text(jobs[0].id)
 
 
-def test_a_few_failures_leave_the_banner_green_but_no_worker_or_a_pause_does_not(page, stack):
+def test_the_banner_is_green_only_with_a_worker_few_failures_and_no_pause(page, stack):
     site = serve_dashboard(stack)
     site.visit(page)
     expect(banner(page)).to_contain_text("No worker is running")
@@ -129,6 +133,9 @@ def test_a_few_failures_leave_the_banner_green_but_no_worker_or_a_pause_does_not
     failed(stack.client, "malformed")
     expect(figure(page, "Failed jobs")).to_contain_text("1 bad_request")
     expect(banner(page)).to_contain_text("All is well")
+
+    stack.client.submit("malformed too", fallback="Sorry").result(30)
+    expect(banner(page)).to_contain_text("1 job got a fallback")
 
     report("pause", "--account", "acme")
     stack.client.submit("Hello", account="acme")
@@ -165,9 +172,46 @@ UNREACHABLE_CELLS = """() => [...document.querySelectorAll("td, th")].filter((ce
 }).map((cell) => cell.textContent)"""
 
 
+def test_a_run_shows_its_rows_when_it_is_resumed_or_stopped(page, stack):
+    client, rows = stack.start(PENNY), [{"text": f"<{n}>"} for n in range(40)]
+    options = {"prompt": "{{ text }}", "progress": False}
+    for number in range(25):
+        stack.sim.on(f"<{number}>", "bad_request", *[Answer()][: number > 1])
+    for _ in range(2):
+        client.run(rows, name="resumed", **options)
+    still_failing = client.jobs(run="resumed", state="failed", limit=2)
+    assert len(client.jobs(run="resumed")) == 65
+
+    async def stop_early():
+        async with AsyncClient() as other:
+            long = [{"text": "endless" if n >= 16 else f"Row {n}"} for n in range(300)]
+            run = asyncio.create_task(other.run(long, name="stopped", account="slow", **options))
+            await asyncio.to_thread(wait_until, has_stalled, 60)
+            run.cancel()
+            await asyncio.wait([run])
+
+    def has_stalled():
+        return len(client.jobs(run="stopped", state="succeeded")) == 16
+
+    stack.sim.on("endless", Answer(damage="hang"))
+    client.set_limits("slow", max_depth=20, max_concurrency=2)
+    with ThreadPoolExecutor(1) as thread:  # The browser's event loop has this one.
+        thread.submit(asyncio.run, stop_early()).result()
+    site = serve_dashboard(stack)
+
+    for _ in each_width(page):
+        site.visit(page, "/runs")
+        resumed, stopped_run = (page.get_by_role("row", name=n) for n in ("resumed", "stopped"))
+        expect(resumed.get_by_role("cell")).to_contain_text(["100%", "40", "0", "2", "0"])
+        expect(stopped_run.get_by_role("cell")).to_contain_text(["5%", "300", "not submitted"])
+        assert_lists(page, resumed.locator("a[href*='state=failed']"), still_failing)
+
+
 def test_each_kind_of_pause_says_what_its_jobs_do(page, stack, postgres_server):
     providers = {"main": stack.provider(), "spare": stack.provider()}
-    stack.start(providers=providers, routes={"default": ["main", "spare"]})
+    pool = {"east": stack.provider(), "west": stack.provider()}
+    routes = {"default": ["main", "spare"], "pooled": [list(pool)]}
+    stack.start(providers=providers | pool, routes=routes)
     site = serve_dashboard(stack)
     main, spare = (page.get_by_role("region", name=name) for name in providers)
 
@@ -182,9 +226,11 @@ def test_each_kind_of_pause_says_what_its_jobs_do(page, stack, postgres_server):
         press(page, "Resume")
 
     report("pause", "spare", "--failover")
+    report("pause", "east")
     for _ in each_width(page):
         site.visit(page)
         expect(banner(page)).to_contain_text("no route has a model to fail over to")
+        expect(banner(page)).to_contain_text("east is paused. Its jobs go to west")
     with stopped(postgres_server):
         for _ in each_width(page):
             site.visit(page, "/providers")

@@ -22,6 +22,8 @@ from sluiceway.monitoring.reading import Reading
 from sluiceway.monitoring.status import Memo, Monitor, Status
 from sluiceway.queue.filters import read_filter
 from sluiceway.queue.services import Services
+from sluiceway.runs import store
+from sluiceway.runs.store import RunFigures
 from sluiceway.schemas import Attempt, Grouping, JobInfo, Json
 
 Query = Mapping[str, str]
@@ -134,7 +136,7 @@ def runs(dashboard: Dashboard, query: Query) -> Page:
         found = stats.latest_runs(services.db, PAGE_SIZE)
         budgets = read_budgets(services, [BudgetKey(run_scope(run.name), TOTAL) for run in found])
         return {
-            "runs": list(zip(found, budgets, strict=True)),
+            "runs": list(zip(found, _run_figures(services, found), budgets, strict=True)),
             "batches": list_batches(services.db, ENDED_BATCHES),
             "shows_texts": dashboard.shows_texts,
             "now": services.db.now(),
@@ -189,6 +191,19 @@ PAGES: dict[str, View] = {
     "/spend": spend,
     "/spend.csv": spend_csv,
 }
+
+
+def _run_figures(services: Services, found: Sequence[stats.RecentRun]) -> list[RunFigures]:
+    """The rows of each run of a file or a frame, and else the jobs that share the run's name."""
+    figures = store.figures(services.db, [run.name for run in found])
+    labels = [run for run in found if run.name not in figures]
+    counts = stats.unanswered(services.db, [run.name for run in labels])
+    for name, submitted, _ in labels:
+        others = [counts[name, each] for each in ("failed", "cancelled", "unfinished")]
+        # More jobs may have come between the two counts.
+        total = max(submitted - counts[name, "replaced"], sum(others))
+        figures[name] = RunFigures._make((total, total - sum(others), *others, 0))
+    return [figures[run.name] for run in found]
 
 
 def _written(seconds: int) -> str:

@@ -126,42 +126,41 @@ def warnings(reading: Reading) -> Iterator[Notice]:
                 f"({breaker.cause}) and answers others: only that account's breaker is open",
             )
     yield from (Notice("budget", message) for message in _budget_warnings(reading))
-    if reading.failures.are_many:
-        causes = reading.failures.by_cause
-        yield Notice(
-            "jobs",
-            f"{counted(sum(causes.values()), 'job')} failed in the last {duration(RECENT_S)} "
-            f"({by_cause(causes)}): `sluiceway jobs --state failed` lists them",
-        )
-    paused = reading.controls.paused_accounts
-    if held_up := sorted(paused.intersection(group.account for group in reading.waits)):
-        names = ", ".join(map(repr, held_up[:MAX_NAMED])) + (", ..." if held_up[MAX_NAMED:] else "")
-        yield Notice(
-            "accounts",
-            f"Jobs wait in {counted(len(held_up), 'paused account')} ({names}): "
-            "`sluiceway resume --account NAME` ends a pause",
-        )
+    yield from (Notice("jobs", message) for message in _job_warnings(reading))
 
 
 def pause_effect(reading: Reading, name: str) -> str:
     """Say what the jobs of a paused provider do."""
-    next_models = reading.next_models(name)
+    if mates := reading.pool_mates(name):
+        return f"Its jobs go to {' or '.join(mates)}, where their route has a pool of both."
     if name not in reading.controls.failover_providers:
-        has_pool = any(
-            name in pool and not reading.controls.paused_providers.issuperset(pool)
-            for route in reading.fleet.routes.values()
-            for pool in route
-        )
-        return (
-            "Its jobs wait, unless their pool has another provider."
-            if has_pool
-            else "Its jobs wait."
-        )
-    if next_models is None:
+        return "Its jobs wait."
+    if (next_models := reading.next_models(name)) is None:
         return "Its jobs go on to their route's next model, if it has one."
     if not next_models:
         return "Its jobs wait, since no route has a model to fail over to."
-    return f"Its jobs go on to {' or '.join(next_models)}, unless their route ends with it."
+    return f"Its jobs go on to {' or '.join(next_models)}, unless their route has no next model."
+
+
+def _job_warnings(reading: Reading) -> Iterator[str]:
+    failures, lately = reading.failures, f"in the last {duration(RECENT_S)}"
+    if failures.are_many and failures.by_cause:
+        yield (
+            f"{counted(sum(failures.by_cause.values()), 'job')} failed {lately} "
+            f"({by_cause(failures.by_cause)}): see `sluiceway jobs --state failed`"
+        )
+    if failures.are_many and failures.fallbacks:
+        yield (
+            f"{counted(failures.fallbacks, 'job')} got a fallback {lately}, since no model "
+            "answered: see `sluiceway jobs --degraded`"
+        )
+    paused = reading.controls.paused_accounts
+    if held_up := sorted(paused.intersection(group.account for group in reading.waits)):
+        names = ", ".join(map(repr, held_up[:MAX_NAMED])) + (", ..." if held_up[MAX_NAMED:] else "")
+        yield (
+            f"Jobs wait in {counted(len(held_up), 'paused account')} ({names}): "
+            "`sluiceway resume --account NAME` ends a pause"
+        )
 
 
 def _budget_warnings(reading: Reading) -> Iterator[str]:
@@ -188,10 +187,8 @@ def _provider_warning(reading: Reading, name: str) -> str | None:
     cause, count = reading.down_cause(name), reading.waiting_for(name)
     waiting = f", with {counted(count, 'job')} waiting" if count else ""
     if name in reading.controls.paused_providers:
-        effect = pause_effect(reading, name)
-        return (
-            f"The provider {name} is paused{waiting}. {effect} `sluiceway resume {name}` ends that"
-        )
+        effect, fix = pause_effect(reading, name), f"To end the pause: `sluiceway resume {name}`"
+        return f"The provider {name} is paused{waiting}. {effect} {fix}"
     if reading.is_unwell(name):
         return None  # It is a problem.
     if cause in DEAD_KEY:
@@ -216,7 +213,7 @@ def _unwell(reading: Reading, name: str) -> str:
     verdict = reading.unwell[name]
     fix = f"`sluiceway pause {name} --failover` sends its jobs to the next model"
     if reading.next_models(name) == []:
-        fix = f"`sluiceway pause {name}` makes its jobs wait, as no route has a next model"
+        fix = f"`sluiceway pause {name}` stops its calls, though no route has a next model"
     if isinstance(verdict, Failing):
         # The provider's own words are left out, since they may quote a prompt.
         return (

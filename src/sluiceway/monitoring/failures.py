@@ -15,6 +15,7 @@ from sluiceway.models import attempts, jobs
 from sluiceway.money.budgets import BudgetKey, BudgetState, Payer, blocker
 from sluiceway.queue.queries import JobFilter
 from sluiceway.queue.services import Services
+from sluiceway.schemas import FALLBACK_SOURCES
 from sluiceway.sql.database import Database
 
 RECENT_S = 600
@@ -28,16 +29,18 @@ class Failures:
 
     since: int = 0  # A whole second, so that a link can name it exactly.
     by_cause: dict[Kind, int] = field(default_factory=dict)
-    are_many: bool = False
+    fallbacks: int = 0  # The jobs submitted since then that got an answer from no model.
+    are_many: bool = False  # Of both together, beside the calls that were answered.
     refusing: list[BudgetState] = field(default_factory=list)
 
 
 def read(services: Services, now: float) -> Failures:
     db, since = services.db, int(now - RECENT_S)
     causes = count_by_cause(db, since)
-    few_with = ANSWERS_PER_FAILURE * sum(causes.values())
-    are_many = bool(causes) and _count_answers(db, since, few_with) < few_with
-    return Failures(since, causes, are_many, refusing_budgets(services, since))
+    fallbacks = _count_fallbacks(db, since)
+    needed = ANSWERS_PER_FAILURE * (sum(causes.values()) + fallbacks)
+    are_many = needed > 0 and _count_answers(db, since, needed) < needed
+    return Failures(since, causes, fallbacks, are_many, refusing_budgets(services, since))
 
 
 def count_by_cause(db: Database, since: float) -> dict[Kind, int]:
@@ -79,6 +82,12 @@ def refusing_budgets(services: Services, since: float) -> list[BudgetState]:
         if full and not full.could_fit(hold):
             found[BudgetKey(full.scope, full.period)] = full
     return list(found.values())
+
+
+def _count_fallbacks(db: Database, since: float) -> int:
+    degraded = JobFilter(degraded=True, since=since).conditions()
+    query = select(func.count()).where(*degraded, jobs.c.source.in_(FALLBACK_SOURCES))
+    return int(db.report(query)[0][0])
 
 
 def _count_answers(db: Database, since: float, at_most: int) -> int:

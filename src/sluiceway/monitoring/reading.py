@@ -9,7 +9,7 @@ from typing import cast
 
 from redis import RedisError
 
-from sluiceway.config.sections import ProviderSettings
+from sluiceway.config.sections import Pool, ProviderSettings
 from sluiceway.errors import Kind, Unavailable
 from sluiceway.features.accounts.manage import read_budgets
 from sluiceway.features.batches import store as batches
@@ -99,19 +99,28 @@ class Reading:
         """The priorities that some worker takes, healthy or not."""
         return {QUEUES.index(queue) for worker in self.fleet.workers for queue in worker.queues}
 
+    @cached_property
+    def routes(self) -> list[list[Pool]]:
+        """The workers' routes if any is running, else ours."""
+        settings = self.services.settings
+        ours = (settings.route(name) for name in ("default", *settings.routes))
+        return [*self.fleet.routes.values()] or [*filter(None, ours)]
+
+    def pool_mates(self, provider: str) -> list[str]:
+        """The providers that share a pool with this one, and are not paused."""
+        pools = (pool for route in self.routes for pool in route if provider in pool)
+        names = {name for pool in pools for name in pool}
+        return sorted(names - self.controls.paused_providers - {provider})
+
     def next_models(self, provider: str) -> list[str] | None:
         """The providers that would get this one's jobs on failover. None if no route is known."""
-        settings = self.services.settings
-        configured = (settings.route(name) for name in ("default", *settings.routes))
-        if not (routes := [*self.fleet.routes.values()] or [*filter(None, configured)]):
+        if not self.routes:
             return None
-        skipped = self.controls.failover_providers | {provider}
-        found = []
-        for route in routes:
-            from_its_pool = dropwhile(lambda pool: provider not in pool, route)
-            usable = ([name for name in pool if name not in skipped] for pool in from_its_pool)
-            found += next(filter(None, usable), [])
-        return list(dict.fromkeys(found))
+        skipped, found = self.controls.failover_providers | {provider}, set[str]()
+        for route in self.routes:
+            later = [*dropwhile(lambda pool: provider not in pool, route)][1:]
+            found.update(next(filter(None, (set(pool) - skipped for pool in later)), ()))
+        return sorted(found)
 
     def down_cause(self, provider: str) -> Kind | None:
         """Why the provider's breaker is open, also while a call probes it."""

@@ -1,5 +1,7 @@
 """Counts of what the system is doing now, and has done lately."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ from sqlalchemy import (
     case,
     cast,
     func,
+    literal,
     literal_column,
     select,
     text,
@@ -20,7 +23,7 @@ from sluiceway.models import attempts, budgets, jobs
 from sluiceway.models.tables import TROUBLED, UNSTARTED
 from sluiceway.money.budgets import OVERALL, BudgetState, periods_on
 from sluiceway.money.counters import IS_SHARED
-from sluiceway.queue.queries import HAS_RUN
+from sluiceway.queue.queries import HAS_RUN, IS_CURRENT
 from sluiceway.queue.unfinished import IS_RUNNING
 from sluiceway.sql.database import Database
 
@@ -63,13 +66,10 @@ class MeanWait(NamedTuple):
     seconds: float
 
 
-class RunCounts(NamedTuple):
+class RecentRun(NamedTuple):
     name: str
     jobs: int
     last_at: float
-    unfinished: int
-    failed: int
-    cancelled: int
 
 
 class LockHolder(NamedTuple):
@@ -183,31 +183,31 @@ def waits_by_step(db: Database, step_s: int, first: int, last: int) -> list[Mean
     return [MeanWait(*row) for row in db.report(query)]
 
 
-def latest_runs(db: Database, limit: int) -> list[RunCounts]:
-    """Count the jobs of the runs last submitted to. Each count has an index of its own."""
+def latest_runs(db: Database, limit: int) -> list[RecentRun]:
+    """The runs last submitted to, the latest first."""
     last_at = func.max(jobs.c.created_at)
     query = select(jobs.c.run, func.count(), last_at).where(HAS_RUN).group_by(jobs.c.run)
-    runs = db.report(query.order_by(last_at.desc()).limit(limit))
-    counts: dict[tuple[str, str], int] = {}
-    for among in (text(UNSTARTED), IS_RUNNING, text(TROUBLED)):
-        by_state = select(jobs.c.run, jobs.c.state, func.count()).where(among)
-        found = db.report(by_state.group_by(jobs.c.run, jobs.c.state))
-        counts |= {(run, state): count for run, state, count in found}
+    return [RecentRun(*row) for row in db.report(query.order_by(last_at.desc()).limit(limit))]
 
-    def count(run: str, *states: str) -> int:
-        return sum(counts.get((run, state), 0) for state in states)
 
-    return [
-        RunCounts(
-            name,
-            total,
-            last,
-            unfinished=min(total, count(name, "queued", "waiting", "running")),
-            failed=count(name, "failed"),
-            cancelled=count(name, "cancelled"),
-        )
-        for name, total, last in runs
-    ]
+def unanswered(db: Database, runs: Sequence[str]) -> Counter[tuple[str, str]]:
+    """Count these runs' jobs that are "unfinished", "failed", "cancelled" or "replaced".
+
+    Each of these is in a small index, while counting the answered jobs would read the whole table.
+    """
+    # `coalesce` keeps the planner from using the index of all of a run's jobs.
+    is_chosen = func.coalesce(jobs.c.run, "").in_(runs)
+    state = case((IS_CURRENT, jobs.c.state), else_="replaced")
+    counts = Counter[tuple[str, str]]()
+    for among, outcome in (
+        (text(UNSTARTED), literal("unfinished")),
+        (IS_RUNNING, literal("unfinished")),
+        (text(TROUBLED), state),
+    ):
+        query = select(outcome, jobs.c.run, func.count()).where(among, is_chosen)
+        found = db.report(query.group_by(_FIRST_COLUMN, jobs.c.run))
+        counts.update({(run, each): count for each, run, count in found})
+    return counts
 
 
 def _steps(step_s: int, first: int, last: int) -> tuple[ColumnElement[int], ColumnElement[bool]]:
