@@ -38,6 +38,7 @@ def fill_accounts(system: System, finished: int, waiting: int, accounts: int) ->
     """Copy jobs among many accounts and 100 runs, with their attempts and their budgets' sums.
 
     The finished ones are spread over the 30 days up to now, and one in a hundred of them failed.
+    Every other run is of a file, and so has its rows stored.
     """
     seeds = system.count("SELECT count(*) FROM sluiceway_attempts")
     copies = finished // seeds - 1
@@ -58,7 +59,10 @@ def fill_accounts(system: System, finished: int, waiting: int, accounts: int) ->
 
     times = {name: f"{name} - {age}" for name in ("created_at", "finished_at")}
     ends = {"state": if_failed("failed", "state"), "error": if_failed("server", "error")}
-    _copy(system, jobs, "finished_at IS NOT NULL", copies, names("id") | times | ends)
+    is_from_file = f"100 * copy / {copies + 1} % 2 = 0"
+    keys = dict.fromkeys(("key", "live_key"), f"CASE WHEN {is_from_file} THEN md5(id || copy) END")
+    _copy(system, jobs, "finished_at IS NOT NULL", copies, names("id") | times | ends | keys)
+    _store_rows(system)
     _copy(system, attempts, "true", copies, names("job_id") | _started(age))
     in_line = system.count("SELECT count(*) FROM sluiceway_jobs WHERE turn IS NOT NULL")
     later = {"id": f"'f' || substr({_copy_of('id')}, 2)", "turn": f"turn + copy * {in_line}"}
@@ -102,6 +106,19 @@ def fill_people(system: System, users: int, keys: int) -> None:
         f"FROM generate_series(0, {keys - 1}) number"
     )
     _come_to_rest(system)
+
+
+def _store_rows(system: System) -> None:
+    """Give each job that has a key its row, as a run of a file does."""
+    system.sql(
+        "INSERT INTO sluiceway_run_rows (run, id, position, live_key, content) "
+        "SELECT run, row_number() OVER (), row_number() OVER (), live_key, repeat('cell ', 40) "
+        "FROM sluiceway_jobs WHERE live_key IS NOT NULL"
+    )
+    system.sql(
+        "INSERT INTO sluiceway_run_inputs (name, total_rows, began_at, stored_at) "
+        "SELECT run, count(*), 0, 0 FROM sluiceway_run_rows GROUP BY run"
+    )
 
 
 def _started(age: str) -> dict[str, str]:

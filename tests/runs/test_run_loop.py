@@ -93,6 +93,18 @@ def test_only_failed_pays_for_failed_new_and_edited_rows(client, sim, name, key_
     assert sent(sim) == []
 
 
+def test_a_row_that_is_to_be_redone_counts_as_unsubmitted_until_it_is(client, name):
+    rows = tickets("easy", "hard", "other")
+    first, *_ = client.run(rows, name=name, prompt=OLD)
+
+    # As `redo` does before it submits anything.
+    store.release_keys(client._base.services.open().db, [first["job_id"]])
+    assert figures(client, name) == (3, 1, 1, 0, 0, 1)
+
+    client.run(rows, name=name, prompt=OLD)
+    assert figures(client, name) == (3, 2, 1, 0, 0, 0)
+
+
 def test_only_failed_sees_just_the_cells_that_a_function_reads(client, sim, name):
     rows = tickets("easy", "hard", "typo")
     client.run(rows, name=name, prompt=lambda row: f"Old: {row['text']}")

@@ -324,7 +324,7 @@ run_rows = Table(
     Column("position", BigInteger, nullable=False),
     Column("live_key", Text),  # The row's job is whichever holds this key, so a retry counts.
     Column("content", Text),  # JSON: its own key and its cells. NULL once erased.
-    Column("state", Text),  # Set if no job can tell it: the row was erased, or was never sent.
+    Column("state", Text),  # Set if no job can tell it: the row was erased, or has no job.
     _partial("rows_in_order", "run", "position", "id", where="content IS NOT NULL"),
     _partial("row_keys", "live_key", where="live_key IS NOT NULL"),
 )

@@ -99,7 +99,7 @@ class StoredResults:
                     "SELECT result FROM texts WHERE name = ?",
                     row.live_key + row.content.own,
                 )
-                if row.state:
+                if row.state == "failed":
                     yield self._row(row, Request(messages=[], texts=[""])), EMPTY
                 elif found := scratch.execute(query, [name]).fetchone():
                     asked, result = pickle.loads(found[0])

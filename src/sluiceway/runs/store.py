@@ -5,18 +5,41 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, and_, exists, func, literal_column, select
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Executable,
+    and_,
+    cast,
+    exists,
+    func,
+    literal_column,
+    select,
+    union_all,
+    update,
+)
 
-from sluiceway.models.tables import attempts, jobs, run_providers, run_rows, runs
+from sluiceway.models.tables import (
+    TROUBLED,
+    UNSTARTED,
+    attempts,
+    jobs,
+    run_providers,
+    run_rows,
+    runs,
+)
 from sluiceway.queue import edits, prefixes, queries, transitions
 from sluiceway.queue.edits import Among
 from sluiceway.queue.queries import HAS_RUN, JobRow
+from sluiceway.queue.unfinished import IS_RUNNING
 from sluiceway.schemas import Json
 from sluiceway.sql.database import LARGE, Database
 from sluiceway.sql.rows import given_rows, rows
 
 _UNFINISHED = jobs.c.finished_at.is_(None)
 _TEXTS = ("request", "reply", "vectors")
+# Each is spelt as a partial index is. Together they cover all jobs that have not succeeded.
+_UNANSWERED: tuple[Among, ...] = (literal_column(UNSTARTED), IS_RUNNING, literal_column(TROUBLED))
 _keys = given_rows(jobs.c.live_key)
 _KEY_HOLDERS = select(
     *jobs.c["id", "live_key", "fingerprint", "finished_at", "error"],
@@ -59,20 +82,42 @@ def figures(db: Database, names: Sequence[str]) -> dict[str, RunFigures]:
     others has that job's state.
     """
     totals = db.report(select(runs.c.name, runs.c.total_rows).where(runs.c.name.in_(names)))
-    state = func.coalesce(run_rows.c.state, jobs.c.state)
-    by_state = (
-        select(run_rows.c.run, state, func.count())
-        .outerjoin(jobs, jobs.c.live_key == run_rows.c.live_key)
-        .where(run_rows.c.run.in_([name for name, _ in totals]))
-        .group_by(run_rows.c.run, state)
-    )
-    counts = Counter({(run, each): count for run, each, count in db.report(by_state)})
+    counts = Counter[tuple[str, str]]()
+    for run, state, count in db.report(_rows_by_state([name for name, _ in totals])):
+        counts[run, state] += count
     found = {}
     for name, total in totals:
         ended = [counts[name, each] for each in ("succeeded", "failed", "cancelled")]
         under_way = sum(counts[name, each] for each in ("queued", "waiting", "running"))
         found[name] = RunFigures._make((total, *ended, under_way, total - sum(ended) - under_way))
     return found
+
+
+def _rows_by_state(names: Sequence[str]) -> Executable:
+    """Select amounts by run and state, which add up to the number of rows in that state.
+
+    Looking up the job of each row would take seconds. So a row first counts as succeeded, and is
+    then moved to its job's state if that job is in one of the small indexes of other jobs.
+    """
+    state = func.coalesce(run_rows.c.state, literal_column("'succeeded'"))
+    stored = select(run_rows.c.run, state, func.count()).where(run_rows.c.run.in_(names))
+    # `coalesce` keeps the planner from using the index of all of a run's jobs.
+    is_chosen = (func.coalesce(jobs.c.run, "").in_(names), jobs.c.state != "succeeded")
+    its_rows = select(func.count()).where(
+        run_rows.c.live_key == jobs.c.live_key, run_rows.c.state.is_(None)
+    )
+    others = union_all(
+        *(
+            select(jobs.c.run, jobs.c.state, its_rows.label("size")).where(among, *is_chosen)
+            for among in _UNANSWERED
+        )
+    ).cte()
+    moved = cast(func.sum(others.c.size), BigInteger)
+    return union_all(
+        stored.group_by(run_rows.c.run, state),
+        select(others.c.run, others.c.state, moved).group_by(others.c.run, others.c.state),
+        select(others.c.run, literal_column("'succeeded'"), -moved).group_by(others.c.run),
+    )
 
 
 def tally(db: Database, run: str, since: float) -> Tally:
@@ -129,8 +174,14 @@ def key_holders_with_texts(db: Database, live_keys: Iterable[str]) -> dict[str, 
 
 
 def release_keys(db: Database, job_ids: list[str]) -> int:
-    """Let the same keys make new jobs, and return how many."""
+    """Let the same keys make new jobs, and return how many.
+
+    Their rows are marked as unsubmitted, until they are stored again with their new jobs.
+    """
+    keys = select(jobs.c.live_key).where(jobs.c.id.in_(job_ids))
+    its_rows = update(run_rows).where(run_rows.c.live_key.in_(keys), run_rows.c.state.is_(None))
     with db.transaction() as connection:
+        connection.execute(its_rows.values(state="unsubmitted"))
         return edits.free_keys(connection, job_ids)
 
 
