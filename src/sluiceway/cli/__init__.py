@@ -13,6 +13,7 @@ BAD_INPUT, INTERRUPTED = 2, 130
 # Each command's module in `commands`, which is loaded only when that command is used.
 COMMANDS = {
     **dict.fromkeys(("run", "results"), "run"),
+    "compare": "compare",
     **dict.fromkeys(("dev", "simulate"), "local"),
     **dict.fromkeys(("worker", "beat", "migrate"), "processes"),
     "serve": "serve",

@@ -171,6 +171,15 @@ class AsyncClient:
 
         return await asyncio.to_thread(read_results, self._base.services.open(), name, into)
 
+    async def compare(
+        self, rows: Any, variants: Mapping[str, Mapping[str, Any]], **options: Any
+    ) -> Any:
+        from sluiceway.client.comparing import compare_rows
+        from sluiceway.client.running import in_thread
+
+        services = self._base.services.open()
+        return await in_thread(compare_rows, services, rows, variants=variants, **options)
+
     async def job(self, job_id: str, schema: type[BaseModel] | None = None) -> AsyncJob:
         return AsyncJob(
             self._base.services, await asyncio.to_thread(self._base.find, job_id, schema)

@@ -194,6 +194,18 @@ class Client:
 
         return read_results(self._base.services.open(), name, into)
 
+    def compare(self, rows: Any, variants: Mapping[str, Mapping[str, Any]], **options: Any) -> Any:
+        """Run the same rows once for each variant, and compare their agreement, cost and latency.
+
+        A variant is a name and its own options of `run`. `options` are those that all share, and
+        `truth`, which names the columns of known labels: `truth={"team": "known_team"}`.
+        """
+        from sluiceway.client.comparing import compare_rows
+        from sluiceway.runs.runner import SharedWorkers
+
+        workers = SharedWorkers(self._base.services.open())
+        return compare_rows(workers, rows, variants=variants, **options)
+
     def job(self, job_id: str, schema: type[BaseModel] | None = None) -> Job:
         """Find a job that any process submitted. With `schema`, its data is of that class."""
         return Job(self._base.services, self._base.find(job_id, schema))

@@ -62,6 +62,7 @@ class RowsRun:
             for option in given.keys() & ONLY_FOR_FILES:
                 raise InvalidRequest(f"{option}: it is an option for files")
         self.options = _options(backend, name, given)
+        self.comparison: str | None = None  # The name of the comparison that it is a variant of.
         checker = Checker(self._services.settings, self.options)
         with self._screen.busy("Checking the rows"):
             self.source = open_rows(rows, checker.wanted, self._services.settings, self.options)
@@ -90,14 +91,14 @@ class RowsRun:
         services, screen, spool, options = self._services, self._screen, self.spool, self.options
         with reserve(options.run):
             runner = RowRunner(self._backend, spool, options, screen, stop)
-            summary = _run(runner, options.run, screen)
+            summary = _run(runner, self.comparison or options.run, screen)
         results = _validated(services, outcomes(services, spool), self.source, options)
         answered = read(summary.count(results, spool.layout))
         summary.erased = transient.erase_run(services, options.run)
         screen.console.print(summary.as_table())
         for warning in summary.warnings():
             screen.warn(warning)
-        if summary.missing and not summary.erased:
+        if summary.missing and not summary.erased and not self.comparison:
             screen.warn(
                 f"No model answered {counted(summary.missing, 'row')}: see the columns `state`, "
                 f"`error` and `source`. Running again with name={options.run!r} asks for only "

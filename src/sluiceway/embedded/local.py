@@ -4,7 +4,7 @@ import os
 import sys
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial, wraps
 from itertools import count
@@ -115,6 +115,14 @@ class LocalClient(Client):
 
         self._base.services.open()  # Raises if the client is closed.
         return run_rows(self._stack, rows, None, self._stack.reserve, **options)
+
+    @wraps(Client.compare)
+    def compare(self, rows: Any, variants: Mapping[str, Mapping[str, Any]], **options: Any) -> Any:
+        from sluiceway.client.comparing import compare_rows
+
+        self._base.services.open()
+        stack = self._stack
+        return compare_rows(stack, rows, None, stack.reserve, variants=variants, **options)
 
     def close(self) -> None:
         """Let the calls under way end, and stop the worker and Redis."""

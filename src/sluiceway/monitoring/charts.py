@@ -1,4 +1,4 @@
-"""Charts for the usage page and the dashboard. templates/charts.html draws them as SVG.
+"""Charts for the usage page, the dashboard and comparisons. templates/charts.html draws them.
 
 Positions are in percent, so a chart fits any width with no script.
 """
@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from datetime import date, timedelta
 from decimal import Decimal
 from itertools import groupby
-from math import ceil
+from math import ceil, floor
+from typing import NamedTuple
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
@@ -43,6 +44,33 @@ class Chart:
     lines: dict[str, str]  # By colour: an SVG path.
     ticks: dict[str, float]  # Each label's distance from the top, as is `limit`.
     limit: float | None
+
+
+class Estimate(NamedTuple):
+    """A share from 0 to 1 with its interval, and the amount that it is plotted against."""
+
+    name: str
+    amount: Decimal
+    share: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Point:
+    colour: str
+    tooltip: str
+    left: float
+    top: float
+    interval: tuple[float, float]  # The distance of each end from the top.
+
+
+@dataclass(frozen=True)
+class Scatter:
+    colours: dict[str, str]
+    points: list[Point]
+    ticks: dict[str, float]  # Each share's distance from the top.
+    amount_ticks: dict[str, float]  # Each amount's distance from the left.
 
 
 @dataclass(frozen=True)
@@ -128,6 +156,30 @@ def chart(
         lines={colours[name]: line(series[name]) for name in series if as_lines},
         ticks={show(tick): depth(tick) for tick in ticks},
         limit=None if limit is None else depth(limit),
+    )
+
+
+def scatter(estimates: Sequence[Estimate], show: Callable[[Decimal], str]) -> Scatter:
+    """Plot shares against amounts. The shares' axis runs from below every interval up to 100%."""
+    colours = {each.name: f"series{index % COLOURS}" for index, each in enumerate(estimates)}
+    amounts = _ticks(max(each.amount for each in estimates), ())
+    below_whole = 100 - floor(100 * min(each.low for each in estimates))
+    step = next(each for each in (1, 2, 5, 10, 25) if below_whole <= 4 * each)
+    span = step * ceil(below_whole / step)
+
+    def depth(share: float) -> float:
+        return round(100 * (100 - 100 * share) / span, 3)
+
+    def point(each: Estimate) -> Point:
+        figures = f"{each.share:.1%} ({each.low:.1%} to {each.high:.1%}), {show(each.amount)}"
+        left, ends = _percent(each.amount, amounts[-1]), (depth(each.high), depth(each.low))
+        return Point(colours[each.name], f"{each.name}: {figures}", left, depth(each.share), ends)
+
+    return Scatter(
+        colours=colours,
+        points=list(map(point, estimates)),
+        ticks={f"{100 - less}%": _percent(less, span) for less in range(0, span + 1, step)},
+        amount_ticks={show(tick): _percent(tick, amounts[-1]) for tick in amounts},
     )
 
 

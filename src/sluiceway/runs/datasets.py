@@ -5,6 +5,8 @@ import sys
 from importlib import import_module
 from typing import Any
 
+from sluiceway.schemas import Json
+
 
 def is_dataset(rows: Any) -> bool:
     datasets = sys.modules.get("datasets")  # Whoever has a data set has imported the library.
@@ -16,9 +18,12 @@ def arrow_table(dataset: Any) -> Any:
     return dataset.with_format("arrow")[:]
 
 
-def label_names(dataset: Any, column: str) -> list[str] | None:
-    """Return the names of a `ClassLabel` column's classes, which its cells hold as numbers."""
-    return getattr(dataset.features[column], "names", None)
+def name_classes(dataset: Any, column: str, records: list[Json]) -> None:
+    """Replace the numbers of a `ClassLabel` column with their names. -1 stands for no label."""
+    if names := getattr(dataset.features[column], "names", None):
+        by_number = dict(enumerate(names))
+        for record in records:
+            record[column] = by_number.get(record[column])
 
 
 def as_dataset(table: Any, like: Any = None, own_columns: tuple[str, ...] = ()) -> Any:
