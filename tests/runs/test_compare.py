@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 from pydantic import BaseModel
 
-from sluiceway import AsyncClient, InvalidRequest
+from sluiceway import AsyncClient, Client, InvalidRequest, Settings
 from sluiceway.testing.simulator import Answer
 from tests.support.analyst import sluiceway
 from tests.support.waiting import wait_until
@@ -164,6 +164,32 @@ def test_asking_again_keeps_the_cost_of_the_tries_that_failed(client, small, lar
     assert figures(comparison, "answered", "usd_per_1000")["small"] == [1, 2 * SMALL_USD]
     assert "every try: 1 row of 'small'." in str(comparison)
     assert (small.totals.calls, large.totals.calls) == (2, 1)
+
+
+def test_a_variant_whose_model_has_changed_is_asked_again(client, small, large, options):
+    options |= {"name": "upgrade", "cache": False}
+    small.configure(default=WRONG)
+    client.compare(tickets(easy=1), MODELS, **options)
+    small.configure(default=RIGHT)
+    providers = (settings := Settings()).providers
+    newer = providers | {"small": providers["small"].model_copy(update={"model": "newer"})}
+
+    with Client(settings.model_copy(update={"providers": newer})) as upgraded:
+        comparison = upgraded.compare(tickets(easy=1), MODELS, **options)
+
+    assert (comparison.variants[0]["agreed"], large.totals.calls) == (1, 1)
+
+
+@pytest.mark.slow
+def test_a_folder_is_compared_file_by_file(client, small, options):
+    small.on("hard", WRONG)
+    Path("notes").mkdir()
+    for kind in ("easy", "hard"):
+        Path(f"notes/{kind}.txt").write_text(kind)
+
+    [row] = client.compare("notes", MODELS, **options | {"truth": None}).differences
+
+    assert (row["name"], row["small"], row["large"]) == ("hard.txt", "bank", "post")
 
 
 def test_cached_answers_count_at_the_cost_and_latency_of_their_calls(client, small, options):

@@ -44,6 +44,7 @@ def compare_rows(
     _check_variants(variants, shared)
     rows = list(rows) if isinstance(rows, Iterator) else rows
     name = new_name("compare") if name is None else name
+    shared = {"redo": True} | shared  # Or a variant could be judged by its former model's answers.
     if isinstance(truth, Mapping) and any(map(_is_named_as_its_property, truth.items())):
         shared = {"prefix": "ai_"} | shared
     with ExitStack() as resources:
