@@ -214,7 +214,7 @@ class Engine:
     async def _take_turn(self) -> None:
         """Let tasks that will raise end one at a time.
 
-        Celery holds the GIL for milliseconds to copy each traceback. A commit that ended a hundred
+        Celery holds the GIL while it formats each traceback. A commit that ended a hundred
         such tasks at once would put them all ahead of a high job's next step.
         """
         async with self._raising:
