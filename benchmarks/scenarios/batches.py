@@ -8,10 +8,10 @@ from decimal import Decimal
 
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.meters import memory_mb, seconds_of
-from benchmarks.harness.ours import Sluiceway
+from benchmarks.harness.ours import Sluiceway, provider_at
 from benchmarks.harness.scoring import OURS, Row, Target
 from benchmarks.harness.system import billed_usd, prompts
-from sluiceway.testing.simulator import Record, Usage
+from sluiceway.testing.simulator import Record, SimulatorProcess, Usage
 
 PROVIDER = {"usage": Usage(60, 200)}
 LIVE_USD = billed_usd([Record(0, "", usage=PROVIDER["usage"])])
@@ -21,10 +21,14 @@ DAY = 24 * 3600
 def batch_price(bench: Bench) -> Iterator[Row]:
     """One worker of 100 slots takes 5,000 and then 50,000 jobs with a deadline of a day through
     batches, which the provider holds until it has them all. The worker's memory is sampled, and a
-    high live job timed, five times a second."""
+    high live job timed, five times a second. A second simulator answers the live jobs, because the
+    first stops for seconds at a time to read and run a batch, as no real provider does."""
     few, many = bench.size((5000, 50_000), (100, 300))
     settings = {"linger": bench.size(20, 0.5), "poll": 0.5}
-    with bench.system(OURS, PROVIDER, batches=settings) as system:
+    with bench.system(OURS, PROVIDER) as system, SimulatorProcess(**PROVIDER) as live:
+        providers = {"main": provider_at(system.sim), "live": provider_at(live)}
+        routes = {"default": ["live"], "bulk": ["main"]}
+        system.configure(batches=settings, providers=providers, routes=routes)
         system.start_workers(1, 100)
         samples = bench.size(50, 3)
         small_mb, _, _ = _work_off(system, few, 0)
@@ -110,7 +114,8 @@ def _work_off(system: Sluiceway, jobs: int, samples: int) -> tuple[float, list[f
         system.wait_for(sample, timeout=900, every=0.2)
 
     system.sim.configure(batch_share=0)
-    system.send_all(prompts(jobs), batch=True, deadline=DAY, priority="low", account="bulk")
+    bulk = {"priority": "low", "account": "bulk", "route": "bulk"}
+    system.send_all(prompts(jobs), batch=True, deadline=DAY, **bulk)
     sample_until(lambda: sum(batch.size for batch in system.sim.batches) >= lines)
     waiting = [_high_job(system) for _ in range(samples)]
     system.sim.configure(batch_share=1)
