@@ -19,7 +19,11 @@ class Peer(System):
     variable_prefix = "PEER"
 
     def configure(
-        self, rpm: int | None = None, tpm: int | None = None, budget_usd: float = AMPLE_BUDGET_USD
+        self,
+        rpm: int | None = None,
+        tpm: int | None = None,
+        budget_usd: float = AMPLE_BUDGET_USD,
+        **more: Any,
     ) -> None:
         settings = {
             "redis_url": self.redis_server.url,
@@ -31,6 +35,7 @@ class Peer(System):
             "price_input": PRICE["input"],
             "price_output": PRICE["output"],
             "quota_mode": "retry" if self.name == RETRYING else "sleep",
+            **more,
         }
         self.environment |= {f"PEER_{name.upper()}": str(each) for name, each in settings.items()}
         self.app = self.enter_context(build_app(self.redis_server.url))

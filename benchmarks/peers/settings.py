@@ -22,6 +22,11 @@ class Settings(BaseModel):
     max_attempts: int = 3
     visibility_timeout: int = 3600  # Celery's default; turn it down to measure crash recovery.
 
+    # The LiteLLM peer only.
+    vendor: Literal["openai", "anthropic"] = "openai"
+    members: int = 1  # Deployments of the model, each with a key of its own.
+    prompt_cache: bool = False
+
     # The plain peer only.
     quota_mode: Literal["sleep", "retry"] = "sleep"
     burst: float = 0.5  # Half of the provider's bucket, which leaves room for jitter on the way.

@@ -8,6 +8,8 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -15,6 +17,7 @@ from unittest import mock
 
 from benchmarks.harness.bench import Bench, Figures
 from benchmarks.harness.ours import provider_at
+from benchmarks.harness.peer import LITELLM
 from benchmarks.harness.scoring import OURS, Row, Target
 from sluiceway.schemas import Json
 from sluiceway.testing.simulator import Record
@@ -36,6 +39,12 @@ AGE = """for _, key in ipairs(redis.call('KEYS', 'sluiceway:prefix:*')) do
 end"""
 
 
+class Load(NamedTuple):
+    label: str
+    prompts: list[str]
+    most: float  # The target for its bill.
+
+
 class Turn(NamedTuple):
     """A request of a trace. Blocks with one name have the same text, and the same before them."""
 
@@ -47,18 +56,25 @@ def prompt_cache(bench: Bench) -> Iterator[Row]:
     """Two workers of 50 slots, calls of 0.5 s, and shuffled rows. An instruction or a document has
     4,000 tokens and shares one string with its row. There are 300 rows under one instruction, 8
     questions on each of 40 documents, or 100 rows that share nothing. A read costs a tenth, and a
-    write a quarter more."""
-    rows = [_text("rule", 4_000) + _text(f"row {n}", 64) for n in range(bench.size(300, 20))]
+    write a quarter more. LiteLLM has its marks and its `prompt_caching` check on. Its caller knows
+    what is shared, and gives it that part alone as a marked system message."""
+    rule = _text("rule", 4_000)
+    rows = [rule + f"Row {n} ".ljust(256, ".") for n in range(bench.size(300, 20))]
     unrelated = [_text(f"alone {n}", 4_000) for n in range(bench.size(100, 5))]
-    loads = [
-        ("rows under one instruction", rows, 0.15),
-        ("questions on documents", _questions(bench), 0.28),
-        ("nothing shared", unrelated, 1),
-    ]
-    for vendor in VENDORS:
-        used = _run(bench, vendor, [texts for _, texts, _ in loads])
-        for (label, _, most), records in zip(loads, used, strict=True):
-            yield Row(f"{vendor}: {label}", {OURS: _bill(records)}, "x", Target("at most", most))
+    loads = {  # By the number of members in the pool.
+        1: [
+            Load("rows under one instruction", rows, 0.15),
+            Load("questions on documents", _questions(bench), 0.28),
+            Load("nothing shared", unrelated, 1),
+        ],
+        4: [Load("questions on documents, on a pool of four", _questions(bench), 0.28)],
+    }
+    for vendor, members in product(VENDORS, loads):
+        bills = bench.compare(
+            partial(_bills, bench, vendor, loads[members], members), OURS, LITELLM
+        )
+        for label, _, most in loads[members]:
+            yield Row(f"{vendor}: {label}", bills[label], "x", Target("at most", most))
 
 
 def prompt_cache_expiry(bench: Bench) -> Iterator[Row]:
@@ -67,8 +83,9 @@ def prompt_cache_expiry(bench: Bench) -> Iterator[Row]:
     slow = {"10 calls at once": {"max_concurrency": 10}, "1,200 a minute": {"rpm": 1_200}}
     for vendor, seconds in LIFETIMES_S.items():
         for label, limits in slow.items():
-            (records,) = _run(bench, vendor, [_questions(bench)], SHORT_LIFE_S / seconds, **limits)
-            yield Row(f"{vendor}, {label}", {OURS: _bill(records)}, "x", Target("at most", 0.28))
+            load = Load(label, _questions(bench), 0.28)
+            bills = _bills(bench, vendor, [load], 1, OURS, SHORT_LIFE_S / seconds, **limits)
+            yield Row(f"{vendor}, {label}", {OURS: bills[label]}, "x", Target("at most", load.most))
 
 
 def prompt_cache_agents(bench: Bench) -> Iterator[Row]:
@@ -110,20 +127,37 @@ def _bill(records: Iterable[Record]) -> float:
     return 1 - saved / sum(each.input_tokens for each in used)
 
 
-def _run(
-    bench: Bench, vendor: str, loads: Sequence[list[str]], lifetime: float = 1, **limits: Any
-) -> list[list[Record]]:
-    """Work off each load in turn, and return the provider's records of each."""
-    provider = VENDORS[vendor]
+def _bills(
+    bench: Bench,
+    vendor: str,
+    loads: Sequence[Load],
+    members: int,
+    name: str,
+    lifetime: float = 1,
+    **limits: Any,
+) -> Figures:
+    """Have the system of this name work off each load in turn, and return each load's bill."""
     options = {"vendor": "openai", "latency": 0.5, "prompt_cache_lifetime": lifetime}
-    with bench.system(OURS, options) as system:
-        system.configure(providers={"main": provider_at(system.sim, **provider | limits)})
+    with bench.system(name, options) as system:
+        if name == OURS:
+            system.configure(**_pool(system.sim, vendor, members, **limits))
+        else:
+            model = VENDORS[vendor]["model"]
+            system.configure(vendor=vendor.lower(), model=model, members=members, prompt_cache=True)
         system.start_workers(2, 50)
-        used: list[list[Record]] = []
-        for texts in loads:
-            system.work_off(random.Random(1).sample(texts, len(texts)))
-            used.append(system.sim.requests[sum(map(len, used)) :])
-    return used
+        bills = {}
+        for label, prompts, _ in loads:
+            earlier = len(system.sim.requests)
+            system.work_off(random.Random(1).sample(prompts, len(prompts)))
+            bills[label] = _bill(system.sim.requests[earlier:])
+    return bills
+
+
+def _pool(sim: Any, vendor: str, members: int, **more: Any) -> Json:
+    """The settings of a pool whose members each have a key, and so a cache, of their own."""
+    names = [f"member-{n}" for n in range(members)]
+    providers = {name: provider_at(sim, **VENDORS[vendor], api_key=name, **more) for name in names}
+    return {"providers": providers, "routes": {"default": [names]}}
 
 
 def _read(path: str) -> list[Json]:
@@ -197,11 +231,7 @@ def _replay(
         clock = SimpleNamespace(monotonic=stack.now)
         exits.enter_context(mock.patch.object(simulated_cache, "time", clock))
         stack.sim.configure(vendor="openai", usage=None, keep_bodies=False)
-        pool = {
-            name: provider_at(stack.sim, **VENDORS[vendor], api_key=name, prompt_cache=mode)
-            for name in (f"member-{n}" for n in range(members))
-        }
-        stack.configure(providers=pool, routes={"default": [list(pool)]})
+        stack.configure(**_pool(stack.sim, vendor, members, prompt_cache=mode))
         stack.migrate()
         stack.worker()
         start, calls = stack.now(), Counter[str]()
