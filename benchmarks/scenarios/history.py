@@ -71,6 +71,7 @@ def upkeep(bench: Bench) -> Iterator[Row]:
 
 def _routine_work(system: Sluiceway) -> dict[str, Callable[[], object]]:
     services, client, busy = system.services, system.client, "account-7"
+    db, its_jobs = services.db, JobFilter(account=busy)
     day, since = day_of(time.time(), "UTC"), datetime.now(UTC) - timedelta(days=3)
     return {
         "Beat's hourly pruning": lambda: list(erasure.prune(services)),
@@ -78,8 +79,8 @@ def _routine_work(system: Sluiceway) -> dict[str, Callable[[], object]]:
         "What `status` reads": lambda: read(services),
         "An account's newest jobs": lambda: client.jobs(account=busy),
         "Its failed jobs": lambda: client.jobs(account=busy, state="failed"),
-        "Cancelling its jobs": lambda: actions.cancel(services, JobFilter(account=busy)),
-        "Retrying its jobs": lambda: actions.retry(services, JobFilter(account=busy)),
+        "Cancelling its jobs": lambda: actions.cancel(services, actions.to_cancel(db, its_jobs)),
+        "Retrying its jobs": lambda: actions.retry(services, actions.to_retry(db, its_jobs)),
         "Its usage in the last three days": lambda: client.usage(since, account=busy),
         "A new account's jobs": lambda: client.jobs(account="default", limit=200),
         "A new account's whole usage": lambda: client.usage(account="default"),

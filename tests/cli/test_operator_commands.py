@@ -160,7 +160,7 @@ def test_pause_holds_jobs_until_resume_and_cancel_takes_only_its_filter(stack):
     slow = client.submit("slow")
     wait_until(slow.attempts)
     assert "under way" in sluiceway("show", slow.id).stdout
-    assert sluiceway("cancel", slow.id).stdout == "Cancelled 1 job.\n"
+    assert sluiceway("cancel", slow.id).stdout.startswith("Cancelled 1 job. 1 had started")
     with pytest.raises(JobFailed, match="cancelled"):
         slow.result(30)
 

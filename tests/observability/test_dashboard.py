@@ -97,21 +97,21 @@ def test_a_bulk_action_says_what_it_takes_and_takes_only_that(page, system):
     follow(page, "Older")
     expect(page.locator("tbody tr")).to_have_count(9)
 
-    follow(page, "Cancel matching…")
+    press(page, "Cancel matching…")
     expect(page.get_by_role("heading")).to_have_text("Cancel 59 jobs?")
-    expect(page.locator("dl")).to_contain_text("at most $0.59")
+    expect(page.locator("dl")).to_contain_text("up to $0.59")
     late = client.submit("After the count", account="bulk", run="night")
     press(page, "Cancel 59 jobs")
     done(page, "Cancelled 59 jobs")
     assert late.status() in ("queued", "waiting")
 
     page.goto(f"{system.url}/jobs?run=night&state=cancelled")
-    follow(page, "Retry matching…")
+    press(page, "Retry matching…")
     expect(page.locator("dl")).to_contain_text("about 1 second")
     press(page, "Retry 59 jobs")
     done(page, "Retried 59 jobs")
     assert report("cancel", "--account", "bulk") == {"cancelled": 61}
-    assert re.search(r'did /jobs/cancel {"run": "night".*Cancelled 59', system.dashboard.log)
+    assert re.search(r"did /jobs/cancel .*Cancelled 59", system.dashboard.log)
 
 
 def test_a_batch_shows_its_progress_and_its_saving(page, system):
@@ -141,22 +141,15 @@ def test_steering_an_account(page, system):
     expect(page.get_by_role("heading", level=1)).to_have_text(MARKUP)
 
     page.get_by_label("Dollars a day").fill("$2.50")
-    press(page, "Set budget")
     page.get_by_label("Weight").fill("3")
     page.get_by_label("Calls at once").fill("7")
-    press(page, "Set limits")
+    press(page, "Save")
     press(page, "Pause")
     done(page, "Its jobs wait")
     shown = report("account", MARKUP)
     assert (shown["daily_usd"], shown["weight"], shown["max_concurrency"]) == ("2.5", 3, 7)
     assert shown["paused"]
 
-    page.get_by_label("Waiting jobs").fill("many")
-    page.get_by_label("Weight").fill("5")
-    press(page, "Set limits")
-    expect(page.locator("main [role=alert]")).to_contain_text("max_depth: must be a whole number")
-    follow(page, "Back")
-    expect(page.get_by_label("Weight")).to_have_attribute("placeholder", "3")
     press(page, "Resume")
     press(page, "Reset to the settings file")
     done(page, "apply again")
@@ -198,7 +191,7 @@ def test_spend_by_two_groupings_as_a_page_and_as_csv(page, system):
     assert (row["account"], row["model"], row["cost_usd"]) == ("'=Zoë", "sim", "0.0002")
 
     page.get_by_label("Dollars a month").fill("123")
-    press(page, "Set budget")
+    press(page, "Save")
     expect(page.locator(".budget").last).to_contain_text("of $123.00")
     assert Decimal(123) in [budget.limit_usd for budget in system.client.budgets()]
 

@@ -5,8 +5,7 @@ import re
 import httpx2
 import pytest
 
-from sluiceway.dashboard.actions import ACTIONS, CONFIRMATIONS
-from sluiceway.dashboard.app import PAGES
+from sluiceway.dashboard.app import ACTIONS, CONFIRMATIONS, PAGES
 from tests.support.operator import listening_on, report, start_dashboard
 
 
@@ -67,9 +66,15 @@ def test_the_cookie_and_the_policy_are_strict_and_signing_out_ends_the_session(d
         policy = web.get(path).headers["content-security-policy"]
         assert "default-src 'none'" in policy and "unsafe" not in policy
 
-    web.post("/logout", data={"csrf": web.csrf})
+    copied = dict(web.cookies)
+    assert web.post("/logout", headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
+    assert web.get("/").status_code == 200
 
-    assert web.cookies and web.get("/").status_code == 303
+    web.post("/logout")
+
+    assert not web.cookies
+    web.cookies.update(copied)
+    assert web.get("/").status_code == 303
 
 
 def test_read_only_refuses_every_action(shared_stack):
@@ -83,11 +88,15 @@ def test_read_only_refuses_every_action(shared_stack):
 def test_bad_input_is_named_and_touches_no_job(dashboard, shared_stack):
     job, web = shared_stack.client.submit("Hello"), visitor(dashboard[1])
     mistakes = {
-        "/jobs?since=last+night": "since: write it like",
+        "/jobs?since=last+night": "Write it like",
         "/jobs?since=1h&until=2h": "earlier",
-        "/jobs?state=asleep": "state: ",
-        "/jobs?account=%00": "account: ",
-        "/jobs?id=%00": "id: ",
+        "/jobs?state=asleep": "Input should be",
+        "/jobs?account=%00": 'aria-invalid="true"',
+        "/jobs?account=%00+&run=+%00": 'aria-invalid="true"',
+        "/jobs?id=%00": "not valid text",
+        "/jobs?until=9999-12-31": "Write it like",
+        "/keys/one?id=%00": "no such key",
+        "/history?actor=%00": 'aria-invalid="true"',
         "/jobs?before=nobody": "No job has the id",
         "/jobs/one?id=%00": "No job has the id",
         "/jobs/cancel?acount=acme": "is not a filter",
@@ -99,7 +108,8 @@ def test_bad_input_is_named_and_touches_no_job(dashboard, shared_stack):
     for path, message in mistakes.items():
         answer = web.get(path)
         assert (answer.status_code in (400, 404), message in answer.text) == (True, True), path
-    refused = ("/jobs/cancel", "/jobs/cancel?acount=acme", "/budget?daily_usd=-1", "/budget")
+    refused = ("/jobs/cancel", "/jobs/cancel?acount=acme", "/budget?daily_usd=-1", "/keys/create")
+    refused += ("/jobs/cancel?quote=%00", "/jobs/retry?quote=0123")
     for path in (*refused, "/providers/pause?name=mian", "/accounts/pause"):
         assert web.post(path, data={"csrf": web.csrf}).status_code == 400, path
 

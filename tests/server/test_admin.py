@@ -410,12 +410,14 @@ def test_the_dashboard_names_its_visitor_as_a_trusted_proxy_does(stack, proxy, a
     _, link = start_dashboard(stack, "--user-header", "X-Email", "--trusted-proxy", proxy)
     headers = [("X-Email", "forged"), ("X-Email", "<b>ann</b>@example.com")]
     with httpx2.Client(base_url=link.partition("/?")[0], trust_env=False, headers=headers) as web:
-        assert web.get("/").headers["location"].startswith("/login")
-        csrf = re.search(r'name="csrf" value="(.*?)"', web.get(link, follow_redirects=True).text)[1]
+        if actor == "127.0.0.1":  # The header signs nobody in from this address.
+            assert web.get("/").headers["location"].startswith("/login")
+            web.get(link)
+        csrf = re.search(r'name="csrf" value="(.*?)"', web.get("/").text)[1]
         steps = [
             ("/budget", {"daily_usd": "7"}, "update", "overall"),
             ("/budget?name=eng", {"daily_usd": "5"}, "update", "account:eng"),
-            ("/accounts/limits?name=eng", {"max_depth": "5"}, "update", "account:eng"),
+            ("/budget?name=eng", {"max_depth": "5"}, "update", "account:eng"),
             ("/accounts/pause?name=eng", {}, "pause", "account:eng"),
             ("/accounts/resume?name=eng", {}, "resume", "account:eng"),
             ("/accounts/reset?name=eng", {}, "reset", "account:eng"),

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_args
 import click
 
 from sluiceway.errors import Kind
-from sluiceway.queue.filters import Moment, time, to_seconds
+from sluiceway.queue.filters import Bound, end, start, to_seconds
 from sluiceway.queue.queries import JobFilter, StateFilter
 from sluiceway.queue.services import Services
 from sluiceway.schemas import PRIORITIES
@@ -38,15 +38,15 @@ ledger_filters = together(
     click.option("--api-key", type=name, metavar="ID", help="A key's id, as in `keys list`."),
     click.option("--user", type=name, help="An end user."),
     click.option("--run", type=name),
-    click.option("--since", type=time, help="A date, a time, or 30m, 12h or 7d ago."),
-    click.option("--until", type=time, help="The same; the moment itself is left out."),
+    click.option("--since", type=start, help="A date, a time, yesterday, or 30m, 12h or 7d ago."),
+    click.option("--until", type=end, help="The same. A date's own day is left out: add 24:00."),
 )
 job_filters = together(
     click.option("--state", type=click.Choice(get_args(StateFilter))),
     click.option("--priority", type=click.Choice(PRIORITIES)),
     click.option("--error", type=click.Choice(get_args(Kind)), metavar="KIND"),
     click.option("--entity", type=name),
-    click.option("--ended-since", type=time, help="Like --since, but of the job's end."),
+    click.option("--ended-since", type=start, help="Like --since, but of the job's end."),
     click.option(
         "--current", flag_value=True, default=None, help="Leave out jobs that were asked again."
     ),
@@ -56,9 +56,9 @@ job_filters = together(
 
 def job_filter(
     services: Services,
-    since: Moment | None,
-    until: Moment | None,
-    ended_since: Moment | None = None,
+    since: Bound | None,
+    until: Bound | None,
+    ended_since: Bound | None = None,
     **others: Any,
 ) -> JobFilter:
     among = JobFilter(

@@ -22,7 +22,6 @@ from sluiceway.features.accounts.key_options import KeyInfo, NewKey
 from sluiceway.money import usage
 from sluiceway.monitoring import explain
 from sluiceway.queue import actions, queries
-from sluiceway.queue.queries import JobFilter
 from sluiceway.queue.services import PerProcess
 from sluiceway.schemas import Attempt, Budget, Event, Grouping, JobInfo, Reply, State, Usage
 
@@ -60,7 +59,7 @@ class Job:
 
     def cancel(self) -> bool:
         """Stop the job, and its call if one is under way. False if it had ended already."""
-        return actions.cancel(self._services.open(), JobFilter(id=self.id)) > 0
+        return actions.cancel_by_id(self._services.open(), [self.id]) > 0
 
     def result(self, timeout: float | None = None) -> Reply:
         """Wait for the reply, or raise `JobFailed`. A timeout leaves the job running."""

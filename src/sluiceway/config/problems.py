@@ -13,22 +13,41 @@ from sluiceway.errors import InvalidRequest
 Model = TypeVar("Model", bound=BaseModel)
 
 
+class BadValues(InvalidRequest):
+    """Some of an operator's values are wrong. A form shows each problem beside its field."""
+
+    def __init__(self, problems: Mapping[str, str]) -> None:
+        super().__init__(problems)
+        self.problems = problems  # By the field's name. "" is for the values as a whole.
+
+    def __str__(self) -> str:
+        return _as_line(self.problems)
+
+
 def checked(model: type[Model], options: Mapping[str, Any]) -> Model:
-    """Read an operator's options, or raise `InvalidRequest` with the names of the bad ones."""
+    """Read an operator's options, or raise `BadValues` with the names of the bad ones."""
     try:
         return model.model_validate(options)
     except ValidationError as error:
-        raise InvalidRequest(describe(error, model.model_fields, "option")) from None
+        raise BadValues(_by_field(error, model.model_fields, "option")) from None
 
 
 def describe(error: ValidationError, known: Iterable[str], noun: str) -> str:
     """Format the errors as one line. `known` holds the valid names of a `noun`, for suggestions."""
+    return _as_line(_by_field(error, known, noun))
+
+
+def _by_field(error: ValidationError, known: Iterable[str], noun: str) -> dict[str, str]:
     problems: dict[str, str] = {}
     # A misspelt key also makes the right one missing, so report the misspelling first.
     for details in sorted(error.errors(), key=lambda each: each["type"] != "extra_forbidden"):
         # Pydantic adds the name of a union's member to the path. Leave it out.
         path = [str(part) for part in details["loc"] if not _is_union_member(str(part))]
         problems.setdefault(".".join(path), _problem(details, known, noun))
+    return problems
+
+
+def _as_line(problems: Mapping[str, str]) -> str:
     return "; ".join(f"{path}: {text}" if path else text for path, text in problems.items())
 
 

@@ -1,9 +1,21 @@
-"""The list of accounts, and one account's page."""
+"""The list of accounts, one account's page, and setting budgets, limits and pauses."""
 
 import heapq
+from functools import partial
 
+from sluiceway.dashboard import forms
+from sluiceway.dashboard.forms import Action
 from sluiceway.dashboard.pages import PAGE_SIZE, Dashboard, Page, Query, View
-from sluiceway.features.accounts.manage import checked_account
+from sluiceway.dashboard.submissions import Done
+from sluiceway.features.accounts import manage
+from sluiceway.features.accounts.key_options import CAPS
+from sluiceway.money.budgets import OVERALL
+from sluiceway.queue.changes import Actor
+from sluiceway.queue.services import Services
+
+# The fields of the forms, each with what it means when it is emptied.
+BUDGET = dict.fromkeys(CAPS, "unlimited")
+LIMITS = {"weight": "1", "max_concurrency": "unlimited", "max_depth": "unlimited"}
 
 
 def accounts(dashboard: Dashboard, query: Query) -> Page:
@@ -16,8 +28,7 @@ def accounts(dashboard: Dashboard, query: Query) -> Page:
     sort = query["sort"] if query.get("sort") in columns else "waiting"
     search = query.get("search", "")
 
-    known = {*waiting, *running, *month, *controls.paused_accounts, *controls.stored_limits}
-    known |= {*settings.accounts, *settings.budget.accounts} - {"*"}
+    known = {*waiting, *running, *month, *manage.configured_accounts(dashboard.services)}
     names = [name for name in known if search.casefold() in name.casefold()]
     shown = heapq.nsmallest(
         PAGE_SIZE, names, key=lambda name: (-columns[sort].get(name, 0), -month.get(name, 0), name)
@@ -31,12 +42,13 @@ def accounts(dashboard: Dashboard, query: Query) -> Page:
         "limits_of": lambda name: controls.limits(name, settings),
         "sort": sort,
         "search": search,
+        "is_searched_name_shown": search in shown,
     }
     return Page("accounts.html", context)
 
 
 def account(dashboard: Dashboard, query: Query) -> Page:
-    name = checked_account(query.get("name"))
+    name = manage.checked_account(query.get("name"))
     status, reading = dashboard.snapshot_of_jobs()
     context = {
         "name": name,
@@ -50,4 +62,31 @@ def account(dashboard: Dashboard, query: Query) -> Page:
     return Page("account.html", context)
 
 
+def set_paused(paused: bool, services: Services, given: Query, by: Actor) -> Done:
+    manage.set_paused(services, name := given.get("name", ""), paused, by)
+    return Done(f"Paused {name}. Its jobs wait, and none fails." if paused else f"Resumed {name}.")
+
+
+def save(services: Services, given: Query, by: Actor) -> Done:
+    """Set an account's budgets and limits together. With no account, set the overall budgets."""
+    if not (values := forms.changed(given, BUDGET | LIMITS if "name" in given else BUDGET)):
+        return Done("Nothing was changed.")
+    if "name" in given:
+        manage.configure(services, given["name"], values, by)
+    else:
+        manage.set_budget(services, OVERALL, values, by)
+    return Done("Saved. It applies at once.")
+
+
+def reset(services: Services, given: Query, by: Actor) -> Done:
+    manage.reset(services, given.get("name", ""), by)
+    return Done("The settings file's budgets and limits apply again.")
+
+
 PAGES: dict[str, View] = {"/accounts": accounts, "/accounts/one": account}
+ACTIONS: dict[str, Action] = {
+    "/accounts/pause": partial(set_paused, True),
+    "/accounts/resume": partial(set_paused, False),
+    "/accounts/reset": reset,
+    "/budget": save,
+}

@@ -2,6 +2,7 @@
 
 from typing import get_args
 
+from sluiceway.config.problems import BadValues
 from sluiceway.dashboard.pages import PAGE_SIZE, Dashboard, Page, Query, View
 from sluiceway.errors import InvalidRequest, Kind
 from sluiceway.queue import queries
@@ -35,11 +36,11 @@ CHOICES = {
 
 def jobs(dashboard: Dashboard, query: Query) -> Page:
     filters, before = filters_of(query), query.get("before")
-    context = {"filters": filters, "choices": CHOICES, "before": before, "mistake": None}
+    context = {"filters": filters, "fields": FILTERS, "choices": CHOICES, "before": before}
     try:
         among = read_filter(dashboard.services, filters)
-    except InvalidRequest as error:
-        return Page("jobs.html", context | {"jobs": [], "mistake": str(error)}, 400)
+    except BadValues as error:
+        return Page("jobs.html", context | {"problems": error.problems}, 400)
     found = queries.newest(dashboard.services.db, among, PAGE_SIZE + 1, before)
     return Page("jobs.html", context | {"jobs": found[:PAGE_SIZE], "has_more": found[PAGE_SIZE:]})
 

@@ -23,7 +23,7 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0022"  # The oldest migration that this code can run on.
+REVISION = "0023"  # The oldest migration that this code can run on.
 VERSION_TABLE = "sluiceway_version"
 UNSTARTED = "state IN ('queued', 'waiting')"
 IN_BACKLOG = "turn IS NOT NULL"
@@ -375,6 +375,16 @@ changes = Table(
     Column("action", Text, nullable=False),
     Column("subject", Text, nullable=False),
     Column("details", Text, nullable=False),  # A JSON object.
+)
+
+# What the dashboard remembers between requests. See dashboard/store.py.
+dashboard_entries = Table(
+    "sluiceway_dashboard_entries",
+    metadata,
+    Column("kind", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("value", Text, nullable=False),
+    Column("ends_at", Double, nullable=False),
 )
 
 # Provider batches. features/batches/rules.py explains the states, the endings and the withdrawals.

@@ -1,10 +1,20 @@
-"""What a caller or an operator can do to stored jobs: cancel, reject, retry, and pause."""
+"""What a caller or an operator can do to stored jobs: cancel, reject, retry, and pause.
 
-from contextlib import suppress
+An operator's cancel or retry has two steps. `to_cancel` or `to_retry` chooses the jobs, and
+`cancel` or `retry` acts on exactly those, whatever has come to match the filter meanwhile.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
 
 from redis import RedisError
+from sqlalchemy import ColumnElement, Select, select
 
-from sluiceway.errors import JobFailed
+from sluiceway.errors import JobFailed, QueueFull, Unavailable
+from sluiceway.formatting import counted
 from sluiceway.models import jobs
 from sluiceway.queue import (
     broker,
@@ -12,6 +22,7 @@ from sluiceway.queue import (
     enqueue,
     finished,
     overrides,
+    prefixes,
     queries,
     roster,
     transitions,
@@ -24,17 +35,96 @@ from sluiceway.redis import results
 from sluiceway.redis.client import Command
 from sluiceway.redis.streams import stream_keys
 from sluiceway.schemas import Request
+from sluiceway.sql.database import Database
+from sluiceway.sql.rows import given_rows, ids
+
+Queue = tuple[str, str]  # An account and a priority. A limit that refuses one such job refuses all.
 
 CANCELLED = "it was cancelled"
+ASKED_AGAIN = "already asked again"
+PAGE = 500  # Jobs in one transaction.
+REASONS_SHOWN = 10
+
+_ids = given_rows(jobs.c.id)
+_has_gone_wrong = jobs.c.error.is_not(None) | jobs.c.degraded
+_TO_RETRY = select(
+    jobs.c.id,
+    jobs.c.request,
+    _has_gone_wrong.label("has_gone_wrong"),
+    queries.IS_CURRENT.label("is_current"),
+    (jobs.c.backlog == "").label("is_imported"),
+).join(_ids, jobs.c.id == _ids.c.id)
+_REQUESTS = select(jobs.c.id, jobs.c.request).join(_ids, jobs.c.id == _ids.c.id)
 
 
-def cancel(services: Services, among: JobFilter) -> int:
-    """Cancel the jobs that match, and return how many had not ended yet."""
-    pages = queries.unfinished(services.db, among)
-    return sum(cancel_by_id(services, [job.id for job in page]) for page in pages)
+@dataclass
+class Result:
+    """What came of a cancel or a retry. As text, it is the report for the operator."""
+
+    verb: str  # "Cancelled" or "Retried".
+    count: int = 0
+    left: Counter[str] = field(default_factory=Counter)  # How many jobs were left, by the reason.
+    were_running: int = 0  # Of the cancelled jobs.
+    new_ids: dict[str, str] = field(default_factory=dict)  # Of the retries, by the old job's id.
+    met_full_queue: bool = False
+
+    def __str__(self) -> str:
+        sentences = [f"{self.verb} {counted(self.count, 'job')}."]
+        if len(self.new_ids) == 1:
+            sentences += [f"The new job is {job_id}." for job_id in self.new_ids.values()]
+        if self.were_running:
+            sentences.append(
+                f"{self.were_running:,} had started, and a call under way is paid for."
+            )
+        shown = self.left.most_common(REASONS_SHOWN)
+        sentences += [f"Left {counted(count, 'job')}: {reason}." for reason, count in shown]
+        if others := self.left.total() - sum(count for _, count in shown):
+            sentences.append(f"Left {others:,} more, for other reasons.")
+        return " ".join(sentences)
 
 
-def cancel_by_id(services: Services, job_ids: list[str]) -> int:
+def to_cancel(db: Database, among: JobFilter) -> list[str]:
+    """Return the ids of the jobs that match and have not ended, oldest first."""
+    return _chosen(db, queries.is_unfinished(among))
+
+
+def to_retry(db: Database, among: JobFilter, degraded: bool = False) -> list[str]:
+    """Return the ids of the failed or `degraded` jobs that match and can be retried."""
+    return _chosen(db, queries.is_retriable(among, degraded))
+
+
+def with_requests(db: Database, job_ids: Sequence[str]) -> Iterator[JobRow]:
+    """Yield these jobs' ids and requests, in this order. Erased jobs are left out."""
+    for page in _pages(job_ids):
+        yield from (job for job in _read(db, _REQUESTS, page) if job.request)
+
+
+def cancel(services: Services, job_ids: Sequence[str]) -> Result:
+    """Cancel these jobs, and count those that ended first."""
+    with _reporting(Result("Cancelled")) as result:
+        for page in _pages(job_ids):
+            ended = _end_as_cancelled(services, page)
+            result.count += ended.count
+            result.were_running += len(ended.running)
+            if ended.count < len(page):
+                states = Counter(job.state for job in queries.by_ids(services.db, page))
+                result.left += Counter(
+                    {
+                        "already answered": states["succeeded"],
+                        "already failed": states["failed"],
+                        "already cancelled": states["cancelled"] - ended.count,
+                        "deleted": len(page) - states.total(),
+                    }
+                )
+    return result
+
+
+def cancel_by_id(services: Services, job_ids: Sequence[str]) -> int:
+    """Cancel these jobs in one transaction, and return how many had not ended yet."""
+    return _end_as_cancelled(services, job_ids).count
+
+
+def _end_as_cancelled(services: Services, job_ids: Sequence[str]) -> transitions.Ended:
     db, among = services.db, jobs.c.id.in_(finished.possible_ids(job_ids))
     with db.transaction() as connection:
         in_bulk = len(job_ids) > finished.FEW
@@ -47,7 +137,7 @@ def cancel_by_id(services: Services, job_ids: list[str]) -> int:
                 *(results.storing(each.job_id, each, services.settings.results) for each in errors)
             )
         broker.publish(services.redis, ended.messages)
-    return ended.count
+    return ended
 
 
 def reject(services: Services, job_id: str, problem: str) -> None:
@@ -57,21 +147,23 @@ def reject(services: Services, job_id: str, problem: str) -> None:
     transitions.reject(services.db, job_id, problem)
 
 
-def retry(services: Services, among: JobFilter, degraded: bool = False) -> dict[str, str]:
-    """Submit failed jobs again, or those with a degraded answer. Return old id -> new id."""
-    again: dict[str, str] = {}
-    made: set[str] = set()  # One of these may fail soon enough to turn up on a later page.
-    for page in queries.retriable(services.db, among, degraded):
-        old = {new_id(): job for job in page if job.id not in made}
-        new = [
-            NewJob(Request.model_validate_json(job.request), job_id, retry_of=job.id)
-            for job_id, job in old.items()
-        ]
-        # Storing a retry also moves the key, and skips a job that has been retried meanwhile.
-        stored = [job_id for job_id in _submit(services, new) if job_id in old]
-        again |= {old[job_id].id: job_id for job_id in stored}
-        made.update(stored)
-    return again
+def retry(services: Services, job_ids: Sequence[str]) -> Result:
+    """Submit a new job for each of these. A full queue keeps out only the jobs that are for it."""
+    full: dict[Queue, str] = {}  # Why each refuses jobs.
+    with _reporting(Result("Retried")) as result:
+        for page in _pages(job_ids):
+            found = _read(services.db, _TO_RETRY, page)
+            result.left += Counter(deleted=len(page) - len(found))
+            new = []
+            for job in found:
+                if reason := _why_not_retried(job):
+                    result.left[reason] += 1
+                else:
+                    request = Request.model_validate_json(job.request)
+                    new.append(NewJob(request, new_id(), retry_of=job.id))
+            _submit_what_fits(services, new, result, full)
+    result.met_full_queue = bool(full)
+    return result
 
 
 def set_paused(
@@ -88,6 +180,79 @@ def set_paused(
         changes.record(db, connection, by, action, f"provider:{provider}", details)
     if services.has_redis:
         roster.tell(services.redis, roster.CONTROLS_CHANNEL, [provider])
+
+
+def _chosen(db: Database, conditions: Sequence[ColumnElement[bool]]) -> list[str]:
+    query = select(jobs.c.id).where(*conditions).order_by(jobs.c.created_at, jobs.c.id)
+    with db.transaction(read_only=True, bulk=True) as connection:
+        return list(connection.scalars(query).all())
+
+
+def _pages(job_ids: Sequence[str]) -> Iterator[Sequence[str]]:
+    return (job_ids[start : start + PAGE] for start in range(0, len(job_ids), PAGE))
+
+
+def _read(db: Database, query: Select[*tuple[Any, ...]], job_ids: Sequence[str]) -> list[JobRow]:
+    """Run a query for the jobs with these ids, and return those that exist, in the ids' order."""
+    with db.transaction(read_only=True, bulk=True) as connection:
+        found = {job.id: job for job in prefixes.read(connection, query, ids(job_ids))}
+    return [found[job_id] for job_id in job_ids if job_id in found]
+
+
+@contextmanager
+def _reporting(result: Result) -> Iterator[Result]:
+    """If the database fails halfway, say in its error what has been done."""
+    try:
+        yield result
+    except Unavailable as error:
+        if result.count:
+            raise Unavailable(f"{result} Then it stopped. {error}") from None
+        raise
+
+
+def _why_not_retried(job: JobRow) -> str | None:
+    if not job.request:
+        return "erased"
+    if not job.is_current:
+        return ASKED_AGAIN
+    if job.is_imported:
+        return "imported from a recording"
+    return None if job.has_gone_wrong else "neither failed nor degraded"
+
+
+def _submit_what_fits(
+    services: Services, new: list[NewJob], result: Result, full: dict[Queue, str]
+) -> None:
+    """Submit these retries, except those for a `full` queue.
+
+    A submit is all or nothing. So one that is refused is tried again in halves, until the single
+    job that does not fit shows which queue is full.
+    """
+    result.left.update(full[_queue_of(job)] for job in new if _queue_of(job) in full)
+    if not (new := [job for job in new if _queue_of(job) not in full]):
+        return
+    try:
+        skipped = _record_stored(result, new, _submit(services, new))
+        result.left.update(ASKED_AGAIN for _ in skipped)  # Another operator was first.
+    except QueueFull as error:
+        refused, reason = _record_stored(result, new, error.job_ids), str(error)
+        if len(refused) == 1:
+            full[_queue_of(refused[0])] = reason[0].lower() + reason[1:]
+        middle = len(refused) // 2
+        _submit_what_fits(services, refused[:middle], result, full)
+        _submit_what_fits(services, refused[middle:], result, full)
+
+
+def _record_stored(result: Result, new: list[NewJob], stored_ids: Sequence[str]) -> list[NewJob]:
+    """Add the retries that were stored to the result, and return the others."""
+    stored = set(stored_ids)
+    result.new_ids |= {str(job.retry_of): str(job.id) for job in new if job.id in stored}
+    result.count = len(result.new_ids)
+    return [job for job in new if job.id not in stored]
+
+
+def _queue_of(job: NewJob) -> Queue:
+    return job.request.account, job.request.priority
 
 
 def _submit(services: Services, new: list[NewJob]) -> list[str]:

@@ -2,10 +2,9 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import accumulate
 from typing import Any, Literal, get_args
 
 from pydantic import ConfigDict
@@ -163,33 +162,9 @@ def pages(
         page_query = query.where(jobs.c.created_at >= last.created_at, after)
 
 
-def unfinished(db: Database, among: JobFilter) -> Iterator[list[JobRow]]:
-    return pages(db, *is_unfinished(among))
-
-
-def sample(
-    db: Database, conditions: Sequence[ColumnElement[bool]], limit: int, max_bytes: int
-) -> tuple[int, list[str]]:
-    """Count the jobs that match, and read the requests of some: at least one, if there is any."""
-    sizes = select(jobs.c.id, prefixes.REQUEST_SIZE).where(*conditions).limit(limit)
-    with db.transaction(read_only=True, bulk=True) as connection:
-        count = connection.execute(
-            select(func.count()).select_from(jobs).where(*conditions)
-        ).scalar_one()
-        found = connection.execute(sizes).all()
-        before = accumulate((size or 0 for _, size in found), initial=0)
-        chosen = [row.id for row, total in zip(found, before, strict=False) if total < max_bytes]
-        requests = select(jobs.c.request).where(jobs.c.id.in_(chosen), jobs.c.request.is_not(None))
-        return count, [row.request for row in prefixes.read(connection, requests)]
-
-
 def is_unfinished(among: JobFilter) -> list[ColumnElement[bool]]:
     in_an_index = literal_column(UNSTARTED) | (jobs.c.lease_until > 0)
     return [*among.conditions(), jobs.c.finished_at.is_(None), in_an_index]
-
-
-def retriable(db: Database, among: JobFilter, degraded: bool) -> Iterator[list[JobRow]]:
-    return pages(db, *is_retriable(among, degraded), texts=("request",))
 
 
 def is_retriable(among: JobFilter, degraded: bool) -> list[ColumnElement[bool]]:

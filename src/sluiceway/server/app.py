@@ -86,7 +86,8 @@ def create_app(services: Services) -> ASGIApp:
     ]
     handled = (ApiError, SluicewayError, ClientDisconnect, Exception)
     handlers = {HTTPException: unknown_url, **dict.fromkeys(handled, _reply_to_error)}
-    return RequestLog(Starlette(routes=routes, exception_handlers=handlers, lifespan=lifespan))
+    app = Starlette(routes=routes, exception_handlers=handlers, lifespan=lifespan)
+    return RequestLog(app, services)
 
 
 class RequestChecker:

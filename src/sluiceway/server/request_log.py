@@ -1,18 +1,23 @@
-"""An id on every reply, and a line in the log for every request that gets an error."""
+"""An id on every reply. A request that gets an error is logged, and recorded for its key."""
 
 import logging
 import re
 import secrets
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from sluiceway.features.accounts import refusals
+from sluiceway.features.accounts.refusals import Refusal
 from sluiceway.monitoring.http import REFUSAL
 from sluiceway.openai_format.errors import ApiError
+from sluiceway.queue.services import Services
 
 log = logging.getLogger(__name__)
 
 ID_HEADER = "x-request-id"
+UNKNOWN_KEY = "unknown"
 _ID_HEADERS = (ID_HEADER.encode(), b"request-id")  # Anthropic's clients read the second.
 _ENTRY = "sluiceway.log_entry"
 _NAME = re.compile(r"[\w./-]{0,100}", re.ASCII)
@@ -24,7 +29,7 @@ class Entry:
     """What is known of a request so far. The code that learns each thing fills it in."""
 
     id: str
-    key_id: str = "unknown"
+    key_id: str = UNKNOWN_KEY
     job_id: str | None = None
     error: ApiError | None = None
 
@@ -50,8 +55,8 @@ def entry_of(scope: Scope) -> Entry:
 class RequestLog:
     """ASGI middleware. It goes outside Starlette's, so that it also sees the reply to a bug."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, services: Services) -> None:
+        self._app, self._services = app, services
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         entry = scope[_ENTRY] = Entry.new()
@@ -68,8 +73,19 @@ class RequestLog:
             await self._app(scope, receive, send_with_id)
         finally:
             if (error := entry.error) and error.code != "hung_up":
-                entry.write(error, f"{scope['method']} {_as_name(scope['path'])}")
+                what = f"{scope['method']} {_as_name(scope['path'])}"
+                entry.write(error, what)
                 scope[REFUSAL] = entry.key_id, error.code
+                if entry.key_id != UNKNOWN_KEY:
+                    refusal = Refusal(
+                        at=datetime.now(UTC),
+                        request=what,
+                        status=error.status,
+                        reason=error.code,
+                        param=error.param and _as_name(error.param),
+                        job_id=entry.job_id,
+                    )
+                    refusals.record(self._services.redis, entry.key_id, refusal)
 
 
 def _as_name(given: str) -> str:

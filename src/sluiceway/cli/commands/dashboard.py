@@ -20,7 +20,7 @@ from sluiceway.queue.session import open_services
 @click.option("--host", default="127.0.0.1", show_default=True, help="0.0.0.0 is every interface.")
 @click.option("--read-only", is_flag=True, help="Refuse every action.")
 @click.option("--texts", is_flag=True, help="Show prompts and answers too.")
-@click.option("--user-header", metavar="NAME", help="Where a sign-in proxy names the visitor.")
+@click.option("--user-header", metavar="NAME", help="Sign in whom a proxy names in this header.")
 @click.option(
     "--trusted-proxy",
     type=ip_network,
@@ -45,7 +45,7 @@ def dashboard(
     """
     require_extra("server")
     from sluiceway.dashboard import Login, create_app
-    from sluiceway.dashboard.security import SignInProxy
+    from sluiceway.dashboard.sessions import SignInProxy
     from sluiceway.server import process
 
     if bool(user_header) != bool(trusted_proxy):

@@ -10,12 +10,14 @@ from sluiceway.cli.filters import job_filter, job_filters, name, together
 from sluiceway.cli.reports.jobs import print_job, print_jobs
 from sluiceway.cli.reports.terminal import json_option, print_json, say
 from sluiceway.cli.session import pass_services
+from sluiceway.errors import QueueFull
 from sluiceway.features.batches import store as batches
 from sluiceway.features.retention import erasure
 from sluiceway.formatting import counted
 from sluiceway.money import usage
 from sluiceway.monitoring import explain
 from sluiceway.queue import actions, queries
+from sluiceway.queue.filters import whole_id
 from sluiceway.queue.queries import JobFilter
 from sluiceway.queue.services import Services
 
@@ -59,6 +61,7 @@ def jobs(
 @pass_services
 def show(services: Services, job_id: str, texts: bool, as_json: bool) -> None:
     """One job's attempts, or why it waits."""
+    job_id = whole_id(services.db, job_id)
     job, attempts = explain.describe(services, job_id), usage.attempts_of(services.db, job_id)
     if as_json or texts:
         left_out = None if texts else {"request", "response"}
@@ -74,7 +77,12 @@ def show(services: Services, job_id: str, texts: bool, as_json: bool) -> None:
 @pass_services
 def cancel(services: Services, /, as_json: bool, **chosen: Any) -> None:
     """Cancel jobs that have not ended. A paid call in flight may run on for `cancel_grace`."""
-    _report("cancelled", actions.cancel(services, chosen_jobs(services, **chosen)), as_json)
+    job_ids = actions.to_cancel(services.db, chosen_jobs(services, **chosen))
+    result = actions.cancel(services, job_ids)
+    if as_json:
+        print_json({"cancelled": result.count} | _left(result))
+    else:
+        say(str(result))
 
 
 @click.command()
@@ -83,17 +91,21 @@ def cancel(services: Services, /, as_json: bool, **chosen: Any) -> None:
 @pass_services
 def retry(services: Services, /, degraded: bool, as_json: bool, **chosen: Any) -> None:
     """Submit failed jobs again, as new jobs linked to the old."""
-    again = actions.retry(services, chosen_jobs(services, **chosen), degraded)
+    job_ids = actions.to_retry(services.db, chosen_jobs(services, **chosen), degraded)
+    result = actions.retry(services, job_ids)
     if as_json:
-        print_json({"retried": len(again), "jobs": again})
-    elif again:
-        new_id = f" The new job is {again[chosen['id']]}." if chosen["id"] else ""
-        say(f"Retried {counted(len(again), 'job')}.{new_id}")
+        print_json({"retried": result.count, "jobs": result.new_ids} | _left(result))
+    elif job_ids:
+        say(str(result))
     else:
         wanted = "have a degraded answer" if degraded else "have failed"
         say(f"Retried 0 jobs. A job must {wanted}, and not have been erased or asked again.")
-    if again and not services.has_redis:
+    if result.count and not services.has_redis:
         say("They will run when `sluiceway dev` is started in this folder.", err=True)
+    if result.met_full_queue:
+        raise QueueFull(
+            "A queue is at its max_depth or max_total. Retry the rest when it has room."
+        )
 
 
 @click.command()
@@ -116,7 +128,11 @@ def erase(services: Services, /, as_json: bool, dry_run: bool, yes: bool, **chos
         return
     if len(by_account) > 1 and not (yes or chosen["everything"]):
         _confirm(f"This erases {_jobs_in(by_account)}.")
-    _report("erased", erasure.erase(services, among), as_json)
+    erased = erasure.erase(services, among)
+    if as_json:
+        print_json({"erased": erased})
+    else:
+        say(f"Erased {counted(erased, 'job')}.")
     if count := batches.count_erased(services.db):
         say(
             f"The provider still has erased texts in {count:,} of the batches. A worker withdraws "
@@ -147,12 +163,10 @@ def chosen_jobs(services: Services, everything: bool, **chosen: Any) -> JobFilte
     if not everything and all(value is None for value in chosen.values()):
         raise click.UsageError("Name a job, give a filter such as --run NAME, or say --all.")
     if chosen["id"]:
+        chosen["id"] = whole_id(services.db, chosen["id"])
         queries.one(services.db, chosen["id"])  # A mistyped id is an error, and not "0 jobs".
     return job_filter(services, **chosen)
 
 
-def _report(done: str, count: int, as_json: bool) -> None:
-    if as_json:
-        print_json({done: count})
-    else:
-        say(f"{done.capitalize()} {counted(count, 'job')}.")
+def _left(result: actions.Result) -> dict[str, dict[str, int]]:
+    return {"left": dict(result.left)} if result.left else {}

@@ -7,7 +7,16 @@ import re
 from datetime import date, datetime, timedelta
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WithJsonSchema,
+    WrapValidator,
+    model_validator,
+)
 
 from sluiceway.config.sections import Allowance
 from sluiceway.queue.filters import Moment, time
@@ -15,9 +24,28 @@ from sluiceway.schemas import FrozenModel, Name, Priority, Usd
 
 SECRET = re.compile(r"sw-[0-9a-f]{64}")
 CAPS = ("daily_usd", "weekly_usd", "monthly_usd")
+ALLOWANCE_IN_WORDS = 'dollars, 0 or more, or "unlimited"'
 MAX_GRACE = timedelta(days=90)
 
 KeyState = Literal["active", "expired", "revoked"]
+
+
+def plain_number(given: Any) -> Any:
+    """Read a number as people type it, such as "$1,000.50" or "Unlimited".
+
+    A comma counts only between thousands, so "1,5" stays wrong and is not taken for 15.
+    """
+    if not isinstance(given, str):
+        return given
+    text = given.strip().lower().removeprefix("$").lstrip()
+    return text.replace(",", "") if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?", text) else text
+
+
+def _dollars(given: Any, read: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return read(plain_number(given))
+    except ValidationError:
+        raise ValueError(f"must be {ALLOWANCE_IN_WORDS}") from None
 
 
 def _not_a_secret(name: str) -> str:
@@ -39,7 +67,7 @@ def _expiry(given: Any) -> Moment | Literal["never"]:
         return given
     try:
         if isinstance(given, str | date):
-            return "never" if given == "never" else time(str(given))
+            return "never" if str(given).lower() == "never" else time(str(given))
     except ValueError:
         pass
     raise ValueError("write it like 30d, 12h, 2030-01-31 or never")
@@ -58,6 +86,7 @@ def _grace(given: Any) -> timedelta:
 
 
 Label = Annotated[Name, AfterValidator(_not_a_secret)]
+Cap = Annotated[Allowance, WrapValidator(_dollars)]
 Routes = Annotated[list[Label], BeforeValidator(_route_names), Field(max_length=1000)]
 Expiry = Annotated[
     Moment | Literal["never"], BeforeValidator(_expiry), WithJsonSchema({"type": "string"})
@@ -74,9 +103,9 @@ class KeyUpdate(FrozenModel, extra="forbid"):
     routes: Routes | None = Field(None, description='Routes or providers. ["*"] is any.')
     max_priority: Priority | None = None
     expires: Expiry | None = Field(None, description='A span such as 30d, a time, or "never"')
-    daily_usd: Allowance | None = None
-    weekly_usd: Allowance | None = None
-    monthly_usd: Allowance | None = None
+    daily_usd: Cap | None = None
+    weekly_usd: Cap | None = None
+    monthly_usd: Cap | None = None
 
     @property
     def about_calls(self) -> list[str]:

@@ -12,9 +12,20 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from sqlalchemy import Connection, Double, cast, func, insert, null, select, update
+from sqlalchemy import (
+    Connection,
+    Double,
+    cast,
+    func,
+    insert,
+    literal_column,
+    null,
+    or_,
+    select,
+    update,
+)
 
-from sluiceway.config.problems import checked, unknown
+from sluiceway.config.problems import BadValues, checked, unknown
 from sluiceway.errors import InvalidRequest
 from sluiceway.features.accounts import manage
 from sluiceway.features.accounts.key_options import (
@@ -26,7 +37,7 @@ from sluiceway.features.accounts.key_options import (
     NewKey,
     Rotation,
 )
-from sluiceway.models.tables import api_keys, old_secrets
+from sluiceway.models.tables import api_keys, jobs, old_secrets
 from sluiceway.money.budgets import key_scope
 from sluiceway.queue import changes, overrides
 from sluiceway.queue.changes import Actor
@@ -88,6 +99,37 @@ def listed(services: Services, account: str | None = None) -> list[KeyInfo]:
         query = query.where(api_keys.c.account == manage.checked_account(account))
     with services.db.transaction(read_only=True, bulk=True) as connection:
         return _described(services.db, connection, connection.execute(query).all())
+
+
+def one(db: Database, key_id: str) -> KeyInfo:
+    query = select(api_keys).where(api_keys.c.id == key_id)
+    with db.transaction(read_only=True) as connection:
+        if not (found := KEY_ID.fullmatch(key_id) and connection.execute(query).all()):
+            raise KeyNotFound
+        return _described(db, connection, found)[0]
+
+
+def search(db: Database, text: str, limit: int) -> tuple[int, list[KeyInfo]]:
+    """Count the keys whose id, name or account holds the text, and describe the first of them.
+
+    The newest come first, and revoked ones last.
+    """
+    text, columns = text.replace("\x00", ""), api_keys.c["id", "name", "account"]
+    matches = or_(*(column.icontains(text, autoescape=True) for column in columns))
+    order = (api_keys.c.revoked_at.is_not(None), api_keys.c.created_at.desc())
+    with db.transaction(read_only=True, bulk=True) as connection:
+        count = connection.execute(select(func.count()).where(matches)).scalar_one()
+        first = connection.execute(select(api_keys).where(matches).order_by(*order).limit(limit))
+        return count, _described(db, connection, first.all())
+
+
+def last_used(db: Database, key_ids: Collection[str]) -> dict[str, datetime]:
+    """Return when each key's newest job was submitted. A key with no stored job is left out."""
+    # The second condition is spelt as the partial index is, so that the index is used.
+    own = (jobs.c.api_key == api_keys.c.id, jobs.c.api_key != literal_column("''"))
+    newest = select(func.max(jobs.c.created_at)).where(*own).scalar_subquery()
+    found = db.report(select(api_keys.c.id, newest).where(api_keys.c.id.in_(key_ids)))
+    return {key_id: datetime.fromtimestamp(at, UTC) for key_id, at in found if at}
 
 
 def create(services: Services, options: Mapping[str, Any], by: Actor) -> NewKey:
@@ -213,14 +255,14 @@ def _routes(services: Services, names: list[str]) -> str:
     for name in names:
         if settings.providers and settings.route(name) is None:
             known = [*settings.routes, *settings.providers]
-            raise InvalidRequest(f"routes: {unknown(name, known, f'route {name!r}')}")
+            raise BadValues({"routes": unknown(name, known, f"route {name!r}")})
     return json.dumps(list(dict.fromkeys(names)))
 
 
 def _when(services: Services, expires: Moment) -> float:
     seconds = to_seconds(services, -expires if isinstance(expires, timedelta) else expires)
     if not seconds or seconds <= services.db.now():
-        raise InvalidRequest("expires: must be in the future")
+        raise BadValues({"expires": "must be in the future"})
     return seconds
 
 

@@ -5,12 +5,12 @@ from decimal import Decimal
 from typing import Any
 
 from pydantic import StrictBool, TypeAdapter, ValidationError
-from sqlalchemy import Connection, exists, or_, select
+from sqlalchemy import Connection, exists, func, or_, select, union
 
-from sluiceway.config.problems import unknown
+from sluiceway.config.problems import BadValues, unknown
 from sluiceway.config.sections import Allowance, Dollars, Limit, Weight
 from sluiceway.errors import InvalidRequest
-from sluiceway.features.accounts.key_options import SECRET
+from sluiceway.features.accounts.key_options import ALLOWANCE_IN_WORDS, SECRET, plain_number
 from sluiceway.models import tables
 from sluiceway.money import counters, uncertain
 from sluiceway.money.budgets import (
@@ -33,7 +33,7 @@ from sluiceway.units import to_nano, to_usd
 _COUNT = (Limit, 'a whole number, 1 or more, or "unlimited"')
 # For each value that an operator can give: its type, and that type in words.
 _VALUES: dict[str, tuple[Any, str]] = {
-    **dict.fromkeys(SPANS, (Allowance, 'dollars, 0 or more, or "unlimited"')),
+    **dict.fromkeys(SPANS, (Allowance, ALLOWANCE_IN_WORDS)),
     "weight": (Weight, "a number from 0.001 to 1,000,000"),
     "max_concurrency": _COUNT,
     "max_depth": _COUNT,
@@ -83,15 +83,15 @@ class AccountUpdate(FrozenModel, extra="forbid"):
 
 def checked_account(account: Any) -> str:
     if account == "*":
-        raise InvalidRequest('account: "*" works only in the settings; name one account')
+        raise BadValues({"account": '"*" works only in the settings; name one account'})
     if SECRET.search(name := str(_checked("account", account))):
-        raise InvalidRequest("account: this is a key, and not an account's name")
+        raise BadValues({"account": "this is a key, and not an account's name"})
     return name
 
 
 def set_budget(services: Services, scope: str, caps: Mapping[str, Any], by: Actor) -> None:
     """Store a scope's caps, such as `daily_usd`, and wake the jobs that wait for them."""
-    values = {span: _checked(span, cap) for span, cap in caps.items()}
+    values = _all_checked(caps)
     with services.db.transaction() as connection:
         store_caps(services, connection, scope, values)
         changes.record(services.db, connection, by, "update", scope, values)
@@ -103,7 +103,7 @@ def configure(services: Services, account: str, given: Mapping[str, Any], by: Ac
     db, scope = services.db, account_scope(checked_account(account))
     if strays := given.keys() - (known := AccountUpdate.model_fields):
         raise InvalidRequest(f"{min(strays)}: {unknown(min(strays), known, 'option')}")
-    values = {name: _checked(name, value) for name, value in given.items() if value is not None}
+    values = _all_checked({name: value for name, value in given.items() if value is not None})
     if not values:
         raise InvalidRequest(f"Give at least one of {', '.join(known)}")
     paused = values.pop("paused", None)
@@ -138,11 +138,17 @@ def set_paused(services: Services, account: str, paused: bool, by: Actor) -> Non
 
 
 def is_new_and_unlimited(services: Services, account: str) -> bool:
-    """Whether an account has no budget, and nothing but a revoked key has ever named it."""
+    """Whether an account has no budget, not even one for all accounts, and is not known."""
+    budgets = read_budgets(services, periods_of(account_scope(account), services.today()))
+    return all(each.cap is None for each in budgets) and not is_known(services, account)
+
+
+def is_known(services: Services, account: str) -> bool:
+    """Whether anything but a revoked key has ever named this account."""
     settings, scope = services.settings, account_scope(account)
     if account in {*settings.accounts, *settings.budget.accounts}:
-        return False
-    if any(b.cap is not None for b in read_budgets(services, periods_of(scope, services.today()))):
+        return True
+    if "\x00" in account:
         return False
     stored = tables.overrides.c
     traces = (
@@ -154,7 +160,22 @@ def is_new_and_unlimited(services: Services, account: str) -> bool:
         stored.subject.in_([*LIMITS, overrides.PAUSED_ACCOUNT]) & (stored.name == account),
     )
     with services.db.transaction(read_only=True) as connection:
-        return not connection.scalar(select(or_(*(exists().where(each) for each in traces))))
+        return bool(connection.scalar(select(or_(*(exists().where(each) for each in traces)))))
+
+
+def configured_accounts(services: Services) -> set[str]:
+    """Return the accounts that have a budget, a limit, a pause or a key that is not revoked."""
+    settings, stored, keys = services.settings, tables.overrides.c, tables.api_keys.c
+    prefix = account_scope("")
+    query = union(
+        select(func.substr(stored.subject, len(prefix) + 1)).where(
+            stored.subject.like(f"{prefix}%")
+        ),
+        select(stored.name).where(stored.subject.in_([*LIMITS, overrides.PAUSED_ACCOUNT])),
+        select(keys.account).where(keys.revoked_at.is_(None), ~keys.admin),
+    )
+    in_the_file = {*settings.accounts, *settings.budget.accounts} - {"*"}
+    return in_the_file | {name for (name,) in services.db.report(query)}
 
 
 def settle(
@@ -224,9 +245,7 @@ def overview(services: Services, only: str | None = None) -> list[AccountInfo]:
                 for s, _ in counters.in_use(db, today)
                 if s.startswith("account:")
             ),
-            *controls.paused_accounts,
-            *controls.stored_limits,
-            *({*settings.accounts, *settings.budget.accounts} - {"*"}),
+            *configured_accounts(services),
         }
     )
     states = read_budgets(
@@ -283,11 +302,22 @@ def announce(services: Services) -> None:
 
 
 def _checked(name: str, value: Any) -> Any:
-    kind, in_words = _VALUES[name]
-    try:
-        return TypeAdapter(kind).validate_python(value)
-    except ValidationError:
-        raise InvalidRequest(f"{name}: must be {in_words}") from None
+    return _all_checked({name: value})[name]
+
+
+def _all_checked(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Read an operator's values, or raise `BadValues` with every one that is wrong."""
+    values, problems = {}, {}
+    for name, value in given.items():
+        kind, in_words = _VALUES[name]
+        try:
+            plain = value if name in Payer._fields else plain_number(value)
+            values[name] = TypeAdapter(kind).validate_python(plain)
+        except ValidationError:
+            problems[name] = f"must be {in_words}"
+    if problems:
+        raise BadValues(problems)
+    return values
 
 
 def _usd(nano: int | None) -> Decimal | None:
