@@ -65,7 +65,7 @@ def sent(stack):
 
 
 def test_a_folder_has_a_row_for_each_file(stack):
-    write(scans__b_png=PNG, scans__a_txt="Grüße\r\nAnn".encode("utf-16"), scans__old__c_pdf=PDF)
+    write(scans__b_png=PNG, scans__a_txt="Grüße\r\nAnn\r\n".encode("utf-16"), scans__old__c_pdf=PDF)
     for litter in (".DS_Store", "Thumbs.db", "~$a.docx", ".git/config"):
         Path("scans", litter).parent.mkdir(exist_ok=True)
         Path("scans", litter).write_bytes(b"\0")

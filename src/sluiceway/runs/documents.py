@@ -101,7 +101,8 @@ class Documents(Objects):
             raise InvalidRequest(f"{path} is text, and the prompt has no {{{{ text }}}} to send it")
         if file.encoding == "cp1252" and not self._options.encoding:
             self._guessed.append(path)
-        return text.replace("\r\n", "\n").replace("\r", "\n")
+        # Editors differ in how they end lines and files, and neither should count as an edit.
+        return text.replace("\r\n", "\n").replace("\r", "\n").rstrip()
 
 
 def _paths(place: Path, left_out: set[str]) -> list[str]:
