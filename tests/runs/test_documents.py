@@ -287,3 +287,23 @@ def test_a_dry_run_counts_an_image_as_an_image_and_not_by_its_bytes(stack):
     write(in__a_png=PNG + bytes(400_000))
     found = json.loads(sluiceway("run", "in", "--prompt", "Hi", "--dry-run", "--json").stdout)
     assert (found["rows"], found["input_tokens"]) == (1, 1001)
+
+
+@pytest.mark.slow
+def test_a_repair_asks_again_for_an_edited_file_and_the_run_reads_back(stack):
+    write(in__a_png=PNG, in__b_jpg=JPEG, in__c_md=b"Old")
+    with pytest.warns(UserWarning, match="'text' is empty"):
+        stack.client.run("in", prompt="First: {{ text }}", name="repaired")
+    write(in__a_png=GIF, in__c_md=b"New")
+    stack.sim.reset()
+
+    with pytest.warns(UserWarning, match="'text' is empty"):
+        stack.client.run("in", prompt="Second: {{ text }}", name="repaired", only_failed=True)
+
+    assert sent(stack) == [["Second: ", url("image/gif", GIF)], ["Second: New"]]
+    rows = [(row["name"], row["text"], row["state"]) for row in stack.client.results("repaired")]
+    assert rows == [
+        ("a.png", None, "succeeded"),
+        ("b.jpg", None, "succeeded"),
+        ("c.md", "New", "succeeded"),
+    ]
