@@ -128,7 +128,8 @@ def _has_run(db: Database, name: str) -> bool:
 
 
 def _unanswered(spool: Spool, history: History | None, redo: bool) -> Iterator[Request]:
-    for rows in spool.chunks():
+    # A small chunk is quicker to read, but with a history each chunk takes a query.
+    for rows in spool.chunks(500 if history else 50):
         earlier = history.earlier(rows) if history else ()
         kept = {e.row.number for e in earlier if e.job.source and not (redo and e.is_outdated)}
         yield from (r.request for r in rows if r.number not in kept and not r.request.replay)

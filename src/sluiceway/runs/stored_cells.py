@@ -23,6 +23,7 @@ from sluiceway.schemas import Json
 # A data URL, or chat messages as JSON text with one inside.
 _HOLDS_FILE = re.compile(r'data:[^,\s]*;base64,|\s*\[\s*\{.*"data:[^,\s]*;base64,', re.DOTALL)
 _BINARY_HASH = re.compile(r'"\$binary": "(\w+)"')
+_SORTED = json.JSONEncoder(sort_keys=True, check_circular=False)
 _READERS: dict[str, Callable[[Any], Any]] = {
     "$datetime": datetime.fromisoformat,
     "$date": date.fromisoformat,
@@ -78,7 +79,7 @@ def comparable(stored: Any) -> str:
 
 
 def stored_hash(value: Any) -> str:
-    return _hash(json.dumps(to_stored(value), sort_keys=True).encode())
+    return _hash(_SORTED.encode(to_stored(value)).encode())
 
 
 def own_fields_hash(fields: Json) -> str:

@@ -120,18 +120,20 @@ class Sheet(Table):
 
     def _entry(self, line: int, cells: Sequence[Any]) -> Entry:
         columns, width = self.layout.columns, len(self.layout.columns)
-        if not all(map(is_empty, cells[width:])):
+        if len(cells) > width and not all(map(is_empty, cells[width:])):
             quote = f"put a cell that holds {self.layout.delimiter!r} in quotes"
             advice = quote if self.layout.unit == "line" else "give each column a name"
             raise InvalidRequest(f"it has {len(cells)} cells and the header {width}: {advice}")
         # Files that were joined have a byte order mark each.
-        if [str(cells[0]).removeprefix(BOM), *cells[1:width]] == columns:
+        if str(cells[0]).removeprefix(BOM) == columns[0] and list(cells[1:width]) == columns[1:]:
             raise InvalidRequest("it repeats the header: remove it")
         if len(cells) < width:
             if lacking := [name for name, at in self._variables.items() if at >= len(cells)]:
                 raise InvalidRequest(f"it ends before the column {min(lacking)!r}")
             self._first_short_line = self._first_short_line or line
-        return super()._entry(line, [*cells[:width], *[""] * (width - len(cells))])
+        if len(cells) != width:
+            cells = [*cells[:width], *[""] * (width - len(cells))]
+        return super()._entry(line, cells)
 
 
 def find_header(candidates: Iterable[Header], wanted: Wanted, unit: str) -> Header:
