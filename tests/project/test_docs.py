@@ -1,7 +1,8 @@
-"""The examples in the README and the manual run."""
+"""The examples in the README and the manual run, and their links lead somewhere."""
 
 import re
 import shlex
+from collections import Counter
 from pathlib import Path
 
 import click
@@ -66,7 +67,22 @@ def test_commands_and_their_options_exist(page):
         command.make_parser(click.Context(command)).parse_args(words)
 
 
+def anchors(page):
+    """The anchors that GitHub gives a page's headings. A repeated heading is numbered."""
+    seen = Counter()
+    for heading in re.findall(r"^#+ (.+)", BLOCK.sub("", page.read_text()), re.MULTILINE):
+        words = re.sub(r"\]\([^)]*\)", "", heading.strip().lower())  # A link counts as its text.
+        anchor = re.sub(r"[^\w -]", "", words).replace(" ", "-")
+        yield f"{anchor}-{seen[anchor]}" if seen[anchor] else anchor
+        seen[anchor] += 1
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def is_broken(link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        return not target.exists() or (anchor and anchor not in anchors(target))
+
+    links = re.findall(r"\]\((?!https?:)([^)]+)\)", BLOCK.sub("", page.read_text()))
+    assert list(filter(is_broken, links)) == []
