@@ -86,6 +86,7 @@ def test_a_folder_has_a_row_for_each_file(stack):
     ]
 
 
+@pytest.mark.slow
 def test_a_files_kind_is_known_by_its_content(stack):
     write(a_png=JPEG, b=GIF, c_jpg=WEBP)
     rows = stack.client.run(Path(), prompt="Describe it.")
@@ -237,6 +238,7 @@ def test_the_command_attaches_to_rows_that_have_their_own_prompts(stack):
     assert (asked["content"][1]["image_url"]["url"], begun) == (url("image/png", PNG), turns[1])
 
 
+@pytest.mark.slow
 def test_anthropic_gets_images_and_documents_in_its_own_form(stack):
     stack.client.run([{"files": [PNG, PDF]}], prompt="Compare.", attach="files", route="claude")
     _, image, document = stack.sim.requests[0].body["messages"][0]["content"]
@@ -244,6 +246,7 @@ def test_anthropic_gets_images_and_documents_in_its_own_form(stack):
     assert (document["type"], base64.b64decode(document["source"]["data"])) == ("document", PDF)
 
 
+@pytest.mark.slow
 def test_a_path_is_only_text_unless_its_column_is_named(stack):
     write(a_png=PNG)
     stack.client.run([{"photo": "a.png", "path": "a.png"}], prompt="See {{ photo }}")

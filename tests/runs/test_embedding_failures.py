@@ -39,6 +39,7 @@ def billed(stack):
 
 @pytest.mark.in_process
 @pytest.mark.parametrize("at", [0, 171])
+@pytest.mark.slow
 def test_a_text_that_the_server_always_fails_on_fails_alone(stack, at):
     stack.sim.on("Poison", "server")
     good = [f"Passage {number}" for number in range(200)]
@@ -53,6 +54,7 @@ def test_a_text_that_the_server_always_fails_on_fails_alone(stack, at):
 
 
 @pytest.mark.in_process
+@pytest.mark.slow
 def test_a_server_that_fails_for_a_moment_fails_no_text(stack):
     stack.sim.script(*["server"] * 4)
     rows = embed(stack, "abcd")
@@ -61,6 +63,7 @@ def test_a_server_that_fails_for_a_moment_fails_no_text(stack):
 
 
 @pytest.mark.in_process
+@pytest.mark.slow
 def test_an_empty_cell_fails_alone_and_is_not_sent(stack):
     with pytest.warns(UserWarning) as warned:
         rows = embed(stack, ["a", None, " \t", "b"])
