@@ -154,6 +154,9 @@ def test_a_key_made_on_the_page_calls_meets_its_budget_and_is_rotated_and_revoke
         wait_until(lambda: system.redis.exists(f"sluiceway:refusals:{key['id']}"))  # noqa: B023
         last_use = report("jobs", "--api-key", key["id"])[0]["created_at"]
         follow(page, "Keys")
+        page.get_by_role("searchbox").fill(f"{width.upper()} <img")
+        press(page, "Search")
+        expect(page.locator("tbody tr")).to_have_count(1)
         row = page.get_by_role("row", name=key["id"])
         for text in (f"{width} {MARKUP}", "$0.0004", "$0.0005 a day", "insufficient_quota"):
             expect(row).to_contain_text(text)

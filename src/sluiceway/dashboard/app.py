@@ -72,6 +72,7 @@ TITLES = {
     400: "That cannot be done",
     403: "Not allowed",
     404: "Not found",
+    409: "No result yet",
     503: "A server is unavailable",
 }
 

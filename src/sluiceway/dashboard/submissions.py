@@ -12,6 +12,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from starlette.exceptions import HTTPException
+
 from sluiceway.dashboard import store
 from sluiceway.dashboard.pages import Page
 from sluiceway.dashboard.sessions import SESSION_S
@@ -45,9 +47,10 @@ def once(db: Database, name: str, act: Callable[[], Done]) -> Done:
         if message := result_of(db, name):
             return Done(message)
         if time.monotonic() > give_up_at:
-            raise Unavailable(
+            raise HTTPException(
+                409,
                 "This form was sent before, and its action has not reported yet. "
-                "It is still at work, or a restart cut it short."
+                "It is still at work, or a restart cut it short.",
             )
         time.sleep(POLL_S)
     try:
