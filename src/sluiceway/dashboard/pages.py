@@ -1,6 +1,7 @@
 """What each page shows. A view takes the URL's query, and gives a template and its values."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -195,10 +196,11 @@ PAGES: dict[str, View] = {
 
 def _run_figures(services: Services, found: Sequence[stats.RecentRun]) -> list[RunFigures]:
     """The rows of each run of a file or a frame, and else the jobs that share the run's name."""
-    figures = store.figures(services.db, [run.name for run in found])
-    labels = [run for run in found if run.name not in figures]
-    counts = stats.unanswered(services.db, [run.name for run in labels])
-    for name, submitted, _ in labels:
+    names = [run.name for run in found]
+    with ThreadPoolExecutor(1) as thread:  # Both read the whole backlog, so they run side by side.
+        counting = thread.submit(stats.unanswered, services.db, names)
+        figures, counts = store.figures(services.db, names), counting.result()
+    for name, submitted, _ in [run for run in found if run.name not in figures]:
         others = [counts[name, each] for each in ("failed", "cancelled", "unfinished")]
         # More jobs may have come between the two counts.
         total = max(submitted - counts[name, "replaced"], sum(others))

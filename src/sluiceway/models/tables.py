@@ -327,6 +327,7 @@ run_rows = Table(
     Column("state", Text),  # Set if no job can tell it: the row was erased, or has no job.
     _partial("rows_in_order", "run", "position", "id", where="content IS NOT NULL"),
     _partial("row_keys", "live_key", where="live_key IS NOT NULL"),
+    _partial("row_states", "run", "state", where="state IS NOT NULL"),
 )
 
 # Celery's unfinished chords, from which their counts in Redis can be rebuilt.

@@ -12,7 +12,6 @@ from sqlalchemy import (
     case,
     cast,
     func,
-    literal,
     literal_column,
     select,
     text,
@@ -197,17 +196,14 @@ def unanswered(db: Database, runs: Sequence[str]) -> Counter[tuple[str, str]]:
     """
     # `coalesce` keeps the planner from using the index of all of a run's jobs.
     is_chosen = func.coalesce(jobs.c.run, "").in_(runs)
-    state = case((IS_CURRENT, jobs.c.state), else_="replaced")
     counts = Counter[tuple[str, str]]()
-    for among, outcome in (
-        (text(UNSTARTED), literal("unfinished")),
-        (IS_RUNNING, literal("unfinished")),
-        (text(TROUBLED), state),
-    ):
-        query = select(outcome, jobs.c.run, func.count()).where(among, is_chosen)
-        found = db.report(query.group_by(_FIRST_COLUMN, jobs.c.run))
-        counts.update({(run, each): count for each, run, count in found})
-    return counts
+    for among in (text(UNSTARTED), IS_RUNNING):
+        query = select(jobs.c.run, func.count()).where(among, is_chosen).group_by(jobs.c.run)
+        counts.update({(run, "unfinished"): count for run, count in db.report(query)})
+    state = case((IS_CURRENT, jobs.c.state), else_="replaced")
+    troubled = select(state, jobs.c.run, func.count()).where(text(TROUBLED), is_chosen)
+    found = db.report(troubled.group_by(_FIRST_COLUMN, jobs.c.run))
+    return counts + Counter({(run, each): count for each, run, count in found})
 
 
 def _steps(step_s: int, first: int, last: int) -> tuple[ColumnElement[int], ColumnElement[bool]]:

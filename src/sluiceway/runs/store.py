@@ -13,6 +13,7 @@ from sqlalchemy import (
     cast,
     exists,
     func,
+    literal,
     literal_column,
     select,
     union_all,
@@ -96,27 +97,30 @@ def figures(db: Database, names: Sequence[str]) -> dict[str, RunFigures]:
 def _rows_by_state(names: Sequence[str]) -> Executable:
     """Select amounts by run and state, which add up to the number of rows in that state.
 
-    Looking up the job of each row would take seconds. So a row first counts as succeeded, and is
-    then moved to its job's state if that job is in one of the small indexes of other jobs.
+    Looking up the job of each row would take seconds. So every row first counts as succeeded. It is
+    then moved to its own state if it has one, or to its job's if that job has not succeeded.
     """
-    state = func.coalesce(run_rows.c.state, literal_column("'succeeded'"))
-    stored = select(run_rows.c.run, state, func.count()).where(run_rows.c.run.in_(names))
+    succeeded, is_theirs = literal("succeeded"), run_rows.c.run.in_(names)
+    stored = select(run_rows.c.run, succeeded, func.count()).where(is_theirs)
+    marked = select(*run_rows.c["run", "state"], func.count().label("size"))
+    marked = marked.where(is_theirs, run_rows.c.state.is_not(None))
     # `coalesce` keeps the planner from using the index of all of a run's jobs.
     is_chosen = (func.coalesce(jobs.c.run, "").in_(names), jobs.c.state != "succeeded")
     its_rows = select(func.count()).where(
         run_rows.c.live_key == jobs.c.live_key, run_rows.c.state.is_(None)
     )
     others = union_all(
+        marked.group_by(*run_rows.c["run", "state"]),
         *(
             select(jobs.c.run, jobs.c.state, its_rows.label("size")).where(among, *is_chosen)
             for among in _UNANSWERED
-        )
+        ),
     ).cte()
     moved = cast(func.sum(others.c.size), BigInteger)
     return union_all(
-        stored.group_by(run_rows.c.run, state),
+        stored.group_by(run_rows.c.run),
         select(others.c.run, others.c.state, moved).group_by(others.c.run, others.c.state),
-        select(others.c.run, literal_column("'succeeded'"), -moved).group_by(others.c.run),
+        select(others.c.run, succeeded, -moved).group_by(others.c.run),
     )
 
 

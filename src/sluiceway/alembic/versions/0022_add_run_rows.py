@@ -30,6 +30,7 @@ def upgrade() -> None:
     )
     _index("sluiceway_rows_in_order", ["run", "position", "id"], "content IS NOT NULL")
     _index("sluiceway_row_keys", ["live_key"], "live_key IS NOT NULL")
+    _index("sluiceway_row_states", ["run", "state"], "state IS NOT NULL")
 
 
 def downgrade() -> None:
