@@ -134,6 +134,7 @@ def test_a_small_difference_is_called_noise_and_its_rows_are_shown(client, small
         assert all(part in shown for part in ("66.7% of 6", "30.0% to 90.3%", "$0.11", "hard 1"))
 
 
+@pytest.mark.slow
 def test_a_lead_that_only_stands_out_among_many_pairs_is_called_noise(client, small, options):
     small.on("hard", WRONG)
     frame, third = tickets(hard=6), {"again": MODELS["large"]}
@@ -156,6 +157,7 @@ def test_failed_rows_count_as_wrong_and_make_nothing_cheaper_or_quicker(client, 
     assert "Failed, and counted as wrong: 3 rows of 'small'." in str(comparison)
 
 
+@pytest.mark.slow
 def test_asking_again_keeps_the_cost_of_the_tries_that_failed(client, small, large, options):
     small.on("shaky", "refusal", RIGHT)
     for _ in range(2):
@@ -166,6 +168,7 @@ def test_asking_again_keeps_the_cost_of_the_tries_that_failed(client, small, lar
     assert (small.totals.calls, large.totals.calls) == (2, 1)
 
 
+@pytest.mark.slow
 def test_a_variant_whose_model_has_changed_is_asked_again(client, small, large, options):
     options |= {"name": "upgrade", "cache": False}
     small.configure(default=WRONG)
@@ -214,6 +217,7 @@ def test_another_models_answer_or_a_fallback_is_no_credit_to_a_variant(client, s
     assert "a fallback, and counted as wrong: 2 rows of 'chain'" in str(comparison)
 
 
+@pytest.mark.slow
 def test_a_replay_has_no_cost_rather_than_a_cost_of_nothing(client, options):
     client.compare(tickets(easy=2), MODELS, name="taped", **options)
     variants = {"live": MODELS["small"], "taped": {"route": "large", "replay": "taped-large"}}
