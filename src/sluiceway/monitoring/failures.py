@@ -57,9 +57,10 @@ def by_cause(counts: Mapping[Kind, int]) -> str:
 def refusing_budgets(services: Services, since: float) -> list[BudgetState]:
     """Find the budgets that have refused a hold lately, and would refuse it again now.
 
-    So a budget stops being named as soon as it is raised, or its next period begins.
+    So a budget stops being named as soon as it is raised, or its next period begins. The budgets
+    of keys and end users are left out, as they are from all of `status`.
     """
-    payer = jobs.c[Payer._fields]
+    payer = jobs.c["account", "run"]
     have_failed = JobFilter(state="failed", error="budget", ended_since=since).conditions()
     are_asleep = [jobs.c.due_at > since, jobs.c.waiting_for == "budget"]
     by_payer = (
@@ -70,8 +71,12 @@ def refusing_budgets(services: Services, since: float) -> list[BudgetState]:
     )
     query = union_all(*by_payer).order_by(literal_column("refused").desc()).limit(MAX_PAYERS)
     today = services.today()
+
+    def shared_budgets(payer: Payer) -> list[BudgetKey]:
+        return [key for key in payer.budgets(today) if not key.scope.startswith("user:")]
+
     refused = [
-        (Payer(*names).budgets(today), hold) for *names, hold, _ in services.db.report(query)
+        (shared_budgets(Payer(*names)), hold) for *names, hold, _ in services.db.report(query)
     ]
     if not (keys := list({key for its_keys, _ in refused for key in its_keys})):
         return []
