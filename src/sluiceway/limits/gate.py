@@ -202,20 +202,20 @@ class QuotaGate(Gate):
         for backlog, priority in sorted(held_back.items(), key=lambda each: -each[1]):
             if backlog.kind != "outage":
                 waiting |= dict.fromkeys(self.snapshot.pool_of(backlog), priority)
-        if waiting:
-            Limiter.of(self.services).mark_backlogs(waiting, max(1, self.snapshot.look_ahead))
-        if full := [
-            name for name, rank in waiting.items() if rank is not None and self._is_full(name)
-        ]:
-            Limiter.of(self.services).mark_full(full)
+        if not waiting:
+            return
+        limiter, seconds = Limiter.of(self.services), max(1, self.snapshot.look_ahead)
+        limiter.mark_backlogs(waiting, seconds)
+        awaited = (name for name, priority in waiting.items() if priority is not None)
+        if full := list(filter(self._is_full, awaited)):
+            limiter.mark_full(full, seconds)
 
     def _is_full(self, name: str) -> bool:
-        """Whether this round has used up the provider's learned concurrency."""
+        """Whether the provider's learned concurrency, and nothing else, left it with no permit."""
         state, capacity = self._providers.best[name], self._capacities.get(name)
-        is_running = isinstance(capacity, QuotaCapacity) and state.probe_in is None
-        if not state.learned_from or not is_running or state.pause:
+        if not state.learned_from or state.pause or state.probe_in is not None:
             return False
-        return self._capacities[name].permits < 1
+        return isinstance(capacity, QuotaCapacity) and capacity.permits < 1
 
     def redirect(self, backlog: Backlog) -> list[Move] | None:
         """Send jobs whose providers are out to where a worker would send them, but in bulk."""

@@ -258,9 +258,10 @@ class Limiter:
             )
         )
 
-    def mark_full(self, providers: Collection[str]) -> None:
+    def mark_full(self, providers: Collection[str], seconds: float) -> None:
         """Note that the learned concurrency of these providers holds jobs back."""
-        self._redis.run(*(("SET", _learning_keys(name)[1], 1, "PX", 1000) for name in providers))
+        ms = int(1000 * seconds)
+        self._redis.run(*(("SET", _learning_keys(name)[1], 1, "PX", ms) for name in providers))
 
     def take_use(self, provider: str) -> tuple[int, Source, Use]:
         """Return a learned concurrency, its source, and its use since the last time."""
