@@ -22,14 +22,14 @@ class LlamaServer(PrivateServer):
 
     def __init__(self, program, model, flags):
         super().__init__()
-        self._arguments = [str(program), "--model", str(model), *flags]
+        self._arguments = [str(program), "--model", str(model), "--parallel", "1", *flags]
 
     def _prepare(self):
         pass
 
     def _command(self):
         address = ["--host", "127.0.0.1", "--port", str(self.port), "--offline"]
-        return [*self._arguments, *address, "--threads", "1", "--parallel", "1"]
+        return [*self._arguments, *address, "--threads", "1"]
 
 
 @pytest.fixture(scope="session")
