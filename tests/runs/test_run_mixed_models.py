@@ -28,3 +28,14 @@ def test_rows_that_another_model_answered_are_counted_and_can_be_asked_again(sta
     again = client.run(rows, name="mixed", redo=True)
     assert [row["model"] for row in again] == ["sim", "sim"]
     assert [each.prompt for each in stack.sim.requests[asked:]] == ["hard"]
+
+
+def test_a_row_that_failed_after_a_billed_call_has_its_cost(stack):
+    client = stack.start()
+    stack.sim.on("hard", "refusal")
+
+    out = client.run([{"prompt": text} for text in ("easy", "hard")], name="billed")
+
+    assert [row["state"] for row in out] == ["succeeded", "failed"]
+    for rows in (out, client.results("billed")):
+        assert sum(row["cost_usd"] for row in rows) == client.usage(run="billed").cost_usd

@@ -19,7 +19,7 @@ ERASED = "its texts have been erased"
 
 _ids = given_rows(jobs.c.id)
 _RESULTS = (
-    select(*RESULT_COLUMNS, jobs.c.is_transient)
+    select(*RESULT_COLUMNS, jobs.c.is_transient, jobs.c.cost)
     .join(_ids, jobs.c.id == _ids.c.id)
     .where(jobs.c.finished_at.is_not(None))
 )

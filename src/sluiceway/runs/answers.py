@@ -29,6 +29,7 @@ from sluiceway.runs.columns import (
 )
 from sluiceway.runs.rows import Layout, Row, state_of
 from sluiceway.schemas import Json
+from sluiceway.units import to_usd
 
 Results = Iterable[tuple[Row, JobResult]]
 
@@ -131,7 +132,7 @@ def _cells(layout: Layout, row: Row, outcome: JobResult) -> dict[Place, Any]:
         "job_id": outcome.job_id,
     }
     if isinstance(outcome, JobFailed):
-        reply["error"] = str(outcome)
+        reply |= {"error": str(outcome), "cost_usd": to_usd(row.cost) if row.cost else None}
     elif layout.embeds and outcome.embedding:
         reply |= {"vector": array("f", outcome.embedding.float32), "model": outcome.model}
     else:

@@ -75,14 +75,15 @@ class StoredResults:
                 continue
             key, sample = _own_key(job.key)
             for asked, result in self._parts(job):
-                yield Row(0, key, asked, sample=sample), result
+                yield Row(0, key, asked, sample=sample, cost=job.cost), result
 
     def _answers(self) -> Answered:
         for page in run_rows.pages(self._db, self._run):
             jobs = store.key_holders_with_texts(self._db, (row.live_key for row in page))
             for row in page:
                 if (job := jobs.get(row.live_key)) and job.finished_at:
-                    yield from ((self._row(row, asked), each) for asked, each in self._parts(job))
+                    for asked, result in self._parts(job):
+                        yield self._row(row, asked)._replace(cost=job.cost), result
                 elif job:
                     self.unfinished += 1
 

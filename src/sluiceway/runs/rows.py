@@ -59,6 +59,7 @@ class Row(NamedTuple):
     sample: int = 1
     number: int = 0  # Its place in the spool.
     own: str = ""  # A hash of the request fields that the row sets, if it has its own prompt.
+    cost: int = 0  # Of its job, in nano-dollars, once that has ended. A failure may have one too.
 
 
 @dataclass

@@ -171,7 +171,7 @@ def key_holders(db: Database, live_keys: Iterable[str]) -> Sequence[JobRow]:
 
 def key_holders_with_texts(db: Database, live_keys: Iterable[str]) -> dict[str, JobRow]:
     """Return the jobs that hold these keys, with their requests and results, by their keys."""
-    query = _KEY_HOLDERS.add_columns(*jobs.c["error_message", *_TEXTS])
+    query = _KEY_HOLDERS.add_columns(*jobs.c["error_message", "cost", *_TEXTS])
     with db.transaction(read_only=True, size=LARGE) as connection:
         found = prefixes.read(connection, query, rows({"live_key": k} for k in set(live_keys)))
     return {job.live_key: job for job in found if job.request}

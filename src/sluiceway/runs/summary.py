@@ -29,8 +29,11 @@ def outcomes(services: Services, spool: Spool) -> Results:
         yield from by_row(spool, outcomes(services, spool.packed))
         return
     for rows in spool.chunks(EMBEDDING_JOBS_AT_ONCE if spool.layout.has_vectors else ROWS_AT_ONCE):
-        ended = finished.read(services.db, {row.job_id or "" for row in rows})
-        yield from ((row, ended[row.job_id or ""]) for row in rows)
+        found = finished.read_rows(services.db, {row.job_id or "" for row in rows})
+        ended = {job.id: (job.cost, finished.result_of(job)) for job in found}
+        for row in rows:
+            cost, result = ended[row.job_id]
+            yield row._replace(cost=cost), result
 
 
 def spent(services: Services, run: str, since: float | None = None) -> Usage:
