@@ -385,5 +385,5 @@ def test_a_missing_library_names_its_extra(name, module, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.delitem(sys.modules, "azure.identity", raising=False)
     settings = ProviderSettings(kind="openai", model="m", base_url=MANTLE, credential=name)
-    with pytest.raises(ConfigError, match=rf"main.credential needs an extra.*sluiceway\[{name}\]"):
+    with pytest.raises(ConfigError, match=rf"main.credential needs the `{name}` extra.*{module}"):
         check_provider("main", settings)

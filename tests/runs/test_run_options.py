@@ -155,7 +155,7 @@ def test_a_missing_extra_is_named_before_anything_is_paid_for(sim, monkeypatch, 
         monkeypatch.setitem(sys.modules, library, None)
     result = sluiceway("run", *arguments)
     assert (result.exit_code, sim.totals.calls) == (2, 0)
-    assert "sluiceway[tables]" in result.stderr
+    assert "`tables` extra: pip install 'openpyxl>=3.1' 'pyarrow>=18'\n" in result.stderr
 
 
 def deadline_at(deadline):

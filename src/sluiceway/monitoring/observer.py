@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from sluiceway.calls.call import Fault
 from sluiceway.errors import ConfigError
+from sluiceway.extras import how_to_install
 from sluiceway.formatting import dollars
 from sluiceway.money.budgets import Alert
 from sluiceway.money.ledger import AttemptRecord
@@ -108,7 +109,7 @@ def open_traces(services: Services) -> "Traces | None":
     ):
         return None
     if not (find_spec("opentelemetry") and find_spec("opentelemetry.sdk")):
-        log.warning("Traces are off: install sluiceway[otel]")
+        log.warning("Traces are off. They need %s", how_to_install("otel"))
         return None
     from sluiceway.monitoring.traces import Traces
 

@@ -17,6 +17,7 @@ from sqlalchemy import URL, Connection, CursorResult, Engine, Executable, create
 from sqlalchemy.exc import DBAPIError
 
 from sluiceway.errors import ConfigError, Unavailable
+from sluiceway.extras import how_to_install
 
 log = logging.getLogger(__name__)
 
@@ -207,7 +208,7 @@ def _engine(url: URL, pool: dict[str, Any]) -> Engine:
     try:
         import psycopg
     except ImportError:
-        raise ConfigError("PostgreSQL needs its driver: install sluiceway[postgres]") from None
+        raise ConfigError(f"PostgreSQL needs {how_to_install('postgres')}") from None
     url = url.difference_update_query(FOREIGN_OPTIONS)
     for name in url.query:
         try:

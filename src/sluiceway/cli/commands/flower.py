@@ -6,6 +6,7 @@ import click
 
 from sluiceway.cli.commands.processes import log_options
 from sluiceway.errors import ConfigError
+from sluiceway.extras import how_to_install
 from sluiceway.monitoring.logs import start_logging
 from sluiceway.queue.session import open_services
 
@@ -20,7 +21,7 @@ def flower(port: int | None, address: str | None, log_level: str, log_format: st
     Set FLOWER_BASIC_AUTH=USER:PASSWORD for a login. Flower's other FLOWER_ variables work too.
     """
     if not find_spec("flower"):
-        raise ConfigError("Flower is not installed: install sluiceway[flower]")
+        raise ConfigError(f"Flower needs {how_to_install('flower')}")
     from sluiceway.tasks.flower import serve
 
     start_logging(log_level, log_format)
