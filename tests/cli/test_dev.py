@@ -5,6 +5,7 @@ import socket
 import stat
 from pathlib import Path
 
+import anthropic
 import openai
 import pytest
 
@@ -60,6 +61,12 @@ def test_it_serves_the_api_at_an_address_and_key_that_last(analyst):
         with openai.OpenAI(base_url=exports[0][0], api_key=exports[0][1], max_retries=0) as sdk:
             response = sdk.responses.create(model="default", input="Hello")
         assert response.output_text == "Simulated answer to: Hello"
+        url, key = re.search(r"ANTHROPIC_BASE_URL=(\S+) ANTHROPIC_API_KEY=(\S+)", dev.log).groups()
+        with anthropic.Anthropic(base_url=url, api_key=key, max_retries=0) as sdk:
+            turns = [{"role": "user", "content": "Hi"}]
+            message = sdk.messages.create(model="default", messages=turns, max_tokens=50)
+        assert message.content[0].text == "Simulated answer to: Hi"
+        assert f"POOL_API_KEY={key}" in dev.log and f"--url {url} --model default" in dev.log
         dev.ctrl_c()
         assert dev.wait(TIMEOUT_S) == 130
     assert exports[0] == exports[1] and exports[0][0].startswith("http://127.0.0.1:")
@@ -90,6 +97,19 @@ def test_the_simulator_is_served_with_its_faults(analyst):
     assert error.value.status_code == 401
     simulator.ctrl_c()
     assert simulator.wait(TIMEOUT_S) == 130
+
+
+def test_doctor_passes_against_the_simulator_whatever_the_models_are_called(analyst):
+    simulator = analyst.start("simulate")
+    simulator.wait_for("SLUICEWAY_BASE_URL")
+    address = {"base_url": simulator.log.splitlines()[0], "api_key": "any", "price": "free"}
+    kinds = ("openai", "anthropic", "compatible")
+    analyst.configure(providers={kind: address | {"kind": kind, "model": "mine"} for kind in kinds})
+
+    result = sluiceway("doctor")
+
+    assert result.exit_code == 0, result.stdout
+    assert re.findall(r"ok +provider (\w+)", result.stdout) == list(kinds)
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,8 @@ def require_providers(settings: Settings) -> None:
             "No model is set. Set SLUICEWAY_MODEL=openai:NAME with OPENAI_API_KEY, or "
             "SLUICEWAY_MODEL=anthropic:NAME with ANTHROPIC_API_KEY, or "
             "SLUICEWAY_MODEL=compatible:NAME with SLUICEWAY_BASE_URL, or SLUICEWAY_MODEL=offline, "
-            "or write [providers] in sluiceway.toml."
+            "or write [providers] in sluiceway.toml. With no key, start `sluiceway simulate` and "
+            "export what it prints."
         )
     require_set("alerts_url", settings.alerts_url)
     for name, provider in settings.providers.items():

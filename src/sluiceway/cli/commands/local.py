@@ -8,6 +8,7 @@ from functools import partial
 
 import click
 
+from sluiceway.cli.commands.connect import CLIENTS, KEY_VARIABLE
 from sluiceway.cli.commands.processes import concurrency_option, log_options
 from sluiceway.cli.signals import sigterm_as_ctrl_c
 from sluiceway.config import Settings
@@ -85,8 +86,16 @@ def _web(services: Services, port: int | None, texts: bool) -> Iterator[None]:
         process.serving(dashboard, listener, services.settings.server),
     ):
         say(f"The dashboard is at {login.link(process.address(listener))}")
-        say(f"For OpenAI's clients: export OPENAI_BASE_URL={url} OPENAI_API_KEY={key}")
+        _say_how_to_connect(url, key)
         yield
+
+
+def _say_how_to_connect(url: str, key: str) -> None:
+    root = url.removesuffix("/v1")
+    say(f"For OpenAI's clients: export OPENAI_BASE_URL={url} OPENAI_API_KEY={key}")
+    say(f"For Anthropic's clients: export ANTHROPIC_BASE_URL={root} ANTHROPIC_API_KEY={key}")
+    say(f"For a coding agent ({', '.join(CLIENTS)}): export {KEY_VARIABLE}={key}")
+    say(f"  and then: sluiceway connect AGENT --url {root} --model default")
 
 
 def _shares(
@@ -129,6 +138,6 @@ def simulate(port: int, **options: object) -> None:
         say(f"To use it: export SLUICEWAY_MODEL=compatible:simulated SLUICEWAY_BASE_URL={url}")
 
     try:
-        serve(port, ready=announce, keep_bodies=False, **options)
+        serve(port, ready=announce, keep_bodies=False, models=("simulated", "*"), **options)
     except OSError as error:
         raise ConfigError(f"Cannot serve port {port}: {os.strerror(error.errno or 0)}") from None

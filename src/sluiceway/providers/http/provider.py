@@ -166,6 +166,8 @@ class HttpProvider:
             return None  # With one model, it answers to any name.
         names = [as_text(model.get("id")) for model in models]
         names += [re.sub(r"-\d{8}$", "", name) for name in names]  # Anthropic lists no aliases.
+        if "*" in names:
+            return None  # It answers to any name, as `sluiceway simulate` does.
         if {self._model, f"{self._model}:latest", f"models/{self._model}"}.intersection(names):
             return None
         nearest = ", ".join(get_close_matches(self._model, set(names), cutoff=0)) or "none"
