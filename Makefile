@@ -40,9 +40,9 @@ lint: install
 
 run: install
 	@if [ -n "$$SLUICEWAY_MODEL$$SLUICEWAY_CONFIG" ] || [ -e sluiceway.toml ]; then \
-		$(BIN)/sluiceway run examples/requests.jsonl; \
+		$(BIN)/sluiceway run --example; \
 	else \
-		$(BIN)/sluiceway run examples/requests.jsonl --simulate; \
+		$(BIN)/sluiceway run --example --simulate; \
 	fi
 
 demo: install

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -13,6 +14,7 @@ import click
 from pydantic import TypeAdapter, ValidationError
 
 from sluiceway.cli import filters
+from sluiceway.cli.reports.answers import print_answers
 from sluiceway.cli.session import pass_services
 from sluiceway.cli.signals import sigterm_as_ctrl_c
 from sluiceway.config import Settings
@@ -42,6 +44,7 @@ from sluiceway.sql.database import Database
 from sluiceway.tasks.celery_app import DEFAULT_SLOTS
 
 PATH = click.Path(path_type=Path, readable=False)  # The readers give better errors.
+EXAMPLE = Path(__file__).parents[1] / "requests.jsonl"
 EMBED_SLOTS = 16  # A call has up to 256 texts, and its reply takes megabytes.
 PAIR_FLAGS = {"params": "--param", "variables": "--variable", "metadata": "--metadata"}
 SIMULATED = "Simulated: the answers are made up, no provider is called and nothing is kept."
@@ -80,7 +83,7 @@ def _pairs_option(name: str, help: str) -> Callable[[Command], Command]:
 
 output_options = filters.together(
     click.option(
-        "-o", "--output", type=PATH, help="Where the answers go. Default: standard output."
+        "-o", "--output", type=PATH, help="Where the answers go. Default: a pipe, or a short table."
     ),
     click.option(
         "--format", type=click.Choice(get_args(OutputFormat)), help="Default: by -o's name."
@@ -88,8 +91,9 @@ output_options = filters.together(
 )
 
 
-@click.command()
-@click.argument("file", type=PATH)
+@click.command(context_settings={"allow_extra_args": True})  # To explain an expanded glob.
+@click.argument("file", type=PATH, required=False)
+@click.option("--example", is_flag=True, help="Run 30 example requests, in place of a FILE.")
 @output_options
 @click.option("--run", "name", type=filters.name, help="Name the run. The same name resumes it.")
 @click.option("--redo", is_flag=True, help="Ask again for rows that another model answered.")
@@ -138,13 +142,20 @@ output_options = filters.together(
 @click.option("--dry-run", is_flag=True, help="Only check the file, and estimate cost and time.")
 @click.option("--simulate", is_flag=True, help="Put the simulator in place of every model.")
 @click.option("--json", "as_json", is_flag=True, help="Give the summary as JSON.")
-def run(name: str | None, dry_run: bool, **flags: Any) -> None:
+def run(file: Path | None, example: bool, name: str | None, dry_run: bool, **flags: Any) -> None:
     """Run a file of requests: JSON, an OpenAI batch file, CSV, a workbook or Parquet.
 
     FILE may be gzipped, and - is standard input. It may also be a folder of documents, or a glob
     in quotes.
     """
-    command = RunCommand(name, **flags)
+    if others := click.get_current_context().args:
+        raise click.UsageError(
+            f"Give one FILE, and not also {others[0]!r}. For many documents, give their folder, or "
+            "a glob in quotes such as 'scans/*.pdf'. A prompt needs quotes too."
+        )
+    if example == (file is not None):
+        raise click.UsageError("Give either a FILE or --example.")
+    command = RunCommand(name, file or EXAMPLE, **flags)
     if dry_run:
         command.dry_run()
     elif command.run().failures:
@@ -160,10 +171,19 @@ def results(services: Services, run: str, output: Path | None, format: OutputFor
     screen, target, stored = Screen(), Output(output, format), StoredResults(services.db, run)
     if stored.layout.embeds and "text" not in stored.layout.columns:
         stored.layout.shows_request = True  # Each vector always comes with its `text`.
-    for warning in target.write(stored.layout, stored):
-        screen.warn(warning)
+    if _wants_table(output, format):
+        print_answers(stored.layout, stored)
+        screen.say("To get every answer in full, add -o FILE.")
+    else:
+        for warning in target.write(stored.layout, stored):
+            screen.warn(warning)
     unfinished = f", and {stored.unfinished:,} more have yet to end" if stored.unfinished else ""
     screen.say(f"The run {run} has {counted(stored.ended, 'result')}{unfinished}.")
+
+
+def _wants_table(output: Path | None, format: OutputFormat | None) -> bool:
+    """Whether the answers go to a terminal, and nobody has asked for a format."""
+    return output is None and format is None and sys.stdout.isatty()
 
 
 class RunCommand:
@@ -192,6 +212,7 @@ class RunCommand:
             options = replace(options, replay=recorded, run=name)
         self.file, self.options, self.screen = file, options, Screen()
         self.concurrency, self.simulate, self.as_json = concurrency, simulate, as_json
+        self.shows_table = _wants_table(output, format) and not as_json
         self.can_resume = not (simulate or options.replay)
         self._own_flags = {"output": output, "format": format, "concurrency": concurrency}
 
@@ -218,8 +239,7 @@ class RunCommand:
             runner = RowRunner(backend, spool, self.options, self.screen)
             try:
                 summary = runner.run()
-                answers = summary.count(outcomes(backend.services, spool), spool.layout)
-                written = list(self.output.write(spool.layout, answers))
+                written = self._write(backend.services, spool, summary)
                 summary.erased = transient.erase_run(backend.services, self.options.run)
                 for warning in (*written, *summary.warnings()):
                     self.screen.warn(warning)
@@ -267,6 +287,16 @@ class RunCommand:
             self.screen.warn(warning)
         return spool
 
+    def _write(self, services: Services, spool: Spool, summary: Summary) -> list[str]:
+        """Write the answers, count them in the summary, and return any warnings."""
+        answers = summary.count(outcomes(services, spool), spool.layout)
+        if self.shows_table and transient.is_to_be_erased(services, self.options.run):
+            self.shows_table = False  # What the table left out could never be read.
+        if not self.shows_table:
+            return self.output.write(spool.layout, answers)
+        print_answers(spool.layout, answers)
+        return []
+
     def _report(self, summary: Summary, runner: RowRunner, seconds: float) -> None:
         screen, path = self.screen, self.output.path
         if not self.as_json:
@@ -276,11 +306,18 @@ class RunCommand:
             screen.console.print(summary.as_table())
             if self.simulate:
                 screen.warn(SIMULATED)
+            if self.shows_table:
+                screen.say(f"To get every answer in full{self._how_to_save()}")
         if summary.missing and self.can_resume and not summary.erased:
             self._say_how_to_retry(summary, has_own_budget=runner.budget().cap is not None)
         if self.as_json:
             report = summary.as_json() | {"simulated": self.simulate, "seconds": round(seconds, 1)}
             click.echo(json.dumps(report), err=path is None)
+
+    def _how_to_save(self) -> str:
+        if self.simulate:
+            return ", add -o answers.jsonl"
+        return f": sluiceway results {shlex.quote(self.options.run)} -o answers.jsonl"
 
     def _say_how_to_retry(self, summary: Summary, has_own_budget: bool) -> None:
         screen, rows, max_usd = self.screen, counted(summary.missing, "row"), None

@@ -34,6 +34,11 @@ def erase_expired(services: Services, before: float) -> int:
     return _erase_first(services, jobs.c.finished_at, *_is_expired(before))
 
 
+def is_to_be_erased(services: Services, run: str) -> bool:
+    """Whether the run has transient jobs, whose answers can be read only once."""
+    return any(queries.pages(services.db, *_transient_rows(run)))
+
+
 def erase_run(services: Services, run: str) -> int:
     """Erase a run's transient jobs, whose answers have been written out, and return how many.
 
@@ -41,7 +46,7 @@ def erase_run(services: Services, run: str) -> int:
     unavailable, the run still succeeds, and the jobs are left to maintenance.
     """
     db, count = services.db, 0
-    its_rows = (HAS_RUN, jobs.c.run == run, jobs.c.key.is_not(None), IS_TO_ERASE)
+    its_rows = _transient_rows(run)
     with suppress(Unavailable, RedisError):
         for page in queries.pages(db, *its_rows):
             edits.note_delivered(db, [job.id for job in page])
@@ -63,6 +68,10 @@ def erase_unmarked(services: Services) -> Iterator[int]:
         has_texts = jobs.c.request.is_not(None)
         for page in queries.pages(services.db, is_theirs, has_texts, *expired, *is_at_rest()):
             yield _erase(services, page)
+
+
+def _transient_rows(run: str) -> list[ColumnElement[bool]]:
+    return [HAS_RUN, jobs.c.run == run, jobs.c.key.is_not(None), IS_TO_ERASE]
 
 
 def _is_expired(before: float) -> list[ColumnElement[bool]]:
