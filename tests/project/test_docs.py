@@ -86,3 +86,9 @@ def test_links_lead_somewhere(page):
 
     links = re.findall(r"\]\((?!https?:)([^)]+)\)", BLOCK.sub("", page.read_text()))
     assert list(filter(is_broken, links)) == []
+
+
+def test_the_readme_lists_every_page_of_the_manual():
+    readme, *manual = PAGES
+    table = readme.read_text().partition("## Manual")[2]
+    assert [page.name for page in manual if f"(docs/{page.name})" not in table] == []
