@@ -1,4 +1,15 @@
-"""Where vendors differ, as one table. docs/providers.md gives the source of each entry."""
+"""Where vendors differ, as one table. docs/providers.md gives the source of each entry.
+
+To add a vendor, add a row to `VENDORS` with only what differs from the defaults:
+
+    "acme": Vendor(
+        hosts=("api.acme.example",),
+        tpm_counts="used",
+        schema_mode="json",
+        members=("reasoning_content",),
+        errors={"fleet_is_busy": "rate_limit"},
+    ),
+"""
 
 import re
 from collections.abc import Mapping

@@ -1,4 +1,9 @@
-"""The protocol that each wire format follows, and the helpers that they share."""
+"""The protocol that each wire format follows, and the helpers that they share.
+
+A new wire format is a class that follows `WireFormat`. A new `kind` of provider also needs its
+paths, headers and batch API in endpoints.py. All kinds share the code for connections,
+credentials, event streams, errors and redaction.
+"""
 
 import json
 import uuid
