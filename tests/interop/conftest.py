@@ -1,4 +1,14 @@
-"""Checks against other people's programs. `make interop` runs them, and `make test` does not."""
+"""Checks against other people's programs. `make interop` runs them, and `make test` does not.
+
+The model checks install llama.cpp from conda-forge, with micromamba, mamba or conda, and download
+SmolLM2-135M-Instruct and all-MiniLM-L6-v2. They run each wire format against that server through
+a real worker, whole and streamed. Downloads stay in `build/interop`, or in `INTEROP_FOLDER`.
+
+The client checks install real clients with pip and npm, and run them against the HTTP API and the
+simulator: Claude Code, Codex, opencode, Vercel's AI SDK, LiteLLM's SDK, LlamaIndex, instructor and
+others. Each client runs in a network namespace that has only loopback, which needs Linux and
+`unshare`. One check keeps two agents waiting for six minutes; `ARGS='-k "not outwait"'` skips it.
+"""
 
 import os
 import shutil
