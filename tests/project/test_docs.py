@@ -77,7 +77,7 @@ def anchors(page):
         seen[anchor] += 1
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     def is_broken(link):
         path, _, anchor = link.partition("#")
