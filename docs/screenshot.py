@@ -12,7 +12,7 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 DOCS = Path(__file__).parent
-SECONDS = 287  # In the demo's second outage.
+SECONDS = 280  # In the demo's second outage.
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 

@@ -52,7 +52,7 @@ def settings(main: Simulator, backup: Simulator) -> dict:
             "daily_usd": 5000,
             "accounts": {"free-tier": {"daily_usd": 5}, "helpdesk": {"daily_usd": 2000}},
         },
-        "batches": {"linger": 3, "poll": 3},
+        "batches": {"linger": 3, "poll": 10},
     }
 
 
