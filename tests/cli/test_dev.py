@@ -66,6 +66,8 @@ def test_it_serves_the_api_at_an_address_and_key_that_last(analyst):
             turns = [{"role": "user", "content": "Hi"}]
             message = sdk.messages.create(model="default", messages=turns, max_tokens=50)
         assert message.content[0].text == "Simulated answer to: Hi"
+        doctor = sluiceway("doctor", SLUICEWAY_CONFIG=None)  # As from a second terminal.
+        assert (doctor.exit_code, "1 worker running" in doctor.stdout) == (0, True)
         assert f"POOL_API_KEY={key}" in dev.log and f"--url {url} --model default" in dev.log
         dev.ctrl_c()
         assert dev.wait(TIMEOUT_S) == 130
@@ -97,6 +99,19 @@ def test_the_simulator_is_served_with_its_faults(analyst):
     assert error.value.status_code == 401
     simulator.ctrl_c()
     assert simulator.wait(TIMEOUT_S) == 130
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"), [([], "stop"), (["--tool-turns", "1"], "tool_calls")], ids=["no", "asked"]
+)
+def test_the_simulator_makes_up_no_command_for_an_agent_to_run(analyst, flags, reason):
+    simulator = analyst.start("simulate", *flags)
+    simulator.wait_for("SLUICEWAY_BASE_URL")
+    shell = {"type": "function", "function": {"name": "shell", "parameters": {"type": "object"}}}
+    with openai.OpenAI(base_url=simulator.log.splitlines()[0], api_key="any") as sdk:
+        turns = [{"role": "user", "content": "Hello"}]
+        reply = sdk.chat.completions.create(model="m", messages=turns, tools=[shell])
+    assert reply.choices[0].finish_reason == reason
 
 
 def test_doctor_passes_against_the_simulator_whatever_the_models_are_called(analyst):

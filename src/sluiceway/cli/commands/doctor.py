@@ -14,7 +14,6 @@ from sqlalchemy.exc import DBAPIError
 
 from sluiceway.calls.recovery import DEAD_KEY
 from sluiceway.cli.reports.terminal import json_option, print_json, say
-from sluiceway.config import Settings
 from sluiceway.config.file import require_set
 from sluiceway.config.sections import ProviderSettings
 from sluiceway.errors import ConfigError, SluicewayError, Unavailable
@@ -59,7 +58,7 @@ def _run_checks() -> Iterator[Finding]:
         yield _unexpected("settings", error)
         return
     with closing(services):
-        yield from _check("settings", lambda: [_settings(services.settings)])
+        yield from _check("settings", lambda: [_settings(services)])
         servers = [
             *_check("database", lambda: [_database(services)]),
             *_check("redis", lambda: [_redis(services)]),
@@ -88,7 +87,12 @@ def _unexpected(subject: str, error: Exception) -> Finding:
     return Finding(subject, "problem", f"The check failed: {said or type(error).__name__}")
 
 
-def _settings(settings: Settings) -> Finding:
+def _settings(services: Services) -> Finding:
+    settings = services.settings
+    uses_dev = services.has_redis and not settings.redis_url
+    if uses_dev and not settings.providers:
+        message = "No model is set here. Apps use that of `sluiceway dev`, but `run` needs its own"
+        return Finding("settings", "warning", message)
     try:
         # Each provider that is set gets a finding of its own.
         if not settings.providers:

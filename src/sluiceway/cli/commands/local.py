@@ -129,6 +129,12 @@ def _shares(
     callback=_shares,
     help="Fail a share of the requests, such as server=0.1. May be repeated.",
 )
+@click.option(
+    "--tool-turns",
+    type=click.IntRange(0),
+    default=0,  # A coding agent would run a made-up command on the user's machine.
+    help="Call an offered tool in this many turns, with made-up arguments. Default: 0.",
+)
 def simulate(port: int, **options: object) -> None:
     """Serve the provider simulator on loopback, and print its base URL."""
     from sluiceway.testing.simulator import serve
