@@ -76,7 +76,6 @@ _ERROR_TYPES = {
 }
 # The id of a tool call says whether thinking came with it, which then has to come back.
 _AFTER_THINKING = "toolu_thought_"
-_MIN_CACHED_TOKENS = 1024
 _FINAL_USAGE = ("output_tokens", "output_tokens_details", "server_tool_use")  # Of a stream.
 
 
