@@ -75,7 +75,8 @@ def test_a_jobs_timeline_and_retrying_and_cancelling_it(page, system):
 
     steps = ["Waited", "Attempt 1 to main server", "Waited", "Attempt 2", "Failed: bad_request"]
     expect(page.locator(".timeline li")).to_contain_text(steps)
-    press(page, "Retry")
+    follow(page, "Retry…")
+    press(page, "Retry 1 job")
     done(page, "Retried 1 job")
 
     (again,) = (job for job in system.client.jobs(account="solo") if job.id != failed.id)

@@ -224,9 +224,11 @@ def test_a_job_and_its_retry_link_to_each_other(page, system):
     for _ in each_width(page):
         (job,) = failures(system, 1, account="twins")
         system.site.visit(page, f"/jobs/one?id={job.id}")
-        press(page, "Retry")
+        follow(page, "Retry…")
+        assert ceiling_on(page) > 0
+        press(page, "Retry 1 job")
         done(page, f"Retried 1 job. The new job is {(new_id := job.info().retried_as)}.")
-        expect(page.get_by_role("button", name="Retry")).to_have_count(0)
+        expect(page.get_by_role("link", name="Retry…")).to_have_count(0)
 
         follow(page, new_id[-8:])
         expect(page.get_by_role("heading", level=1)).to_contain_text(new_id)

@@ -115,7 +115,7 @@ def test_an_outage_shows_on_the_overview_and_on_its_jobs(page, stack):
     assert report("show", jobs[0].id)["retried_as"] == again
     for _ in each_width(page):
         site.visit(page, f"/jobs/one?id={jobs[0].id}")
-        expect(page.get_by_role("button", name="Retry")).to_have_count(0)
+        expect(page.get_by_role("link", name="Retry…")).to_have_count(0)
         follow(page, again[-8:])
         follow(page, jobs[0].id)
         expect(page.get_by_role("heading", level=1)).to_contain_text(jobs[0].id)

@@ -4,8 +4,11 @@ import re
 
 import httpx2
 import pytest
+from sqlalchemy import Engine, event
 
+from sluiceway.dashboard import Login
 from sluiceway.dashboard.app import ACTIONS, CONFIRMATIONS, PAGES
+from tests.support.browser import serve_dashboard
 from tests.support.operator import listening_on, report, start_dashboard
 
 
@@ -77,6 +80,33 @@ def test_the_cookie_and_the_policy_are_strict_and_signing_out_ends_the_session(d
     assert web.get("/").status_code == 303
 
 
+def test_a_stranger_who_signs_out_learns_nothing_that_is_made_from_the_password(shared_stack):
+    site = serve_dashboard(shared_stack, Login("a password to guess", is_token=False))
+
+    answer = visitor(site.url, signs_in=False).post("/logout")
+
+    assert (answer.status_code, answer.headers.get("set-cookie")) == (303, None)
+
+
+def test_a_pasted_secret_finds_its_key_and_never_reaches_sql(shared_stack):
+    made, site = report("keys", "create", "--account", "leaky"), serve_dashboard(shared_stack)
+    web, sent = visitor(site.login.link(site.url)), []
+
+    def note(connection, cursor, statement, parameters, *unused):
+        sent.append(str(parameters))
+
+    event.listen(Engine, "before_cursor_execute", note)
+    try:
+        found = web.get("/keys", params={"search": made["key"]})
+        for path in ("/jobs?api_key=", "/spend?account=", "/history?subject=key:"):
+            web.get(path + made["key"])
+    finally:
+        event.remove(Engine, "before_cursor_execute", note)
+
+    assert sent and made["key"] not in "".join(sent)
+    assert f"/keys/one?id={made['id']}" in found.text
+
+
 def test_read_only_refuses_every_action(shared_stack):
     web = visitor(start_dashboard(shared_stack, "--read-only")[1])
     for path in ACTIONS:
@@ -109,7 +139,7 @@ def test_bad_input_is_named_and_touches_no_job(dashboard, shared_stack):
         answer = web.get(path)
         assert (answer.status_code in (400, 404), message in answer.text) == (True, True), path
     refused = ("/jobs/cancel", "/jobs/cancel?acount=acme", "/budget?daily_usd=-1", "/keys/create")
-    refused += ("/jobs/cancel?quote=%00", "/jobs/retry?quote=0123")
+    refused += ("/jobs/cancel?quote=%00", "/jobs/retry?quote=0123", f"/jobs/retry?id={job.id}")
     for path in (*refused, "/providers/pause?name=mian", "/accounts/pause"):
         assert web.post(path, data={"csrf": web.csrf}).status_code == 400, path
 

@@ -44,15 +44,21 @@ def confirm(verb: Verb, dashboard: Dashboard, query: Query) -> Page | Response:
         name = quotes.keep(services.db, Quote(verb=verb, job_ids=job_ids, most_usd=cost.most_usd))
         scaled = Cost._make(each and each * len(job_ids) / len(priced) for each in cost)
         context |= {"cost": scaled, "action": url(f"/jobs/{verb}", quote=name)}
-    return Page("confirm.html", context | {"here": url("/jobs", **filters)})
+    back = url("/jobs/one", id=among.id) if among.id and job_ids else url("/jobs", **filters)
+    return Page("confirm.html", context | {"here": back})
 
 
 def cancel(services: Services, given: Query, by: Actor) -> Done:
-    return Done(str(actions.cancel(services, _shown(services, "cancel", given).job_ids)))
+    """Cancel the jobs of a quote, or the one job whose page has the button."""
+    if "id" in given:
+        job_ids = [queries.one(services.db, given["id"]).id]
+    else:
+        job_ids = _quote(services, "cancel", given).job_ids
+    return Done(str(actions.cancel(services, job_ids)))
 
 
 def retry(services: Services, given: Query, by: Actor) -> Done:
-    quote = _shown(services, "retry", given)
+    quote = _quote(services, "retry", given)
     if quote.most_usd is not None:
         # A reload may have changed a price or a route, or a conversation may have grown.
         most_usd = quotes.cost_of(services, quote.job_ids).most_usd
@@ -85,10 +91,7 @@ ACTIONS: dict[str, Action] = {
 }
 
 
-def _shown(services: Services, verb: Verb, given: Query) -> Quote:
-    """Return what the visitor was shown: a quote, or the one job whose page has the button."""
-    if "quote" in given:
-        return quotes.kept(services.db, verb, given["quote"])
-    if "id" not in given:
-        raise InvalidRequest("Name a job, or choose jobs from their list")
-    return Quote(verb=verb, job_ids=[queries.one(services.db, given["id"]).id], most_usd=None)
+def _quote(services: Services, verb: Verb, given: Query) -> Quote:
+    if "quote" not in given:
+        raise InvalidRequest("Choose the jobs from their list first")
+    return quotes.kept(services.db, verb, given["quote"])

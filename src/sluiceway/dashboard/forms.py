@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 
 from sluiceway.dashboard.pages import Query
 from sluiceway.dashboard.submissions import Done
-from sluiceway.features.accounts import manage
+from sluiceway.features.accounts import keys, manage
+from sluiceway.features.accounts.key_options import SECRET
 from sluiceway.queue import filters
 from sluiceway.queue.changes import Actor
 from sluiceway.queue.services import Services
@@ -19,12 +20,13 @@ NAMES = ("api_key", "user", "run", "entity")
 def as_meant(services: Services, path: str, query: Query) -> dict[str, str]:
     """Correct a page's query. The page's form then shows the values that were used.
 
-    A stray space is dropped, a job's short id becomes its whole id, and a period that goes until a
-    date includes that day.
+    A stray space is dropped, a job's short id becomes its whole id, a key's secret becomes the
+    key's id, and a period that goes until a date includes that day.
     """
     account_field = "name" if path == "/accounts/one" else "account"
     meant = {}
-    for field, text in query.items():
+    for field, typed in query.items():
+        text = SECRET.sub(lambda secret: _key_id(services, secret[0]), typed)
         if field == account_field:
             meant[field] = account_as_meant(services, text)
         elif field in NAMES and text != text.strip() and filters.is_used(services.db, field, text):
@@ -55,3 +57,9 @@ def changed(given: Query, blanks: Mapping[str, str]) -> dict[str, str]:
         for field, blank in blanks.items()
         if field in given and given[field] != given.get(f"was_{field}")
     }
+
+
+def _key_id(services: Services, secret: str) -> str:
+    """Return the id of the key with this secret. Only the secret's hash reaches SQL."""
+    found = keys.by_digest(services.db, [keys.digest(secret)])
+    return next((key.id for key in found.values()), "sw-...")

@@ -146,12 +146,13 @@ class Sessions:
 
     def sign_out(self, request: Request) -> Response:
         """End the request's session in every process, so that a copy of its cookie is useless."""
+        response = redirect("/login?signed_out=yes")
         if (session := self.of(request)) and not session.is_by_proxy:
+            # A stranger must not see the cookie's name, since it would confirm a guessed password.
+            response.delete_cookie(self.cookie_name(request))
             self._signed_out.add(session.id)
             with suppress(Unavailable):  # The browser still forgets the cookie.
                 store.add(self._db, "sign_out", session.id, "", SESSION_S)
-        response = redirect("/login?signed_out=yes")
-        response.delete_cookie(self.cookie_name(request))
         return response
 
     def cookie_name(self, request: Request) -> str:
