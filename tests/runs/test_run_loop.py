@@ -13,7 +13,9 @@ import pytest
 from pydantic import BaseModel
 
 from sluiceway import Client, InvalidRequest
+from sluiceway.features.replay.recorded import RecordedInput
 from sluiceway.runs import store
+from sluiceway.runs.recording import read_recording, write_recording
 from sluiceway.testing.simulator import Answer
 from tests.support.analyst import parsed, save, sluiceway
 
@@ -229,7 +231,8 @@ def test_results_after_a_repair_has_one_for_each_row(sim, name):
 
     written = sluiceway("run", "in.csv", "--run", name, "--prompt", OLD, "--format", "csv")
 
-    assert sluiceway("results", name, "--format", "csv").stdout == written.stdout
+    stored = sluiceway("results", name, "--format", "csv").stdout.splitlines()
+    assert [line.split(",", 2)[2] for line in stored] == written.stdout.splitlines()
     assert written.stdout.count("succeeded") == 2
     assert "Retried 0" in sluiceway("retry", "--run", name).output
 
@@ -350,3 +353,134 @@ def test_a_run_of_a_function_is_unpacked_as_its_requests(client, sim, name):
     assert "def shout(row)" in Path("new/prompt.py").read_text()
     assert sluiceway(*command, "--replay", name).exit_code == 0
     assert "not empty" in sluiceway("replay", "unpack", name, "new").stderr
+
+
+def test_the_results_command_gives_each_rows_key_and_prompt(sim, name):
+    Path("data.csv").write_text("id,text\n7,easy\n")
+    Path("own.csv").write_text("prompt,note\neasy,a\n")
+    sluiceway("run", "data.csv", "--run", name, "--prompt", OLD, "--key-column", "id")
+    sluiceway("run", "own.csv", "--run", f"{name} own")
+
+    data, own = (
+        sluiceway("results", each, "--format", "csv").stdout.splitlines()
+        for each in (name, f"{name} own")
+    )
+
+    assert data[0].startswith("key,prompt,id,text,answer,")
+    assert data[1].startswith("7,Old: easy,7,easy,")
+    assert own[0].startswith("key,prompt,note,answer,")
+
+
+def test_a_run_is_read_back_though_its_input_has_a_column_named_as_an_answers(client, sim, name):
+    sluiceway("run", save("in.jsonl", {"prompt": "easy", "state": "Ohio"}), "--run", name)
+
+    [row] = client.results(name)
+
+    assert (row["input_state"], row["state"]) == ("Ohio", "succeeded")
+    assert "Ohio" in sluiceway("results", name, "--format", "csv").stdout
+
+
+@pytest.mark.parametrize("key_column", [None, "id"])
+def test_two_accounts_with_one_run_name_keep_their_own_rows(client, sim, name, key_column):
+    options = {"rows": tickets("easy"), "name": name, "key_column": key_column}
+    client.run(prompt=OLD, account="ann", **options)
+
+    with pytest.raises(InvalidRequest, match="another account"):
+        client.run(prompt=NEW, account="bob", only_failed=True, **options)
+    client.run(prompt=NEW, account="bob", **options)
+
+    assert answers(client.results(name)) == ["Old: easy", "New: easy"]
+
+
+def test_columns_with_like_names_neither_hide_an_edit_nor_get_exported(client, sim, name):
+    def rows(*texts):
+        return [{"c": text, "c++": "private"} for text in texts]
+
+    client.run(rows("one", "two"), name=name, prompt="Old: {{ c }}")
+
+    out = client.run(rows("two", "one"), name=name, prompt="New: {{ c }}", only_failed=True)
+
+    assert answers(out) == ["Old: two", "Old: one"]
+    assert "private" not in sluiceway("replay", "export", name).stdout
+
+
+def test_a_row_with_no_key_does_not_take_the_job_of_a_row_that_has_one(client, sim, name):
+    one = {"prompt": "one", "note": "a"}
+    sluiceway("run", save("in.jsonl", one | {"key": "k"}, "same"), "--run", name)
+
+    rows = save("in.jsonl", one, "same", {"prompt": "two", "key": "k"})
+    sluiceway("run", rows, "--run", name, "--temperature", 0, "--only-failed")
+
+    assert answers(client.results(name)) == ["one", "same", "two"]
+
+
+def test_a_repaired_duplicate_is_not_paid_for_again_when_its_twin_is_left_out(client, sim, name):
+    rows = tickets("twin", "twin")
+    client.run(rows[:1], name=name, prompt=OLD)
+    _, second = client.run(rows, name=name, prompt=NEW, only_failed=True)
+    sent(sim)
+
+    assert client.run(rows[1:], name=name, prompt=NEW, only_failed=True) == [second]
+    assert sent(sim) == []
+    kept, new = client.run([rows[1], {"id": 2, "text": "twin"}], name=name, prompt=NEW)
+    assert (kept, sent(sim)) == (second, ["New: twin"])
+    assert new["job_id"] != kept["job_id"]
+
+
+def test_only_failed_refuses_rows_whose_own_prompts_a_template_replaces(client, sim, name):
+    rows = [{"id": 1, "prompt": "one"}, {"id": 2, "prompt": "two"}]
+    client.run(rows, name=name)
+
+    with pytest.raises(InvalidRequest, match="would not be kept"):
+        client.run(rows, name=name, prompt="Well: {{ prompt }}", only_failed=True)
+
+
+def test_only_failed_refuses_an_earlier_releases_run_that_was_resumed_in_part(client, sim, name):
+    rows = tickets("one", "two", "three")
+    for row in rows:  # An earlier release stored the jobs alone.
+        client.submit(f"Old: {row['text']}", run=name, key=str(row["id"])).result(60)
+    client.run(rows, name=name, prompt=OLD, key_column="id", limit=1)
+
+    with pytest.raises(InvalidRequest, match="resume it once"):
+        client.run(rows, name=name, prompt=NEW, key_column="id", only_failed=True)
+
+
+def test_an_export_has_no_column_that_a_function_may_only_have_passed_on(client, sim, name):
+    def rows(*texts):
+        return [{"text": text, "email": "ann@example.com"} for text in texts]
+
+    client.run(rows("one", "two"), name=name, prompt=lambda row: "{text}".format(**row))
+
+    Path("run.jsonl").write_text(exported := sluiceway("replay", "export", name).stdout)
+
+    assert "ann@example.com" not in exported
+    sluiceway("replay", "import", "run.jsonl", "--run", theirs := f"{name} theirs")
+    assert [row["prompt"] for row in client.results(theirs)] == ["one", "two"]
+    with pytest.raises(InvalidRequest, match="would not be kept"):
+        client.run(rows("two", "one"), name=theirs, prompt=NEW, only_failed=True)
+
+
+def test_a_lambda_is_stored_without_the_rest_of_its_line(client, sim, name):
+    client.run([{"text": "easy", "pin": "private"}], name=name, prompt=lambda row: row["text"])
+
+    exported = sluiceway("replay", "export", name).stdout
+
+    assert "lambda row: row[" in exported
+    assert "private" not in exported
+
+
+def test_unpacking_a_recording_touches_no_file_outside_its_folder(client, sim, name):
+    client.run(tickets("my-scan.png"), name=name, prompt=OLD)
+    *jobs, given, row = read_recording(sluiceway("replay", "export", name).stdout.splitlines())[1]
+
+    def unpack(run, **changes):
+        recipes = [given.input.recipes[0].model_copy(update=changes)]
+        changed = RecordedInput(input=given.input.model_copy(update={"recipes": recipes}))
+        Path("run.jsonl").write_bytes(b"".join(write_recording(run, jobs, [changed, row])))
+        sluiceway("replay", "import", "run.jsonl")
+        return sluiceway("replay", "unpack", run, run)
+
+    assert "outside" in unpack("climbs", templates={"../stray.j2": "Hello"}).stderr
+    assert not Path("stray.j2").exists()
+    command = unpack("attaches", options={"prompt": OLD, "attach": ["text"]}).stdout
+    assert command == "sluiceway run attaches/requests.jsonl --run attaches-again\n"

@@ -44,6 +44,7 @@ class Recipe(FrozenModel):
     templates: dict[str, str] = Field(default_factory=dict)  # Each one's text, by its name.
     function: str | None = None  # The source of a prompt that was a function, or else its name.
     used: list[str] = Field(default_factory=list)  # The columns that the prompt used.
+    takes_whole_rows: bool = False  # Whether its function did, so that `used` has every column.
 
 
 class Description(FrozenModel):
@@ -60,10 +61,11 @@ class Description(FrozenModel):
 class Content(FrozenModel):
     """One row of the input."""
 
+    account: Name = "default"
     key: Name | None = None  # Its own, if it has one.
     sample: int = 1
-    # A hash of what it gives its request beside the template's variables: its own request fields
-    # and its attachments, or its text to embed.
+    # A hash of the row's own request fields and attachments, or of its text to embed. It shows
+    # an edit that the cells of the template's variables would not.
     own: str = ""
     cells: Json = Field(default_factory=dict)  # As runs/stored_cells.py writes them.
 
@@ -109,9 +111,9 @@ def last_id(db: Database, run: str) -> int:
 def save(
     connection: Connection, run: StoredRun, new: Sequence[StoredRow], times: tuple[float, float]
 ) -> None:
-    """Store or replace the run and these of its rows, but for rows whose jobs have been erased.
+    """Store or replace the run and these of its rows. A row whose job is erased is left out.
 
-    The jobs of the run that were made between the two `times` have all had their rows stored.
+    `times` are a start and an end: every job that the run made between them has its row stored.
     """
     _lock(connection)
     held = set(connection.scalars(_HELD, rows({"live_key": k} for k in {r.live_key for r in new})))

@@ -58,10 +58,16 @@ class AnswerTable:
         self.layout, self._file, self._length = layout, file, 0
         self._types: dict[Place, ColumnType] = {}
         self._schema: Json | None = None
+        self._repeated = self._like_named_inputs()
         for row, outcome in results:
             cells = _cells(layout, row, outcome)
             self._add_schema(row.request.json_schema)
             self._add_values(cells)
+            self._repeated = {
+                place: other
+                for place, other in self._repeated.items()
+                if as_text(cells.get(place)) == as_text(cells.get(other))
+            }
             pickle.dump(cells, file)
             self._length += 1
         self.replaced = replaced_columns(layout)
@@ -75,6 +81,16 @@ class AnswerTable:
         for _ in range(self._length):
             cells = pickle.load(self._file)
             yield [cells.get(column.place) for column in self.columns]
+
+    def _like_named_inputs(self) -> dict[Place, Place]:
+        """Map each request column to the input's column of that name, which it may only repeat."""
+        names = enumerate(map(normalized, self.layout.columns))
+        return {("request", name): ("input", at) for at, name in names if name in self._shown()}
+
+    def _shown(self) -> tuple[str, ...]:
+        if not self.layout.shows_request:
+            return ()
+        return ("text",) if self.layout.embeds else ("key", "prompt")
 
     def _add_schema(self, schema: Json | None) -> None:
         """Give the properties' columns their types. Each row may have a schema of its own."""
@@ -97,14 +113,16 @@ class AnswerTable:
     def _columns(self) -> list[Column]:
         layout, answers = self.layout, answer_names(self.layout)
         taken = set(map(normalized, [*layout.columns, *answers.values()]))
-        shown = ("text",) if layout.embeds else ("key", "prompt")
         names: dict[Place, str] = {
             ("request", name): unused_name(name, "request", taken)
-            for name in shown
-            if layout.shows_request
+            for name in self._shown()
+            if ("request", name) not in self._repeated
         }
-        kept = (at for at in range(len(layout.columns)) if at not in self.replaced)
-        names |= {("input", at): layout.columns[at] for at in kept}
+        needed = set(map(normalized, answers.values()))
+        for at, name in enumerate(layout.columns):
+            if at not in self.replaced:
+                clashes = normalized(name) in needed
+                names["input", at] = unused_name(name, "input", taken) if clashes else name
         absent = {("reply", name) for name in OPTIONAL} - self._types.keys()
         names |= {place: name for place, name in answers.items() if place not in absent}
         return [Column(name, place, self._type(place)) for place, name in names.items()]

@@ -79,6 +79,7 @@ class Checker:
                 *self.wanted.attach,
                 *self._prompt.read_by_function,
             }
+            spool.takes_whole_rows = self._prompt.takes_whole_rows
             spool.templates = self._prompt.sources()
             on_failure.pop_all()
         return spool

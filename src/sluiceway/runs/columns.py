@@ -40,10 +40,13 @@ def answer_names(layout: Layout) -> dict[Place, str]:
 def replaced_columns(layout: Layout) -> set[int]:
     """Return the positions of an earlier run's answer columns, which the new answers replace.
 
-    Raises `InvalidRequest` if any other input column has the name of an answer column.
+    Raises `InvalidRequest` if any other input column has the name of an answer column, unless the
+    layout renames such columns.
     """
     needed = set(map(normalized, answer_names(layout).values()))
     clashing = {at for at, name in enumerate(layout.columns) if normalized(name) in needed}
+    if layout.renames_input:
+        return clashing & _earlier_answers(layout)
     if own := sorted(clashing - _earlier_answers(layout)):
         names = ", ".join(repr(layout.columns[at]) for at in own)
         prefix = f"new_{layout.prefix}" if layout.prefix else "ai_"

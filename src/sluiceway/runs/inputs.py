@@ -1,5 +1,6 @@
 """Storing a run's input as its rows are submitted, so that any process can read the run back."""
 
+import ast
 import inspect
 import sqlite3
 from collections.abc import Callable
@@ -127,11 +128,21 @@ class InputWriter:
             templates=self._spool.templates,
             function=_source_of(prompt) if callable(prompt) else None,
             used=sorted(self._spool.used),
+            takes_whole_rows=self._spool.takes_whole_rows,
         )
 
 
 def _source_of(function: Callable[..., Any]) -> str:
+    name = getattr(function, "__name__", "the function")
     try:
-        return inspect.getsource(function)
-    except (OSError, TypeError):  # It was typed at a prompt, or is no plain function.
-        return f"# The source of {getattr(function, '__name__', 'the function')} is not known.\n"
+        return _lambda_source(function) if name == "<lambda>" else inspect.getsource(function)
+    except (OSError, TypeError, ValueError, SyntaxError):  # As when it was typed at a prompt.
+        return f"# The source of {name} is not known.\n"
+
+
+def _lambda_source(function: Callable[..., Any]) -> str:
+    """Return a lambda alone. `inspect` gives its whole line, which may hold rows or a key."""
+    source = "".join(inspect.findsource(function)[0])
+    lambdas = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Lambda))
+    [only] = (node for node in lambdas if node.lineno == function.__code__.co_firstlineno)
+    return f"{ast.get_source_segment(source, only)}\n"

@@ -9,9 +9,10 @@ from contextlib import closing
 
 from sluiceway.config import Settings
 from sluiceway.errors import InvalidRequest
+from sluiceway.models import jobs
 from sluiceway.queue import finished, queries
-from sluiceway.queue.queries import JobRow
-from sluiceway.requests.identity import fingerprint
+from sluiceway.queue.queries import HAS_ROW, JobRow
+from sluiceway.requests.identity import fingerprint, name_within
 from sluiceway.requests.structured import check_data
 from sluiceway.runs import store
 from sluiceway.runs.matching import EarlierRows
@@ -29,10 +30,10 @@ def keep_answers(
     options: RunOptions,
     earlier: EarlierRows | None = None,
 ) -> int:
-    """Let rows keep their complete answers, and return how many would otherwise be asked again.
+    """Let rows keep their complete answers, and return how many are to an older request.
 
-    With `only_failed`, every row does that was not edited. Without it, only those do whose request
-    differs in nothing but its cap. `earlier` spares the matching, if the caller has done it.
+    With `only_failed`, every row keeps its answer unless it was edited. Without it, a row keeps
+    its answer if nothing but `max_tokens` has changed. Pass `earlier` if it is matched already.
     """
     run = options.replay or options.run
     if options.embed:  # Its rows keep their vectors by their texts.
@@ -52,14 +53,14 @@ def keep_answers(
         is_redone = options.redo and history.is_outdated(then, job)
         if is_good(then, reply, row.request) and not is_redone:
             in_this_run = {"run": options.run, "replay": row.request.replay}
-            spool.set_request(row, then.model_copy(update=in_this_run))
-            spool.layout.add_data_fields(then)
-            count += 1
+            spool.keep_job(row, then.model_copy(update=in_this_run))
+            count += job.fingerprint != fingerprint(row.request)
+    spool.renumber_duplicates()
     return count
 
 
 def _changed_rows(db: Database, spool: Spool, earlier: EarlierRows) -> Iterator[tuple[Row, JobRow]]:
-    """Yield each row that was not edited, but whose answer from a model is to another request."""
+    """Yield each row that was not edited, but whose answered job has another request or key."""
     for rows in spool.chunks(100):
         matches = ((row, earlier.of(row)) for row in rows)
         pairs = [(row, each.live_key) for row, each in matches if each and not each.is_edited]
@@ -71,10 +72,15 @@ def _changed_rows(db: Database, spool: Spool, earlier: EarlierRows) -> Iterator[
         changed = [
             (row, key)
             for row, key in pairs
-            if key in answered and answered[key] != fingerprint(row.request)
+            if key in answered and (key, answered[key]) != _job_asked_for(row.request, earlier.name)
         ]
-        jobs = store.key_holders_with_texts(db, (key for _, key in changed)) if changed else {}
-        yield from ((row, jobs[key]) for row, key in changed if key in jobs)
+        found = store.key_holders_with_texts(db, (key for _, key in changed)) if changed else {}
+        yield from ((row, found[key]) for row, key in changed if key in found)
+
+
+def _job_asked_for(request: Request, run: str) -> tuple[str, str]:
+    """Return the live key and the fingerprint that the request's job would have in this run."""
+    return name_within(request.account, run, request.key or ""), fingerprint(request)
 
 
 def _differs_only_in_cap(then: Request, reply: Reply, now: Request) -> bool:
@@ -97,20 +103,28 @@ def _fits_schema(then: Request, reply: Reply, now: Request) -> bool:
 
 
 def _check_comparable(db: Database, earlier: EarlierRows) -> None:
-    """Refuse an `only_failed` that could keep nothing, since it would pay for every row."""
+    """Refuse an `only_failed` that would pay again for most of the rows that have answers."""
     if not queries.run_exists(db, earlier.name):
         raise InvalidRequest(f"only_failed: no run named {earlier.name!r} is in this database")
-    if not earlier.run:
+    rowless = (~HAS_ROW, jobs.c.key.is_not(None))
+    is_mostly_new = 2 * earlier.new > earlier.size
+    if not earlier.run or (is_mostly_new and store.has_current_job(db, earlier.name, *rowless)):
         raise InvalidRequest(
             f"only_failed: the rows of the run {earlier.name!r} were erased, or were never "
             "stored. If an earlier release made it, resume it once with the prompt that it had."
+        )
+    if not earlier.shares_an_account:
+        raise InvalidRequest(
+            f"only_failed: the answers of the run {earlier.name!r} belong to another account. "
+            "Give the account that it had."
         )
     if missing := earlier.missing_columns():
         raise InvalidRequest(
             f"only_failed: the run's earlier prompt used the column {missing[0]!r}. Give the rows "
             "that column too, since it tells which of them were answered."
         )
-    if earlier.dropped > earlier.size or (earlier.dropped and earlier.new == earlier.size):
+    replaces_rows = earlier.dropped or not earlier.staying
+    if earlier.dropped > earlier.size or (replaces_rows and not earlier.unedited):
         raise InvalidRequest(
             f"only_failed: most rows of the run {earlier.name!r} are not among these, or were "
             "edited, so their answers would not be kept. Give all of its rows, or a new name."

@@ -3,10 +3,12 @@
 A row is known by its own key. With none, it is known by the cells that the prompts use, and rows
 that are alike in those are told apart by their other cells, or else by their order. A row whose
 used cells were edited is still known if its other cells, such as an id, fit only one stored row.
+Rows of two accounts are never paired.
 """
 
 import math
 import sqlite3
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
@@ -50,6 +52,7 @@ ONLY_ONE_WITH_SAME_OTHER_CELLS = f"""
 HAS_NO_KEY = " AND name IS NULL"
 MATCH = "SELECT id, position, live_key, is_edited FROM earlier WHERE number = ?"
 LEFT_OUT = "FROM earlier WHERE number IS NULL"
+UNEDITED = "FROM earlier WHERE NOT is_edited"
 MAY_BE_EDITED = f"{LEFT_OUT} AND name IS NULL AND position <= ?"
 
 _normalized = lru_cache(maxsize=4096)(normalized)
@@ -93,7 +96,9 @@ class Contents:
         )
         cells = {name: to_stored(cell) for name, cell in named if name not in self._left_out}
         own = own_hash(row.request, row.own)
-        return Content.model_construct(key=row.key, sample=row.sample, own=own, cells=cells)
+        return Content.model_construct(
+            account=row.request.account, key=row.key, sample=row.sample, own=own, cells=cells
+        )
 
 
 class EarlierRows:
@@ -111,7 +116,8 @@ class EarlierRows:
         self.size = len(spool)
         self._last_position = len(spool) if limit else math.inf
         self.new = len(spool)  # The input's rows that have no match.
-        self.staying = self.dropped = 0
+        self.staying = self.dropped = self.unedited = 0
+        self.shares_an_account = False  # Whether any stored row is of an account of the input's.
         self._compared: list[str] = []
         self._others: list[str] = []
         self._compares_own = False
@@ -132,6 +138,7 @@ class EarlierRows:
         self._pair_all()
         self.dropped = self._count(MAY_BE_EDITED, self._last_position) if self.new else 0
         self.staying = self._count(LEFT_OUT) - self.dropped
+        self.unedited = self._count(UNEDITED)
 
     def of(self, row: Row) -> Match | None:
         found = self._scratch.execute(MATCH, [row.number]).fetchone() if self.run else None
@@ -158,18 +165,24 @@ class EarlierRows:
         given = set(map(normalized, self.contents.columns))
         self._others = sorted((stored & given) - set(self._compared))
         for page in run_rows.pages(self._db, self.name):
-            self._compares_own |= any(row.content.own for row in page)
+            ours = [row.content for row in page if row.content.account in self._spool.accounts]
+            self.shares_an_account |= bool(ours)
+            self._compares_own |= any(content.own for content in ours)
             values = ((*row[:3], *self._hashes(row.content)) for row in page)
             self._scratch.executemany(ADD_EARLIER, values)
 
     def _pair_all(self) -> None:
-        """Pair the rows that have not changed, and only then those that fit less well."""
+        """Pair the rows that have not changed, and only then those that fit less well.
+
+        A stored row's key must go to the row that has it now. If a row with no key kept that job
+        instead, the other row's request would replace it, and both would get the new answer.
+        """
         for row in self._spool:
             content = self.contents.of(row)
             if not self._compares_own:  # An attachment that is new to the run is no edit either.
                 content = content.model_copy(update={"own": ""})
             hashes = self._hashes(content)
-            tests = [SAME_KEY, SAME_CELLS + HAS_NO_KEY] if hashes.name else [SAME_CELLS]
+            tests = [SAME_KEY] * bool(hashes.name) + [SAME_CELLS + HAS_NO_KEY]
             if not self._pair(row.number, hashes, tests):
                 self._scratch.execute(ADD_UNPAIRED, (row.number, *hashes))
         for number, *columns in self._scratch.execute("SELECT * FROM unpaired"):
@@ -177,7 +190,8 @@ class EarlierRows:
             if hashes.name:
                 self._pair(number, hashes, [SAME_USED_CELLS + HAS_NO_KEY])
             else:
-                self._pair(number, hashes, [SAME_USED_CELLS, ONLY_ONE_WITH_SAME_OTHER_CELLS])
+                tests = [SAME_CELLS, SAME_USED_CELLS, ONLY_ONE_WITH_SAME_OTHER_CELLS]
+                self._pair(number, hashes, tests)
 
     def _pair(self, number: int, hashes: Hashes, tests: list[str]) -> bool:
         """Pair a row with the first stored one that passes a test, and return whether any does."""
@@ -187,18 +201,25 @@ class EarlierRows:
         return is_paired
 
     def _hashes(self, content: Content) -> Hashes:
-        cells = {_normalized(name): cell for name, cell in content.cells.items()}
-        used = [comparable(cells.get(name)) for name in self._compared]
-        others = [comparable(cells.get(name)) for name in self._others]
+        if content.account not in self._spool.accounts:  # It stays, as a row with a key does.
+            return Hashes(name=digest(content.account), used=None, others=None)
+        cells = defaultdict(list)  # Columns such as `C` and `C++` have one normalized name.
+        for name, cell in sorted(content.cells.items()):
+            cells[_normalized(name)].append(comparable(cell))
+        used, others = (
+            [cells[name] if any(cells[name]) else [] for name in names]
+            for names in (self._compared, self._others)
+        )
+        whose = (content.account, content.sample)
         return Hashes(
-            name=digest(content.key, content.sample) if content.key else None,
-            used=digest(content.sample, content.own, used),
-            others=digest(content.sample, others) if any(others) else None,
+            name=digest(whose, content.key) if content.key else None,
+            used=digest(whose, content.own, used),
+            others=digest(whose, others) if any(others) else None,
         )
 
 
 def own_hash(request: Request, own_fields: str = "") -> str:
-    """Hash what a row gives its request beside a template's variables. With nothing, it is ""."""
+    """Hash a row's own request fields, attachments and text to embed. With none, return ""."""
     given = [own_fields, request.texts, *_attachments(request)]
     return stored_hash(given) if any(given) else ""
 

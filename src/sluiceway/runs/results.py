@@ -57,6 +57,7 @@ class StoredResults:
         layout, given = self.layout, run.description
         layout.columns, layout.request_fields = given.columns, set(given.request_fields)
         layout.delimiter, layout.prefix = given.delimiter, given.prefix
+        layout.renames_input = True  # The run is paid for, so it is too late to refuse a column.
         layout.has_samples = "samples" in given.recipes[-1].options
         has_others = store.has_current_job(self._db, self._run, *self._rowless)
         layout.shows_request = given.shows_request or has_others

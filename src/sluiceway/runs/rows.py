@@ -24,10 +24,12 @@ SCHEMA = """
     CREATE TABLE rows (number INTEGER PRIMARY KEY, content BLOB NOT NULL);
     CREATE TABLE asked (call BLOB PRIMARY KEY) WITHOUT ROWID;
     CREATE TABLE jobs (number INTEGER PRIMARY KEY, job_id TEXT NOT NULL);
+    CREATE TABLE kept (key TEXT, number INTEGER, PRIMARY KEY (key, number)) WITHOUT ROWID;
     CREATE TABLE seen (identity BLOB PRIMARY KEY, first_line INTEGER, times INTEGER) WITHOUT ROWID;
 """
 SEE_FIRST = "INSERT OR IGNORE INTO seen VALUES (?, ?, 1)"
 SEE_AGAIN = "UPDATE seen SET times = times + 1 WHERE identity = ? RETURNING first_line, times"
+IS_KEPT_BY_ANOTHER = "SELECT max(number = ?) = 0 FROM kept WHERE key = ?"
 ROWS_AFTER = """
     SELECT number, content, job_id FROM rows LEFT JOIN jobs USING (number)
     WHERE number > ? ORDER BY number LIMIT ?
@@ -71,6 +73,8 @@ class Layout:
     unit: str = "line"  # What messages call a row: a line, a row or an item.
     request_fields: set[str] = field(default_factory=set)  # The columns that are not just data.
     shows_request: bool = False  # Whether a table of answers begins with `key` and `prompt`.
+    # Whether an input column that is named like an answer column is renamed, and not refused.
+    renames_input: bool = False
     arrow_schema: Any = None  # A Parquet input's types.
     data_fields: list[str] = field(default_factory=list)
     prefix: str = ""  # Before the name of each answer column.
@@ -131,6 +135,8 @@ class Spool:
         self.layout = layout
         self.warnings: list[str] = []
         self.used: set[str] = set()  # The columns that the options make the prompts from.
+        self.takes_whole_rows = False  # Whether a prompt's function did, and so used them all.
+        self.accounts: set[str] = set()
         self.templates: dict[str, str] = {}  # The text of each template that they use, by its name.
         self.packed: Spool | None = None  # The jobs, where several rows share each.
         self.bytes_added = 0
@@ -164,13 +170,24 @@ class Spool:
         pairs = ((row.number, job_id) for row, job_id in jobs)
         self._db.executemany("REPLACE INTO jobs VALUES (?, ?)", pairs)
 
-    def set_request(self, row: Row, request: Request) -> None:
-        """Make this row ask another request, which has its key already."""
-        content = pickle.dumps(
-            (row.line, row.key, request.stored(), row.cells, row.sample, row.own)
-        )
-        self._db.execute("UPDATE rows SET content = ? WHERE number = ?", (content, row.number))
-        self._knows_calls = False
+    def keep_job(self, row: Row, request: Request) -> None:
+        """Give a row the request and the key of an earlier job. Call `renumber_duplicates` last."""
+        self._set_request(row, request)
+        self._db.execute("INSERT INTO kept VALUES (?, ?)", (request.key, row.number))
+        self.layout.add_data_fields(request)
+
+    def renumber_duplicates(self) -> None:
+        """Give a new key to each row whose made-up key names a job that another row has kept.
+
+        Identical rows are numbered in the input's order, which may not be the order they had.
+        """
+        for row in self if self._db.execute("SELECT 1 FROM kept LIMIT 1").fetchone() else ():
+            key = row.request.key
+            while not row.key and self._is_kept_by_another(row, key):
+                key = self._job_key(row.line, row.request.model_copy(update={"key": None}))
+                key += f"{SAMPLE_MARK}{row.sample}" if row.sample > 1 else ""
+            if key != row.request.key:
+                self._set_request(row, row.request.model_copy(update={"key": key}))
 
     def has_job(self, account: str, key: str, request_fingerprint: str) -> bool:
         """Whether a row still asks for the job with this key and request."""
@@ -192,12 +209,23 @@ class Spool:
             self.bytes_added += len(content)
         self._knows_calls = False
         self._length += samples
+        self.accounts.add(request.account)
         self.layout.add_data_fields(request)
 
     def close(self) -> None:
         if self.packed:
             self.packed.close()
         self._db.close()
+
+    def _is_kept_by_another(self, row: Row, key: str | None) -> bool:
+        return bool(self._db.execute(IS_KEPT_BY_ANOTHER, (row.number, key)).fetchone()[0])
+
+    def _set_request(self, row: Row, request: Request) -> None:
+        content = pickle.dumps(
+            (row.line, row.key, request.stored(), row.cells, row.sample, row.own)
+        )
+        self._db.execute("UPDATE rows SET content = ? WHERE number = ?", (content, row.number))
+        self._knows_calls = False
 
     def _list_calls(self) -> None:
         """Index the rows by key and request. Only a run with unfinished jobs needs this."""

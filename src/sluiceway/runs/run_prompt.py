@@ -23,6 +23,7 @@ class RunPrompt:
         self._options = options
         self.is_given = options.prompt is not None or options.template is not None
         self.read_by_function: set[str] = set()  # The columns that it has looked at, in any row.
+        self.takes_whole_rows = False  # Whether the function has looked at all of a row at once.
 
         given = {"template": options.template, "system_template": options.system_template}
         files = {field: _find(path, settings) for field, path in given.items() if path}
@@ -55,6 +56,7 @@ class RunPrompt:
             error.add_note(f"The prompt's function raised this for row {line}. Nothing was sent.")
             raise
         self.read_by_function |= row.read
+        self.takes_whole_rows |= row.is_taken_whole
         if not isinstance(prompt, str | list | tuple):
             kind = type(prompt).__name__
             raise InvalidRequest(f"prompt: its function must return text or messages, not {kind}")
@@ -64,6 +66,7 @@ class RunPrompt:
 def _reads_all(method: Callable[..., Any]) -> Any:
     def watched(row: "WatchedRow") -> Any:
         row.read.update(dict.keys(row))
+        row.is_taken_whole = True
         return method(row)
 
     return watched
@@ -80,12 +83,15 @@ def _reads_one(method: Callable[..., Any]) -> Any:
 class WatchedRow(dict[str, Any]):
     """A row's cells, as a dict that notes which of them are read.
 
-    Only an edit in those columns counts for `only_failed`, and only they are exported.
+    Only an edit in those columns counts for `only_failed`, and only they are exported. A function
+    that takes the row whole, as in `text.format(**row)`, does not show which cells it uses. Then
+    an edit in any column counts, and none is exported.
     """
 
     def __init__(self, record: Json) -> None:
         super().__init__(record)
         self.read: set[str] = set()
+        self.is_taken_whole = False
 
     __getitem__ = _reads_one(dict.__getitem__)
     __contains__ = _reads_one(dict.__contains__)
@@ -94,6 +100,7 @@ class WatchedRow(dict[str, Any]):
     setdefault = _reads_one(dict.setdefault)
     __iter__ = _reads_all(dict.__iter__)
     __repr__ = _reads_all(dict.__repr__)
+    keys = _reads_all(dict.keys)
     items = _reads_all(dict.items)
     values = _reads_all(dict.values)
 

@@ -66,7 +66,10 @@ def _shared_input(
     db: Database, run: str, description: Description
 ) -> Iterator[RecordedInput | RecordedRow]:
     columns = _used_columns(description)
-    shown = {"columns": columns, "request_fields": [], "shows_request": not columns}
+    hides_cells = any(each.takes_whole_rows for each in description.recipes)
+    recipes = [each.model_copy(update={"used": _known_used(each)}) for each in description.recipes]
+    shown: Json = {"columns": columns, "request_fields": [], "recipes": recipes}
+    shown["shows_request"] = not columns
     yield RecordedInput(input=description.model_copy(update=shown))
     for page in run_rows.pages(db, run):
         jobs = {job.live_key: job for job in store.key_holders(db, {r.live_key for r in page})}
@@ -74,24 +77,34 @@ def _shared_input(
             # A job that has not ended is exported as a gap, and nothing would erase its row.
             if (job := jobs.get(row.live_key)) and job.finished_at:
                 cells = {name: row.content.cells.get(name) for name in columns}
-                content = row.content.model_copy(update={"cells": cells})
+                # Without its cells a row would look like any other, so its request names it.
+                own = job.fingerprint if hides_cells else row.content.own
+                content = row.content.model_copy(update={"cells": cells, "own": own})
                 yield RecordedRow(row=content, account=job.account, key=job.key, state=row.state)
 
 
 def _used_columns(description: Description) -> list[str]:
-    recipes = description.recipes
-    if names := [name for each in recipes for name in each.used]:
-        names += (each.options.get("key_column", "") for each in recipes)
-    used = {normalized(name) for name in names if name}
-    return [name for name in description.columns if normalized(name) in used]
+    """Return the columns that the prompts name. A name that fits one exactly means no other."""
+    recipes, columns = description.recipes, description.columns
+    if names := [name for each in recipes for name in _known_used(each)]:
+        names += filter(None, (each.options.get("key_column") for each in recipes))
+    loose = {normalized(name) for name in names if name not in columns}
+    return [name for name in columns if name in names or normalized(name) in loose]
+
+
+def _known_used(recipe: Recipe) -> list[str]:
+    return [] if recipe.takes_whole_rows else recipe.used
 
 
 def _fits_flags(recipe: Recipe) -> bool:
-    """Whether the command's flags can say all that the recipe does."""
+    """Whether the command's flags can say all that the recipe does.
+
+    `attach` never counts as such, since it would read this machine's files at a recording's paths.
+    """
     options = recipe.options
     has_prompt = options.keys() & {"prompt", "template", "embed"}
     are_texts = all(isinstance(each, str) for each in options.get("variables", {}).values())
-    return bool(has_prompt) and are_texts and "schema_options" not in options
+    return bool(has_prompt) and are_texts and not options.keys() & {"schema_options", "attach"}
 
 
 def _has_attachments(db: Database, run: StoredRun) -> bool:

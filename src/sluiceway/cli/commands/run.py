@@ -169,12 +169,14 @@ def run(file: Path | None, example: bool, name: str | None, dry_run: bool, **fla
 def results(services: Services, run: str, output: Path | None, format: OutputFormat | None) -> None:
     """Write the results that a run has so far, also while it is under way."""
     screen, target, stored = Screen(), Output(output, format), StoredResults(services.db, run)
-    if stored.layout.embeds and "text" not in stored.layout.columns:
-        stored.layout.shows_request = True  # Each vector always comes with its `text`.
     if _wants_table(output, format):
         print_answers(stored.layout, stored)
         screen.say("To get every answer in full, add -o FILE.")
     else:
+        # A table begins with each row's `key` and `prompt`, and a vector comes with its `text`.
+        stored.layout.shows_request |= not (
+            stored.layout.embeds and "text" in stored.layout.columns
+        )
         for warning in target.write(stored.layout, stored):
             screen.warn(warning)
     unfinished = f", and {stored.unfinished:,} more have yet to end" if stored.unfinished else ""
