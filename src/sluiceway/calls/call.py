@@ -9,6 +9,7 @@ from sluiceway.schemas import Billing, Dialect, Json, Text
 
 BucketName = Literal["rpm", "tpm", "input_tpm", "output_tpm"]  # As the settings name the limits.
 Blame = Literal["request", "account", "key", "provider"]  # Whom a fault belongs to.
+INSTRUCTING_ROLES = ("system", "developer")
 
 
 @dataclass(frozen=True, slots=True)

@@ -83,7 +83,7 @@ def _if(condition: ColumnElement[bool], amount: Any = 1) -> ColumnElement[int]:
     return case((condition, amount), else_=0)
 
 
-_WAS_SENT = attempts.c.billing != "unsent"
+WAS_SENT = attempts.c.billing != "unsent"
 _TOKENS = (
     *("input_tokens", "cached_tokens", "cache_write_tokens"),
     *("output_tokens", "reasoning_tokens"),
@@ -92,12 +92,12 @@ LEDGER = Source(
     attempts.c.started_at,
     dict(attempts.c.items()),
     {
-        "calls": _if(_WAS_SENT),
+        "calls": _if(WAS_SENT),
         **{name: attempts.c[name] for name in (*_TOKENS, "cost", "prompt_cache_saved")},
         **{
             name: _if(attempts.c.billing == name, attempts.c.hold) for name in ("uncertain", "held")
         },
-        "batched_calls": _if(attempts.c.batch.is_not(None) & _WAS_SENT),
+        "batched_calls": _if(attempts.c.batch.is_not(None) & WAS_SENT),
         "batch_saved": attempts.c.discount,
     },
 )

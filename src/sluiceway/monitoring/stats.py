@@ -22,13 +22,13 @@ from sluiceway.models import attempts, budgets, jobs
 from sluiceway.models.tables import TROUBLED, UNSTARTED
 from sluiceway.money.budgets import OVERALL, BudgetState, periods_on
 from sluiceway.money.counters import IS_SHARED
+from sluiceway.money.usage import WAS_SENT
 from sluiceway.queue.queries import HAS_RUN, IS_CURRENT
 from sluiceway.queue.unfinished import IS_RUNNING
 from sluiceway.sql.database import Database
 
-_WAS_SENT = attempts.c.billing != "unsent"
 # A call whose connection was refused costs nothing, but it counts in a provider's health.
-_WAS_TRIED = _WAS_SENT | (attempts.c.error == "network")
+_WAS_TRIED = WAS_SENT | (attempts.c.error == "network")
 # A batch's lines all begin at once, take no live quota and no slot, and stay open for hours.
 _IS_LIVE = attempts.c.batch.is_(None)
 _FIRST_COLUMN = literal_column("1", BigInteger)  # To group by an expression that has parameters.

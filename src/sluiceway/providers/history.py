@@ -7,11 +7,11 @@ as they were sent before, which the provider's prompt cache and its signatures d
 import re
 from collections.abc import Iterator
 
+from sluiceway.calls.call import INSTRUCTING_ROLES
 from sluiceway.providers.hints import opaque
 from sluiceway.providers.lenient import as_objects, as_text, text_of
 from sluiceway.schemas import Json
 
-INSTRUCTING_ROLES = ("system", "developer")
 MEDIA_PARTS = ("image_url", "file", "input_audio")
 MEDIA_FOLLOWS = "(The result is attached to the next message.)"
 

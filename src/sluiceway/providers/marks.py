@@ -7,11 +7,11 @@ nothing of marks. Whatever is changed is copied first, since the body shares par
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from sluiceway.calls.call import INSTRUCTING_ROLES
 from sluiceway.config.sections import ProviderSettings
 from sluiceway.providers.passing import like
 from sluiceway.requests.outline import (
     CACHE_OPTIONS,
-    INSTRUCTING_ROLES,
     Cut,
     Outline,
     Place,

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
+from sluiceway.calls.call import INSTRUCTING_ROLES
 from sluiceway.requests.prefixes import without_marks
 from sluiceway.schemas import Json, Request
 
@@ -25,7 +26,6 @@ LAST_LINES = 8
 FIRST_BLOCKS = 24  # The most of an opening that get a cut each.
 LAST_BLOCKS = 24  # Enough to reach the end of a conversation's previous turn.
 
-INSTRUCTING_ROLES = ("system", "developer")
 _ASKING_ROLES = ("user", *INSTRUCTING_ROLES)  # Only their texts are marked.
 TEXT_TYPES = ("text", "input_text")
 MARKS = ("cache_control", "prompt_cache_breakpoint")

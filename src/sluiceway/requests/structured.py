@@ -7,11 +7,11 @@ from typing import Any
 
 from sluiceway import validation
 from sluiceway.calls.call import Fault
+from sluiceway.requests.bounds import MAX_DEPTH
 from sluiceway.requests.extraction import candidates
 from sluiceway.requests.strict import DEFINITIONS, REFERENCE
 from sluiceway.schemas import Json
 
-MAX_DEPTH = 64
 SURROGATE = re.compile("[\ud800-\udfff]")
 CUT_OFF = Fault("incomplete", "The answer was cut off at its limit: raise `max_tokens`")
 INSTRUCTION = "Give your final answer as JSON, and nothing else. It must fit this JSON Schema:"
