@@ -20,10 +20,15 @@ CALLS = "SELECT 1 FROM sluiceway_attempts WHERE account = :account"
 
 
 def configure(stack):
-    """The route `counted` bills by a prompt's real size, and makes one attempt."""
+    """The route `counted` bills by a prompt's real size, and makes one attempt.
+
+    The route `uncapped` makes one too, with a cap that the worker chooses.
+    """
     counted = stack.provider(stack.counting, price={"input": 10, "output": 10}, max_attempts=1)
     providers = {"main": stack.provider(), "counted": counted | {"max_output_tokens": 600}}
-    stack.configure(providers=providers, routes={"default": ["main"]})
+    providers["uncapped"] = stack.provider(max_attempts=1) | {"max_output_tokens": None}
+    routes = {"default": ["main"], "both": ["counted", "uncapped"]}
+    stack.configure(providers=providers, routes=routes)
 
 
 @pytest.fixture(scope="module")
@@ -119,6 +124,26 @@ def test_the_quote_counts_the_answers_that_the_retries_add_to_each_others_histor
     wait_until(lambda: not report("jobs", "--account", "chain", "--state", "unfinished"))
     cost = system.client.usage(account="chain").cost_usd
     assert 8 * Decimal("0.006") * Decimal("1.5") < cost <= ceiling  # Far more than with no history.
+
+
+def test_the_quote_has_room_for_a_long_thinking_budget(page, system):
+    params = {"reasoning": {"max_tokens": 200_000}}
+    (job,) = failures(system, 1, account="thinker", route="uncapped", params=params)
+
+    system.site.visit(page, "/jobs/retry?account=thinker")
+
+    assert ceiling_on(page) >= job.attempts()[0].hold_usd
+
+
+def test_the_quote_counts_a_cut_off_call_to_any_model_of_the_route(page, system):
+    system.counting.configure(default="bad_request")
+    ceilings = {}
+    for route in ("uncapped", "both"):
+        failures(system, 1, account=f"cut-{route}", route=route)
+        system.site.visit(page, f"/jobs/retry?account=cut-{route}")
+        ceilings[route] = ceiling_on(page)
+
+    assert ceilings["both"] >= ceilings["uncapped"]
 
 
 def test_a_route_that_the_dashboard_does_not_know_is_not_quoted_as_free(page, system):

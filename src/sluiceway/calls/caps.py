@@ -88,7 +88,8 @@ class Caps:
                 unknown = min(unknown, max(2 * SMALLEST_CAP, int(tpm / 60 / 4)))
             # Asking again pays for the prompt again, so a long prompt is worth a larger cap.
             tight = max(needed or unknown, min(input_tokens // 2, UNINFORMED_CAP))
-        return CapRange(min(tight + self._thinking(request), generous), generous, is_only_try)
+        tight += _thinking(self._params(request))
+        return CapRange(min(tight, generous), generous, is_only_try)
 
     def learn(self, request: Request, state: RetryState, response: Response) -> None:
         """Note an answer's length, and the limits that its call has shown to be right."""
@@ -150,7 +151,7 @@ class Caps:
         limits = self._limits | state.cap_limits.get(self._name, {})
         if tpm := self._counted_tpm():
             limits["tpm"] = int(min(tpm, limits.get("tpm", tpm)))
-        bound = max(GENEROUS_CAP, self._thinking(request) + UNINFORMED_CAP)
+        bound = largest_cap(request, self._settings)
         return int(min(bound, self._largest_within(limits, input_tokens)))
 
     def _largest_within(self, limits: dict[str, int], input_tokens: int) -> float:
@@ -174,17 +175,14 @@ class Caps:
         """A stream's text has already gone out, and a hosted tool may have had effects."""
         return not request.stream and not hosted_uses(self._params(request), self._settings.model)
 
-    def _thinking(self, request: Request) -> int:
-        """The tokens that the request sets aside for reasoning. The cap must be larger."""
-        match self._params(request):
-            case {"thinking": {"budget_tokens": int(tokens)}} | {
-                "reasoning": {"max_tokens": int(tokens)}
-            }:
-                return max(tokens, 0)
-        return 0
-
     def _params(self, request: Request) -> Json:
         return self._settings.params | request.params
+
+
+def largest_cap(request: Request, settings: ProviderSettings) -> int:
+    """The largest cap that a call of this request can have, whoever chooses it."""
+    thinking = _thinking(settings.params | request.params)
+    return settings.cap_for(request.max_tokens, max(GENEROUS_CAP, thinking + UNINFORMED_CAP))
 
 
 def to_resend(response: Response) -> Response:
@@ -199,3 +197,13 @@ def to_resend(response: Response) -> Response:
 def is_cut_short(request: Request, finish_reason: str | None) -> bool:
     """Whether an answer ended at a cap that its caller did not name. It is not to be cached."""
     return finish_reason == "length" and request.max_tokens is None
+
+
+def _thinking(params: Json) -> int:
+    """The tokens that these parameters set aside for reasoning. The cap must be larger."""
+    match params:
+        case {"thinking": {"budget_tokens": int(tokens)}} | {
+            "reasoning": {"max_tokens": int(tokens)}
+        }:
+            return max(tokens, 0)
+    return 0

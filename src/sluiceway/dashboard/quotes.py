@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
-from sluiceway.calls.caps import GENEROUS_CAP
+from sluiceway.calls.caps import GENEROUS_CAP, largest_cap
 from sluiceway.config import Settings
 from sluiceway.dashboard import store
 from sluiceway.errors import ConfigError, InvalidRequest
@@ -153,5 +153,5 @@ def _longest_answer(request: Request, settings: Settings) -> int:
     providers = (
         settings.providers[n] for pool in settings.route(request.route) or () for n in pool
     )
-    caps = (provider.cap_for(request.max_tokens, GENEROUS_CAP) for provider in providers)
+    caps = (largest_cap(request, provider) for provider in providers)
     return BYTES_PER_TOKEN * max(caps, default=GENEROUS_CAP)

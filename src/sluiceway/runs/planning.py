@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from sluiceway.calls import quota
 from sluiceway.calls.call import BucketName, Call, Tokens, Unsupported
-from sluiceway.calls.caps import GENEROUS_CAP, SMALLEST_CAP
+from sluiceway.calls.caps import SMALLEST_CAP, largest_cap
 from sluiceway.calls.recovery import NEW
 from sluiceway.config import Settings
 from sluiceway.config.sections import Pool, ProviderSettings
@@ -45,7 +45,7 @@ class DryModel:
         return call
 
     def cap(self, request: Request) -> int:
-        return self.settings.cap_for(request.max_tokens, GENEROUS_CAP)
+        return largest_cap(request, self.settings)
 
     def ignored(self, call: Call) -> list[str]:
         return self._adapter.ignored(call) if self._adapter else []
@@ -129,7 +129,7 @@ class Planner:
         first = next(iter(calls))
         holds = {model: model.prices.hold(call) for model, call in calls.items()}
         retries = sum(model.settings.max_attempts * hold for model, hold in holds.items())
-        if not request.max_tokens and first.settings.max_output_tokens is None:
+        if not request.max_tokens and any(m.settings.max_output_tokens is None for m in holds):
             retries += max(holds.values())  # A call that a chosen cap cut off.
         cost = first.prices.charge(plan.likely, first.tier(request))[0]
         usual_deadline = self._settings.queues.of(request.priority).deadline
