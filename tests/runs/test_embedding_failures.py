@@ -56,6 +56,8 @@ def test_a_text_that_the_server_always_fails_on_fails_alone(stack, at):
 @pytest.mark.in_process
 @pytest.mark.slow
 def test_a_server_that_fails_for_a_moment_fails_no_text(stack):
+    embed(stack, ["A success, so that an earlier test's failure does not help open the breaker"])
+    stack.sim.reset()
     stack.sim.script(*["server"] * 4)
     rows = embed(stack, "abcd")
     assert [row["vector"] for row in rows] == [vector_for(text, SIZE) for text in "abcd"]
