@@ -128,3 +128,15 @@ def test_a_run_takes_one_file_or_the_example(arguments, advice):
     result = sluiceway("run", "--simulate", *arguments)
     assert result.exit_code == 2
     assert advice in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [(["in.csv"], "give --prompt"), (["in.md", "--prompt", "{{ text }}"], "give its folder")],
+)
+def test_a_file_that_is_misread_gets_advice(tmp_path, monkeypatch, arguments, advice):
+    monkeypatch.chdir(tmp_path)
+    Path(arguments[0]).write_text("Dear all\nMy parcel is late\n")
+    result = sluiceway("run", "--simulate", "--dry-run", *arguments)
+    assert result.exit_code == 2
+    assert advice in result.stderr

@@ -213,7 +213,7 @@ def test_a_near_miss_of_a_field_is_refused(read, member, advice):
         ('[{"prompt": "a"},]', "item 2: not JSON"),
         ('[{"prompt": "a"}]\n[{"prompt": "b"}]', "after the end"),
         ('[{"prompt": "a", "prompt": "b"}]', "given twice"),
-        ('[{"text": "a"}]', "item 1: .*--template"),
+        ('[{"text": "a"}]', "item 1: .*--prompt"),
     ],
 )
 def test_a_bad_array(read, content, message):

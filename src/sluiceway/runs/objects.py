@@ -79,7 +79,7 @@ class Objects:
         else:
             fields, carried = _split(members)
             if not has_prompt:
-                raise InvalidRequest("it has no `prompt`: add one, or give --template or --embed")
+                raise InvalidRequest("it has no `prompt`: add one, or give --prompt or --embed")
         if column := self._wanted.key_column:
             fields["key"] = as_text(_member(members, column)).strip()
             if not fields["key"]:

@@ -23,6 +23,8 @@ from sluiceway.runs.text import ASK_FOR_ENCODING, BOM, lines_of, open_text
 
 STANDARD_STREAM = Path("-")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+PROSE_SUFFIXES = (".txt", ".md")
+NOT_A_DOCUMENT = "It was read as rows. For a document, give its folder or a glob in quotes."
 OTHER_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")
 DELIMITER_BY_SUFFIX = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 # How a file of each format begins. The last is an .xls file, or an .xlsx with a password.
@@ -45,7 +47,9 @@ def read_file(
             source, warnings = _source(path, files, settings, options, checker.wanted)
             spool = checker.check(source)
     except InvalidRequest as error:
-        raise InvalidRequest(f"{name}: {error}") from None
+        may_be_document = path.suffix.lower() in PROSE_SUFFIXES and path.is_file()
+        advice = f"\n{NOT_A_DOCUMENT}" if may_be_document else ""
+        raise InvalidRequest(f"{name}: {error}{advice}") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InvalidRequest(f"{name}: it is damaged or cut short: {error}") from None
     except OSError as error:

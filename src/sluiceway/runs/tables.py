@@ -196,7 +196,7 @@ def missing_columns(columns: Sequence[str], wanted: Wanted) -> list[str]:
 
 def _require(columns: Sequence[str], wanted: Wanted, it_has: str) -> None:
     if missing := missing_columns(columns, wanted):
-        advice = "; name the prompts' column so, or give --template" if "prompt" in missing else ""
+        advice = "; name the prompts' column so, or give --prompt" if "prompt" in missing else ""
         found = ", ".join(repr(name[:40]) for name in columns[:20])
         raise InvalidRequest(
             f"it has no column {', '.join(map(repr, missing))}{advice}. {it_has}: {found}"
