@@ -9,7 +9,7 @@ from sqlalchemy import Engine, event
 from sluiceway.dashboard import Login
 from sluiceway.dashboard.app import ACTIONS, CONFIRMATIONS, PAGES
 from tests.support.browser import serve_dashboard
-from tests.support.operator import listening_on, report, start_dashboard
+from tests.support.operator import listening_on, report, sluiceway, start_dashboard
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +86,20 @@ def test_a_stranger_who_signs_out_learns_nothing_that_is_made_from_the_password(
     answer = visitor(site.url, signs_in=False).post("/logout")
 
     assert (answer.status_code, answer.headers.get("set-cookie")) == (303, None)
+
+
+def test_the_password_alone_cannot_forge_a_cookie(shared_stack, monkeypatch, tmp_path):
+    """If it could, forged cookies would be a way to guess at any speed."""
+    login = Login("a password to guess", is_token=False)
+    site = serve_dashboard(shared_stack, login)
+    monkeypatch.setenv("SLUICEWAY_DATABASE_URL", f"sqlite:///{tmp_path}/own.db")
+    sluiceway("migrate")
+    forger = visitor(serve_dashboard(shared_stack, login).url, signs_in=False)
+
+    forger.post("/login", data={"password": login.secret})
+
+    assert forger.get("/").status_code == 200
+    assert forger.get(f"{site.url}/").status_code == 303
 
 
 def test_a_pasted_secret_finds_its_key_and_never_reaches_sql(shared_stack):

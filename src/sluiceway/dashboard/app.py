@@ -85,7 +85,7 @@ def create_app(
     texts: bool = False,
     proxy: SignInProxy | None = None,
 ) -> Starlette:
-    site = Site(Dashboard(services, texts), Sessions(services.db, login, proxy), read_only)
+    site = Site(Dashboard(services, texts), Sessions(services, login, proxy), read_only)
     views = PAGES if read_only else PAGES | CONFIRMATIONS
     routes = [
         *(Route(path, site.signed_in(partial(site.show, view))) for path, view in views.items()),

@@ -1,8 +1,8 @@
 """Who is signed in: with the password, or through a company's sign-in proxy.
 
 A session is a cookie that is signed with a key made from the password. So it outlasts a restart,
-holds in every process with that password, and works while Redis and SQL are unavailable. Only a
-sign-out is stored.
+holds in every process with that password and database, and works while Redis and SQL are
+unavailable. Only a sign-out is stored.
 """
 
 import asyncio
@@ -23,8 +23,8 @@ from sluiceway.dashboard import store
 from sluiceway.dashboard.security import is_same, log, redirect, set_cookie
 from sluiceway.errors import ConfigError, Unavailable
 from sluiceway.formatting import visible
+from sluiceway.queue.services import Services
 from sluiceway.schemas import MAX_NAME
-from sluiceway.sql.database import Database
 
 PASSWORD_VARIABLE = "SLUICEWAY_DASHBOARD_PASSWORD"
 MIN_PASSWORD = 12
@@ -53,11 +53,16 @@ class Login:
     def link(self, address: str) -> str:
         return f"{address}/?token={self.secret}" if self.is_token else f"{address}/"
 
-    def signing_key(self) -> bytes:
-        """Make the key that signs cookies. A slow hash keeps a cookie from betraying a password."""
+    def signing_key(self, database_url: str) -> bytes:
+        """Make the key that signs cookies. A slow hash keeps a cookie from betraying a password.
+
+        The salt is the database's URL, which a stranger does not know. With a known salt, each
+        forged cookie would be a guess at the password, and nothing slows such guesses down.
+        """
         if self.is_token:
             return self.secret.encode()
-        return hashlib.scrypt(os.fsencode(self.secret), salt=b"sluiceway", n=2**14, r=8, p=1)
+        salt = os.fsencode(f"sluiceway:{database_url}")
+        return hashlib.scrypt(os.fsencode(self.secret), salt=salt, n=2**14, r=8, p=1)
 
 
 @dataclass(frozen=True)
@@ -95,9 +100,9 @@ class Session:
 class Sessions:
     """Starts, recognises and ends sessions."""
 
-    def __init__(self, db: Database, login: Login, proxy: SignInProxy | None) -> None:
-        self.login, self._db, self._proxy = login, db, proxy
-        self._key = login.signing_key()
+    def __init__(self, services: Services, login: Login, proxy: SignInProxy | None) -> None:
+        self.login, self._db, self._proxy = login, services.db, proxy
+        self._key = login.signing_key(services.settings.database_url or "")
         self._signed_out: set[str] = set()
         self._read_at = self._failed_at = float("-inf")
         self._one_guess = asyncio.Lock()
