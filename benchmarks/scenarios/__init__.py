@@ -38,7 +38,7 @@ TIMED = (
     *(worker.cpu, worker.latency, caller.submit, caller.imports),
     *(quota.quota, quota.learning, quota.distance, counting.counting, caps.caps),
     *(order.order, order.depth),
-    prompt_cache.prompt_cache_expiry,
+    *(prompt_cache.prompt_cache_expiry, prompt_cache.prompt_cache_cpu),
     conversations.conversation_cpu,
     people.people,
     *(own_servers.small_servers, own_servers.large_servers),

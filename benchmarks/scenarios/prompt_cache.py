@@ -16,9 +16,11 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 from benchmarks.harness.bench import Bench, Figures
+from benchmarks.harness.meters import cpu_seconds
 from benchmarks.harness.ours import provider_at
 from benchmarks.harness.peer import LITELLM
 from benchmarks.harness.scoring import OURS, Row, Target
+from benchmarks.harness.system import prompts
 from sluiceway.schemas import Json
 from sluiceway.testing.simulator import Record
 from sluiceway.testing.simulator import prompt_cache as simulated_cache
@@ -88,6 +90,25 @@ def prompt_cache_expiry(bench: Bench) -> Iterator[Row]:
             yield Row(f"{vendor}, {label}", {OURS: bills[label]}, "x", Target("at most", load.most))
 
 
+def prompt_cache_cpu(bench: Bench) -> Iterator[Row]:
+    """Two systems with one worker of 200 slots each, one of them with `prompt_cache = "off"`. They
+    take 15 turns each at 400 prompts of 250 bytes, and the workers' CPU is added up."""
+    turns, jobs = bench.size((15, 400), (1, 20))
+    with ExitStack() as stack:
+        systems = {}
+        for name, mode in ((OURS, "auto"), ("off", "off")):
+            systems[name] = system = stack.enter_context(bench.system(OURS, {"latency": 0.2}))
+            system.configure(providers={"main": provider_at(system.sim, prompt_cache=mode)})
+            system.start_workers(1, 200)
+            system.work_off(prompts(jobs))
+        ms = dict.fromkeys(systems, 0.0)
+        for _, (name, system) in product(range(turns), systems.items()):
+            before = cpu_seconds(*system.worker_pids)
+            system.work_off(prompts(jobs))
+            ms[name] += 1000 * (cpu_seconds(*system.worker_pids) - before) / (turns * jobs)
+    yield Row("Worker CPU for a short prompt", ms, "ms", Target("at most", 1.05, "off"))
+
+
 def prompt_cache_agents(bench: Bench) -> Iterator[Row]:
     """Agents' sessions under Anthropic's rules, on four members with a cache each and on one. They
     are made up, unless AGENT_TRACE is the path of a gzipped trace of kv-cache-tester, a session a
@@ -146,9 +167,9 @@ def _bills(
             system.configure(vendor=vendor.lower(), model=model, members=members, prompt_cache=True)
         system.start_workers(2, 50)
         bills = {}
-        for label, prompts, _ in loads:
+        for label, texts, _ in loads:
             earlier = len(system.sim.requests)
-            system.work_off(random.Random(1).sample(prompts, len(prompts)))
+            system.work_off(random.Random(1).sample(texts, len(texts)))
             bills[label] = _bill(system.sim.requests[earlier:])
     return bills
 
