@@ -89,7 +89,7 @@ def test_a_busy_worker_takes_many_messages_at_once_and_drops_only_the_broken(sta
     worker = stack.worker("--concurrency", 200)
     submit_many(stack.client, 600)
 
-    wait_until(lambda: "cmdstat_rpop" in stack.redis.info("commandstats"), 30)
+    wait_until(lambda: "cmdstat_ltrim" in stack.redis.info("commandstats"), 30)
     stack.redis.lpush(QUEUE, *wrecks(json.loads(RELEASED[-1].read_bytes())))
 
     wait_until(lambda: count(stack, "state = 'succeeded'") == 600, 90)

@@ -140,7 +140,7 @@ CELLS = [
     'print(len(client.jobs(run="night", state="cancelled")))',
     """
     out = client.run(frame, name="night")
-    print(out.loc[111, "answer"], out["cost_usd"].sum())
+    print(out.loc[111, "answer"], round(out["cost_usd"].sum(), 9))
     """,
     'client.map(frame["prompt"].head(2), progress=True);',
 ]

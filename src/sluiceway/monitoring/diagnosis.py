@@ -202,7 +202,8 @@ def _provider_warning(reading: Reading, name: str) -> str | None:
     # The provider's own words are left out, since they may quote a prompt.
     if any(batch.problem for batch in reading.batches if batch.provider == name):
         return f"The provider {name} gives errors for an open batch: `sluiceway batches` shows them"
-    traffic = reading.traffic.get(name)
+    # Where one account's calls fail and others' do not, a warning of its own says so.
+    traffic = None if _stopped_accounts(reading, name) else reading.traffic.get(name)
     if traffic and traffic.failures >= MANY_FAILED_CALLS * traffic.calls:
         calls = counted(traffic.calls, "call")
         return f"The provider {name} failed {traffic.failures:,} of {calls} in the last minute"
