@@ -10,6 +10,7 @@ from sluiceway import JobFailed
 from sluiceway.providers.http.provider import HttpProvider
 from sluiceway.testing.simulator import Answer
 from sluiceway.worker import attempt
+from tests.support.backlog import count
 from tests.support.faults import HANG
 from tests.support.stack import PENNY
 from tests.support.waiting import wait_until
@@ -34,6 +35,8 @@ def test_a_job_that_kills_workers_takes_no_neighbour_along(stack):
     worker = stack.worker()
     wait_until(lambda: calls_for(stack, "poison") == 3)
     worker.kill()
+    # A claim alone would have counted against it, had the crash come at that moment.
+    assert count(stack, f"id = '{last.id}' AND passes = 2") == 1
     stack.worker()
 
     with pytest.raises(JobFailed, match="worker_lost"):

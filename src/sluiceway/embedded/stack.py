@@ -159,7 +159,7 @@ class EmbeddedStack:
 
     def _recover_expired(self, namespace: str) -> None:
         warn_at = self.services.settings.budget.warn_at
-        while settling.rescue(self.services.db, namespace, warn_at).messages:
+        while settling.rescue(self.services.db, namespace, warn_at).stored:
             pass
 
     def _is_embedded(self, namespace: str) -> bool:

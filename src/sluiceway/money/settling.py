@@ -112,8 +112,16 @@ def rescue(db: Database, namespace: str, warn_at: Decimal) -> Settled:
     with db.transaction() as connection:
         rescued = transitions.rescue(connection, namespace, now := db.now())
         records = [ledger.AttemptRecord(job.id, job.attempts, _CUT_OFF) for job in rescued]
-        messages = [Message(job.id, job.priority, now) for job in rescued]
-        return Settled([], messages, alerts=ledger.close(connection, records, warn_at))
+        return Settled(
+            [True] * len(rescued),
+            [Message(job.id, job.priority, now) for job in rescued if job.published_at],
+            {
+                Partition.parse(job.backlog, job.priority, job.account)
+                for job in rescued
+                if not job.published_at
+            },
+            ledger.close(connection, records, warn_at),
+        )
 
 
 def _change(settlement: Settlement, now: float, lease_s: float) -> Json:

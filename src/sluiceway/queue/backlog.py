@@ -59,6 +59,7 @@ class Backlog(NamedTuple):
 
 
 ANY_SLOT = Backlog("quota")  # For jobs that take no quota before a worker has looked at them.
+ISOLATION = Backlog("isolation")
 
 
 class Partition(NamedTuple):

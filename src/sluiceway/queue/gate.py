@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import ClassVar, NamedTuple, cast
 
 from sluiceway.config.sections import Pool
-from sluiceway.queue.backlog import Backlog
+from sluiceway.queue.backlog import ISOLATION, Backlog
 from sluiceway.queue.broker import QUEUES
 from sluiceway.queue.controls import Controls
 from sluiceway.queue.fleet import Fleet, WorkerInfo
@@ -23,7 +23,6 @@ from sluiceway.queue.unfinished import JobGroup
 from sluiceway.schemas import Reason
 
 QUIET_S = 10  # With no call for this long, busy slots no longer explain a wait.
-ISOLATION = Backlog("isolation")
 ASLEEP = {
     "countdown": "a countdown",
     "backoff": "a retry",

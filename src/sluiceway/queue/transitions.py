@@ -11,7 +11,8 @@
                 └── claim (after a backoff), claim_overdue ──▶ running
 
     `end` cancels or fails a job in any of the three open states, and `reject` fails one
-    whose answer its submitter has refused.
+    whose answer its submitter has refused. `rescue` sends a job to `waiting` once it is
+    suspected of crashing workers.
 
 A waiting job is in a backlog, is asleep until a time, or both. A queued job has a message in one of
 Celery's queues. A running job has a lease, which its worker renews. Each change is conditional on
@@ -48,8 +49,9 @@ from sqlalchemy import (
     update,
 )
 
+from sluiceway.calls.recovery import SUSPECT_CRASHES
 from sluiceway.models import attempts, jobs
-from sluiceway.queue.backlog import Backlog, Message, Partition, arrival_position
+from sluiceway.queue.backlog import ISOLATION, Backlog, Message, Partition, arrival_position
 from sluiceway.queue.finished import RESULT_COLUMNS, result_of
 from sluiceway.queue.job import CLAIMED_COLUMNS, ClaimedJob, Lease, PendingCallbacks, job_of
 from sluiceway.queue.outcomes import Done, Failed, Wait
@@ -125,6 +127,7 @@ _is_due = (jobs.c.due_at <= _now) & (
     (jobs.c.waiting_for != "backoff") | (jobs.c.due_at <= _now - BACKOFF_GRACE_S)
 )
 _arrived_at = func.coalesce(jobs.c.turn_at, jobs.c.created_at)
+_arrival_position = cast(func.round(_arrived_at * 1_000_000), BigInteger)
 _OUTAGE, _QUOTA = str(Backlog("outage")), str(Backlog("quota"))
 _WAKE = (
     update(jobs)
@@ -139,7 +142,7 @@ _WAKE = (
             ),
             else_=jobs.c.backlog,
         ),
-        position=cast(func.round(_arrived_at * 1_000_000), BigInteger),
+        position=_arrival_position,
         due_at=None,
         waiting_for="turn",
     )
@@ -460,19 +463,26 @@ def rescue(connection: Connection, namespace: str, now: float) -> Sequence[AnyRo
 
     Their worker may be dead or only frozen, and the provider may have answered its call. So the
     caller must record each job's latest attempt as uncertain, in the same transaction.
+
+    A job that this crash makes a suspect waits in the isolation backlog, and is not published. If
+    suspects were queued together, the culprit could crash a worker that had just claimed the rest.
     """
     expired = select(jobs.c.id).where(jobs.c.lease_until < now, jobs.c.namespace == namespace)
+    is_suspect = _unfinished & (jobs.c.crashes + 1 == SUSPECT_CRASHES)
     return connection.execute(
         update(jobs)
         .where(_unlocked(expired.limit(MAX_ROWS // 2)))
         .values(
-            state=case((_unfinished, "queued"), else_=jobs.c.state),
+            state=case((is_suspect, "waiting"), (_unfinished, "queued"), else_=jobs.c.state),
+            backlog=case((is_suspect, str(ISOLATION)), else_=jobs.c.backlog),
+            position=case((is_suspect, _arrival_position)),
+            waiting_for=case((is_suspect, "turn"), else_=jobs.c.waiting_for),
+            published_at=case((~is_suspect, now)),
             crashes=jobs.c.crashes + 1,
             attempts=select(func.count()).where(attempts.c.job_id == jobs.c.id).scalar_subquery(),
-            published_at=now,
             **dict.fromkeys(("lease", "lease_until", "released_at")),
         )
-        .returning(jobs.c.id, jobs.c.priority, jobs.c.attempts)
+        .returning(*jobs.c["id", "attempts", "published_at"], *_partition)
     ).all()
 
 

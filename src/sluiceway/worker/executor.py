@@ -15,8 +15,7 @@ from sluiceway.calls.recovery import SUSPECT_CRASHES
 from sluiceway.errors import Unavailable
 from sluiceway.money.settling import Settlement
 from sluiceway.queue import queries
-from sluiceway.queue.backlog import Backlog, first_backlog
-from sluiceway.queue.gate import ISOLATION
+from sluiceway.queue.backlog import ISOLATION, Backlog, first_backlog
 from sluiceway.queue.job import SMALL_BYTES, ClaimedJob
 from sluiceway.queue.outcomes import Done, Failed, Outcome, Requeue, Wait
 from sluiceway.queue.transitions import Notify

@@ -155,9 +155,9 @@ class Maintenance:
 
     def _rescue(self) -> None:
         settled = settling.rescue(self._db, self._namespace, self._services.settings.budget.warn_at)
-        if settled.messages:
-            log.warning("Took %d jobs back from a worker that went silent", len(settled.messages))
-        broker.publish(self._redis, settled.messages)
+        if settled.stored:
+            log.warning("Took %d jobs back from a worker that went silent", len(settled.stored))
+        broker.publish(self._redis, settled.messages, settled.waiting)
         self._observer.budget_alerts(settled.alerts)
 
     def _wake_funded(self) -> float:
