@@ -18,7 +18,6 @@ from benchmarks.harness.scoring import OURS, Row, Target
 from benchmarks.harness.system import prompts
 from sluiceway import Reply, Settings
 from sluiceway.calls.call import Response, Tokens
-from sluiceway.coalescing import MAX_ITEMS
 from sluiceway.money import ledger, settling
 from sluiceway.queue import enqueue, transitions
 from sluiceway.queue.job import ClaimedJob, Lease
@@ -26,6 +25,7 @@ from sluiceway.queue.outcomes import Done
 from sluiceway.queue.services import Services
 from sluiceway.queue.submit import NewJob, job_rows
 from sluiceway.requests.build import build_request
+from sluiceway.worker.writer import MAX_WRITES
 from tests.support.relay import Relay
 
 STEPS = ("submit", "claim", "hold", "settle")
@@ -71,7 +71,7 @@ def store(bench: Bench) -> Iterator[Row]:
 def budget_lock(bench: Bench) -> Iterator[Row]:
     """16 processes stand for workers, with a relay that adds to each round trip to PostgreSQL. For
     8 s they take jobs through the store one at a time, which finds how many holds and settlements
-    a second can pass through the overall budget's lock. Then they take 100 at a time, the most
+    a second can pass through the overall budget's lock. Then they take 300 at a time, the most
     that a worker's writer does."""
     processes, seconds = bench.size((16, 8), (2, 0.3))
     spawn = multiprocessing.get_context("spawn")
@@ -82,7 +82,7 @@ def budget_lock(bench: Bench) -> Iterator[Row]:
         ProcessPoolExecutor(processes, spawn) as pool,
     ):
         far = system.settings.model_copy(update={"database_url": link.url})
-        for ms, batch in product(bench.size((2, 10), (2,)), (1, MAX_ITEMS // 2)):
+        for ms, batch in product(bench.size((2, 10), (2,)), (1, MAX_WRITES // 2)):
             link.slow(latency=ms / 1000)
             start = manager.Barrier(processes + 1, timeout=120)
             drivers = [pool.submit(_drive, far, batch, seconds, start) for _ in range(processes)]

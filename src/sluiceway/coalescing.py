@@ -34,8 +34,10 @@ class Coalescer:
     It lets a group grow until `linger()` seconds after the last began, unless it is large already.
     """
 
-    def __init__(self, name: str, linger: Callable[[], float] = lambda: 0) -> None:
-        self._linger = linger
+    def __init__(
+        self, name: str, linger: Callable[[], float] = lambda: 0, max_items: int = MAX_ITEMS
+    ) -> None:
+        self._linger, self._max_items = linger, max_items
         # A Queue takes a lock for each entry, and a SimpleQueue blocks the process if gevent
         # patches it only after our import.
         self._entries: deque[_Entry | None] = deque()
@@ -85,7 +87,7 @@ class Coalescer:
             self._has_entries.wait()
             self._has_entries.clear()
         size = 0
-        for _ in range(MAX_ITEMS):
+        for _ in range(self._max_items):
             yield (entry := self._entries.popleft())
             size += entry.size if entry else 0
             if size >= MAX_BYTES or not self._entries:

@@ -32,6 +32,9 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 RETRY_S = 0.25
 FEW_JOBS, MANY_JOBS, MAX_LINGER_S = 10, 110, 0.2
+# All workers' transactions take turns at the overall budget's rows. Far from PostgreSQL the turns
+# are few, so each must be able to carry all the holds and settlements that have waited for it.
+MAX_WRITES = 600
 
 
 class Writer:
@@ -54,7 +57,7 @@ class Writer:
         self._lease_s = services.settings.worker.lease
         self._running = running
         self._claimed_at: deque[float] = deque(maxlen=MANY_JOBS)
-        self._lingering = Coalescer("sluiceway-writer", self.linger)
+        self._lingering = Coalescer("sluiceway-writer", self.linger, MAX_WRITES)
         self._prompt = Coalescer("sluiceway-prompt-writer")
         self._high = Coalescer("sluiceway-high-writer")
         self._slow = Coalescer("sluiceway-slow-writer")
