@@ -113,3 +113,19 @@ def test_the_text_is_whole_though_redis_comes_back_empty_in_mid_stream(stack, re
 
     assert beginning + "".join(stream) == STORY
     assert stack.sim.totals.calls == 1
+
+
+def test_a_failed_calls_text_that_was_left_in_redis_restarts_only_one_reader(stack):
+    """A worker can neither replace that text nor store the result while Redis is read-only."""
+    stack.sim.on("story", "server", Answer(STORY))
+    client = stack.start()
+    job = client.submit("A story", stream=True)
+    assert job.result(30).attempts == 2
+    wait_until(lambda: stack.redis.delete(f"celery-task-meta-{job.id}"))
+    stack.redis.set(f"sluiceway:stream:{job.id}", "00000001Wrong beginning")
+
+    with pytest.raises(StreamRestarted):
+        list(client.job(job.id).stream(30))
+
+    wait_until(lambda: not stack.redis.keys("sluiceway:stream:*"), 10)
+    assert list(client.job(job.id).stream(30)) == [STORY]

@@ -91,7 +91,7 @@ class Cursor:
             with suppress(RedisError):
                 events = self._from_redis(await self._services.redis.call(self._reader.command()))
         if has_seen and not self._has_followed(reply):
-            raise self._restarted()
+            raise self._superseded()
         self.reply = reply
         return events if self._has_followed(reply) else []
 
@@ -101,7 +101,7 @@ class Cursor:
 
     def _end_with(self, reply: Reply) -> list[Event]:
         if self._seen and not self._has_followed(reply):
-            raise self._restarted()
+            raise self._superseded()
         rest = []
         for whole in _events_of(reply):
             pieces = self._seen.get((whole.type, whole.index))
@@ -113,6 +113,14 @@ class Cursor:
                 rest.append(replace(whole, text=whole.text[len(seen) :]))
         self.reply = reply
         return self._noted(rest)
+
+    def _superseded(self) -> StreamRestarted:
+        """Delete the failed call's text, which the worker could not if Redis was unavailable.
+
+        Otherwise each later reader would be given that text first, and be restarted in its turn.
+        """
+        self._services.redis.send(("DEL", *streams.stream_keys(self._watch.job_id)))
+        return self._restarted()
 
     def _restarted(self) -> StreamRestarted:
         return StreamRestarted(
