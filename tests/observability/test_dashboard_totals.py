@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import pytest
 
-from sluiceway.formatting import dollars
+from sluiceway.formatting import counted, dollars
 from sluiceway.tasks import generate
 from sluiceway.testing.simulator import Answer, Usage
 from tests.support.api import ServerThread, new_key, says
@@ -141,6 +141,8 @@ def test_every_total_is_the_commands_and_every_count_is_its_list(page, stack):
 
     check_overview(visitor, status, jobs, whole)
     check_accounts(visitor)
+    check_keys(visitor)
+    check_providers(visitor)
     check_runs(visitor)
     check_spend(visitor, whole)
     shown = {row["Job"]: row["Cost"] or "$0.00" for row in visitor.listed("/jobs")}
@@ -179,6 +181,28 @@ def check_accounts(visitor):
         expected |= {"Today": spent, "This month": spent}
         assert expected.items() <= row.items()
         assert expected.items() <= visitor.read("/accounts/one", name=name)[0].items()
+
+
+def check_keys(visitor):
+    _, (table,) = visitor.read("/keys")
+    assert {row["Key"] for row in table} == {key["id"] for key in report("keys", "list")}
+    for row in table:
+        assert row["Today"] == row["This month"] == money(report("usage", "--api-key", row["Key"]))
+    assert any(row["Today"] != "$0.00" for row in table)
+
+
+def check_providers(visitor):
+    """The last minute moves on, so the page and the command are read until they see the same."""
+
+    def agree():
+        provider = report("status")["providers"]["main"]
+        calls, failures = (provider["last_minute"][name] for name in ("calls", "failures"))
+        visitor.read("/providers")
+        shown = visitor.page.get_by_role("region", name="main").inner_text()
+        waiting = counted(provider["waiting"], "job")
+        return f"{counted(calls, 'call')}, {failures} failed" in shown and f"\n{waiting}" in shown
+
+    wait_until(agree)
 
 
 def check_runs(visitor):
