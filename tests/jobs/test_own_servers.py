@@ -37,7 +37,10 @@ def test_the_gauges_keep_the_queue_on_our_side_where_a_high_job_goes_first(stack
 
     assert "the learned concurrency of main" in high.info().waiting.message
     assert "2 at once (learned from its gauges)" in sluiceway("status").stdout
-    stack.sim.configure(held=False)
+    # Permits must come free one at a time, since jobs that are released together race each other.
+    stack.sim.configure(held=False, latency=1)
+    wait_until(lambda: len(stack.sim.requests) > 2)
+    stack.sim.configure(latency=0)
     assert all(job.result(30).text for job in (high, *low))
     assert stack.sim.requests[2].prompt == "Urgent"
 
