@@ -29,7 +29,8 @@ def limit():
 
 
 def test_the_gauges_keep_the_queue_on_our_side_where_a_high_job_goes_first(stack):
-    client = start(stack, "vllm", slots=1, held=True)
+    # With a latency, permits come free one at a time. Jobs that are released together would race.
+    client = start(stack, "vllm", slots=1, held=True, latency=1)
     low = backlog(client, 6)
     wait_until(lambda: limit() == (2, "gauges"))
     high = client.submit("Urgent", priority="high")
@@ -37,8 +38,7 @@ def test_the_gauges_keep_the_queue_on_our_side_where_a_high_job_goes_first(stack
 
     assert "the learned concurrency of main" in high.info().waiting.message
     assert "2 at once (learned from its gauges)" in sluiceway("status").stdout
-    # Permits must come free one at a time, since jobs that are released together race each other.
-    stack.sim.configure(held=False, latency=1)
+    stack.sim.configure(held=False)
     wait_until(lambda: len(stack.sim.requests) > 2)
     stack.sim.configure(latency=0)
     assert all(job.result(30).text for job in (high, *low))
