@@ -70,7 +70,10 @@ class Coalescer:
             pass
 
     def _run_next_group(self) -> bool:
-        """Return False once closed. Returning also frees the items, which may be large."""
+        """Run the items that have arrived, and return False if `close` has been called.
+
+        This is a method of its own so that an idle thread keeps no large item in memory.
+        """
         taken = list(self._take())
         groups: defaultdict[Operation[Any, Any], list[_Entry]] = defaultdict(list)
         for entry in filter(None, taken):

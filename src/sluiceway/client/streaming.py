@@ -115,7 +115,7 @@ class Cursor:
         return self._noted(rest)
 
     def _superseded(self) -> StreamRestarted:
-        """Delete the failed call's text, which the worker could not if Redis was unavailable.
+        """Delete the failed call's text, which a worker leaves behind if Redis is unavailable.
 
         Otherwise each later reader would be given that text first, and be restarted in its turn.
         """

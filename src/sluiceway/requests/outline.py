@@ -23,7 +23,7 @@ from sluiceway.schemas import Json, Request
 MIN_BYTES = 3_200  # No vendor caches fewer than 1,024 tokens, which are seldom fewer bytes.
 GROWTH = 1.05  # From one spaced cut to the next.
 LAST_LINES = 8
-FIRST_BLOCKS = 24  # The most of an opening that get a cut each.
+FIRST_BLOCKS = 24  # Before the first answer, at most this many blocks each get a cut.
 LAST_BLOCKS = 24  # Enough to reach the end of a conversation's previous turn.
 
 _ASKING_ROLES = ("user", *INSTRUCTING_ROLES)  # Only their texts are marked.
@@ -32,7 +32,7 @@ MARKS = ("cache_control", "prompt_cache_breakpoint")
 CACHE_OPTIONS = ("cache_control", "prompt_cache_options", "prompt_cache_retention")
 # A vendor writes these ahead of the messages, or drops its entries when they change.
 _LEADING = ("tools", "functions", "tool_choice", "instructions", "thinking", "response_format")
-_CONTINUING = bytes(range(0x80, 0xC0))  # In UTF-8, every other byte begins a character.
+_CONTINUATION = bytes(range(0x80, 0xC0))  # UTF-8's continuation bytes.
 
 
 class Place(NamedTuple):
@@ -154,6 +154,6 @@ class _Cutter:
             if not (line_end := data.find(b"\n", max(done, min(spaced, tail)), end) + 1):
                 break
             self.add(piece := data[done:line_end])
-            done, offset = line_end, offset + len(piece.translate(None, _CONTINUING))
+            done, offset = line_end, offset + len(piece.translate(None, _CONTINUATION))
             self.cut(start._replace(offset=offset))
         self.add(data[done:])

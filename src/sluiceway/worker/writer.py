@@ -43,8 +43,8 @@ class Writer:
     Four threads write, so that no kind of write holds up another:
 
     - One lingers on a busy worker, to gather many holds and settlements in each transaction.
-    - One never lingers. It has the jobs that an HTTP caller waits for, and so also the claims,
-      since only its claim shows whose a job is.
+    - One writes at once, for the jobs that an HTTP caller waits for. It also makes the claims,
+      since a worker does not know that a job came over HTTP until it has claimed the job.
     - One has the high jobs.
     - One has large items and those that have failed once, which may be slow or impossible to write.
     """
@@ -58,7 +58,7 @@ class Writer:
         self._running = running
         self._claimed_at: deque[float] = deque(maxlen=MANY_JOBS)
         self._lingering = Coalescer("sluiceway-writer", self.linger, MAX_WRITES)
-        self._prompt = Coalescer("sluiceway-prompt-writer")
+        self._immediate = Coalescer("sluiceway-immediate-writer")
         self._high = Coalescer("sluiceway-high-writer")
         self._slow = Coalescer("sluiceway-slow-writer")
         self._claims = count()
@@ -67,14 +67,14 @@ class Writer:
     async def claim(self, job_id: str, is_high: bool) -> ClaimedJob | PendingCallbacks | None:
         lease = Lease(job_id, f"{self._presence.id}{next(self._claims)}")
         self._claimed_at.append(time.monotonic())
-        return await self._run(self._claim, lease, self._high if is_high else self._prompt)
+        return await self._run(self._claim, lease, self._high if is_high else self._immediate)
 
     async def load(self, job: ClaimedJob) -> int:
         """Read a request that was too large to come with its claim. Return its size in memory."""
-        return await self._run(self._load, job, self._prompt, job.unloaded_bytes)
+        return await self._run(self._load, job, self._immediate, job.unloaded_bytes)
 
     async def count_running(self, account: str) -> int:
-        return await self._run(self._count_running, account, self._prompt)
+        return await self._run(self._count_running, account, self._immediate)
 
     async def hold(self, hold: Hold) -> Reservation | BudgetState:
         return await self._run(self._hold, hold, self._thread_for(hold.request), hold.size)
@@ -114,13 +114,13 @@ class Writer:
         return MAX_LINGER_S * max(0, jobs - FEW_JOBS) / (MANY_JOBS - FEW_JOBS)
 
     def close(self) -> None:
-        for coalescer in (self._lingering, self._prompt, self._high, self._slow):
+        for coalescer in (self._lingering, self._immediate, self._high, self._slow):
             coalescer.close()
 
     def _thread_for(self, request: Request) -> Coalescer:
         if request.priority == "high":
             return self._high
-        return self._prompt if request.http_digest else self._lingering
+        return self._immediate if request.http_digest else self._lingering
 
     async def _run(
         self, operation: Operation[Item, Result], item: Item, coalescer: Coalescer, size: int = 0
