@@ -29,17 +29,10 @@ def _started(shared_stack):
 
 
 @pytest.fixture
-def sim(shared_stack, _started, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
+def sim(sim):
     Path("team.json").write_text(json.dumps(SCHEMA))
-    shared_stack.sim.reset()
-    shared_stack.sim.configure(default=Answer(data={"team": "post"}))
-    return shared_stack.sim
-
-
-@pytest.fixture
-def client(shared_stack, sim):
-    return shared_stack.client
+    sim.configure(default=Answer(data={"team": "post"}))
+    return sim
 
 
 def records(rows):

@@ -65,23 +65,11 @@ ORDER = {
 PROMPTS = {"one fails": ["Good", "Bad"], "all fail": ["Bad"]}
 
 
-@pytest.fixture(scope="module")
-def _started(shared_stack):
-    shared_stack.start(cache={"enabled": False})
-
-
 @pytest.fixture
-def sim(shared_stack, _started, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    shared_stack.sim.reset()
-    shared_stack.sim.configure(default=Answer(data=ORDER))
-    shared_stack.sim.on("Bad", "bad_request")
-    return shared_stack.sim
-
-
-@pytest.fixture
-def client(shared_stack, sim):
-    return shared_stack.client
+def sim(sim):
+    sim.configure(default=Answer(data=ORDER))
+    sim.on("Bad", "bad_request")
+    return sim
 
 
 def types_of(table):

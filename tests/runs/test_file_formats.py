@@ -19,6 +19,7 @@ from sluiceway import InvalidRequest, JobFailed, Reply, Settings
 from sluiceway.runs.options import RunOptions
 from sluiceway.runs.reading import read_file
 from sluiceway.runs.writing import Output
+from tests.support.workbooks import as_workbook
 
 COLUMNS = ["Order ID", "Placed", "Parcels", "Tracking", "Note"]
 ORDERS = [
@@ -45,20 +46,6 @@ def as_json_lines(objects):
 
 def as_parquet(table):
     pq.write_table(table, file := io.BytesIO())
-    return file.getvalue()
-
-
-def as_workbook(edit=lambda book: None, **sheets):
-    book = openpyxl.Workbook()
-    book.remove(book.active)
-    for title, rows in sheets.items():
-        sheet = book.create_sheet(title)
-        for row in rows:
-            sheet.append(row)
-        for cell in (cell for row in sheet.iter_rows() for cell in row if cell.data_type == "f"):
-            cell.data_type = "s"
-    edit(book)
-    book.save(file := io.BytesIO())
     return file.getvalue()
 
 

@@ -33,23 +33,11 @@ class Label(BaseModel):
     tags: list[str]
 
 
-@pytest.fixture(scope="module")
-def _started(shared_stack):
-    shared_stack.start(cache={"enabled": False})
-
-
 @pytest.fixture
-def sim(shared_stack, _started, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
+def sim(sim):
     Path("ask.j2").write_text("Classify {{ text }}.")
-    shared_stack.sim.reset()
-    shared_stack.sim.configure(default="ok")
-    return shared_stack.sim
-
-
-@pytest.fixture
-def client(shared_stack, sim):
-    return shared_stack.client
+    sim.configure(default="ok")
+    return sim
 
 
 def records(rows):

@@ -32,15 +32,9 @@ def _started(shared_stack):
 
 
 @pytest.fixture
-def sim(shared_stack, _started):
-    shared_stack.sim.reset()
-    shared_stack.sim.configure(default=EVEN)
-    return shared_stack.sim
-
-
-@pytest.fixture
-def client(shared_stack, sim):
-    return shared_stack.client
+def sim(sim):
+    sim.configure(default=EVEN)
+    return sim
 
 
 def test_the_row_fails_everywhere_and_resuming_asks_the_model_again(client, sim, capsys):

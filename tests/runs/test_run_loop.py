@@ -38,16 +38,9 @@ def _started(shared_stack):
 
 
 @pytest.fixture
-def sim(shared_stack, _started, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    shared_stack.sim.reset()
-    shared_stack.sim.on("Old: hard", "bad_request")
-    return shared_stack.sim
-
-
-@pytest.fixture
-def client(shared_stack, sim):
-    return shared_stack.client
+def sim(sim):
+    sim.on("Old: hard", "bad_request")
+    return sim
 
 
 @pytest.fixture

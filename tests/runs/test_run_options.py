@@ -32,13 +32,6 @@ def _started(shared_stack):
     )
 
 
-@pytest.fixture
-def sim(shared_stack, _started, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    shared_stack.sim.reset()
-    return shared_stack.sim
-
-
 def test_a_few_rows_first_then_an_estimate_from_them_then_the_rest(sim):
     command = ["run", save("in.jsonl", *(f"Trial {n}" for n in range(10))), "--run", "trial"]
     command += ["--system", "Be brief", "--max-tokens", 500, "--temperature", 0]

@@ -20,16 +20,9 @@ def _started(shared_stack):
 
 
 @pytest.fixture
-def sim(shared_stack, _started, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    shared_stack.sim.reset()
-    shared_stack.sim.configure(default="ok")
-    return shared_stack.sim
-
-
-@pytest.fixture
-def client(shared_stack, sim):
-    return shared_stack.client
+def sim(sim):
+    sim.configure(default="ok")
+    return sim
 
 
 def sent(sim):

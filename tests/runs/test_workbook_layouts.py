@@ -1,11 +1,11 @@
 """Workbooks as people lay them out: with merged cells, and with notes on another sheet."""
 
-import openpyxl
 import pytest
 
 from sluiceway import InvalidRequest, Settings
 from sluiceway.runs.options import RunOptions
 from sluiceway.runs.reading import read_file
+from tests.support.workbooks import as_workbook
 
 REVIEWS = [["Product", "Review"], ["Kettle", "Loud"]]
 
@@ -15,15 +15,11 @@ def read(tmp_path):
     """Return the prompts and warnings of a workbook whose first sheet has these merged cells."""
 
     def read(*merged, template="{{ product }}: {{ review }}", **sheets):
-        book = openpyxl.Workbook()
-        book.remove(book.active)
-        for title, rows in sheets.items():
-            sheet = book.create_sheet(title)
-            for row in rows:
-                sheet.append(row)
-        for cells in merged:
-            book.worksheets[0].merge_cells(cells)
-        book.save(tmp_path / "in.xlsx")
+        def merge(book):
+            for cells in merged:
+                book.worksheets[0].merge_cells(cells)
+
+        (tmp_path / "in.xlsx").write_bytes(as_workbook(merge, **sheets))
         (tmp_path / "ask.j2").write_text(template)
         options = RunOptions(run="r", template=tmp_path / "ask.j2")
         with read_file(tmp_path / "in.xlsx", Settings(), options) as spool:
