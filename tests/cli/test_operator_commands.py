@@ -100,7 +100,12 @@ def test_how_do_i_rerun_last_nights_failures(stack):
     for job in (old, failed, degraded):
         await_state(job, "failed", "succeeded")
     stack.sql("UPDATE sluiceway_jobs SET created_at = created_at - 604800 WHERE id = :i", i=old.id)
-    assert "HTTP 400: Unsupported parameter" in sluiceway("show", failed.id).stdout
+    # A provider's message may quote the prompt.
+    for command in (("show", failed.id), ("show", failed.id, "--json"), ("jobs", "--json")):
+        shown = sluiceway(*command).stdout
+        assert "bad_request" in shown and "Unsupported parameter" not in shown
+    assert "add --texts" in sluiceway("show", failed.id).stdout
+    assert "HTTP 400: Unsupported parameter" in sluiceway("show", failed.id, "--texts").stdout
     assert [job["id"] for job in report("jobs", "--degraded")] == [degraded.id]
     assert "degraded (fallback)" in sluiceway("jobs").stdout
     stack.sim.configure(default="ok")

@@ -88,4 +88,4 @@ def test_a_provider_that_answers_429_to_everything_is_named(stack):
     calls = stack.sim.totals.calls
     wait_until(lambda: stack.sim.totals.calls > calls + 2)
 
-    assert f"(rate_limit): `sluiceway show {job.id}`" in the_problem()
+    assert f"(rate_limit): `sluiceway show {job.id} --texts`" in the_problem()

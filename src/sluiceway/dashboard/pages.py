@@ -113,12 +113,12 @@ def job(dashboard: Dashboard, query: Query) -> Page:
         found = explain.describe(services, job_id)
         now = datetime.fromtimestamp(services.db.now(), UTC)
         attempts = usage.attempts_of(services.db, job_id)
+        if not dashboard.shows_texts:
+            found, attempts = explain.without_quotes(found, attempts)
         return {
             "job": found,
             "timeline": _timeline(found, attempts, now),
             "texts": explain.texts(services, job_id) if dashboard.shows_texts else None,
-            "own_error": explain.own_error(found, attempts),
-            "own_call_error": explain.own_call_error,
         }
 
     # Texts may be large, so they are not kept.

@@ -219,7 +219,7 @@ def _unwell(reading: Reading, name: str) -> str:
         # The provider's own words are left out, since they may quote a prompt.
         return (
             f"The provider {name} has failed all of its last {verdict.calls:,} calls "
-            f"({verdict.kind}): `sluiceway show {verdict.job_id}` says why, and {fix}"
+            f"({verdict.kind}): `sluiceway show {verdict.job_id} --texts` says why, and {fix}"
         )
     usual = "none in the last hour"
     if verdict.usual is not None:

@@ -34,14 +34,15 @@ def texts(services: Services, job_id: str) -> Json:
     return {"request": json.loads(row.request or "null"), "reply": reply}
 
 
-def own_error(job: JobInfo, attempts: Sequence[Attempt]) -> str | None:
-    """The job's error message if we wrote it ourselves. A provider's may quote the prompt."""
-    ours = [NOT_CALLED.format(cause=job.error), *filter(None, map(own_call_error, attempts))]
+def without_quotes(job: JobInfo, attempts: Sequence[Attempt]) -> tuple[JobInfo, list[Attempt]]:
+    """Remove the error messages that we did not write ourselves, since they may quote the texts."""
+    calls = [each.model_copy(update={"error_message": _own_error(each)}) for each in attempts]
+    ours = [NOT_CALLED.format(cause=job.error), *filter(None, (c.error_message for c in calls))]
     is_ours = job.error in OWN_ERRORS or job.error_message in [f"{job.provider}: {m}" for m in ours]
-    return job.error_message if is_ours else None
+    return job if is_ours else job.model_copy(update={"error_message": None}), calls
 
 
-def own_call_error(attempt: Attempt) -> str | None:
+def _own_error(attempt: Attempt) -> str | None:
     """The call's error message if no connection was made, so that it can quote nothing."""
     is_ours = attempt.error == "network" and attempt.billing == "unsent" and not attempt.batch
     return attempt.error_message if is_ours else None

@@ -45,7 +45,8 @@ def jobs(
     found = queries.newest(services.db, job_filter(services, **chosen), limit + 1, before)
     page = found[:limit]
     if as_json:
-        print_json([job.model_dump(mode="json", exclude={"metadata", "waiting"}) for job in page])
+        shown = (explain.without_quotes(job, [])[0] for job in page)
+        print_json([job.model_dump(mode="json", exclude={"metadata", "waiting"}) for job in shown])
     elif page:
         print_jobs(page, services.settings.budget.timezone)
     else:
@@ -56,20 +57,26 @@ def jobs(
 
 @click.command()
 @click.argument("job_id", type=name, metavar="JOB")
-@click.option("--texts", is_flag=True, help="Add what was sent and received, in JSON.")
+@click.option("--texts", is_flag=True, help="Add all that was sent and received, in JSON.")
 @json_option
 @pass_services
 def show(services: Services, job_id: str, texts: bool, as_json: bool) -> None:
     """One job's attempts, or why it waits."""
     job_id = whole_id(services.db, job_id)
     job, attempts = explain.describe(services, job_id), usage.attempts_of(services.db, job_id)
-    if as_json or texts:
-        left_out = None if texts else {"request", "response"}
-        ledger = [each.model_dump(mode="json", exclude=left_out) for each in attempts]
-        own = explain.texts(services, job_id) if texts else {}
-        print_json(job.model_dump(mode="json") | own | {"attempts": ledger})
-    else:
-        print_job(job, attempts, services.settings.budget.timezone)
+    if texts:
+        own = explain.texts(services, job_id)
+        print_json(job.model_dump(mode="json") | own | {"attempts": attempts})
+        return
+    shown, calls = explain.without_quotes(job, attempts)
+    if as_json:
+        ledger = [each.model_dump(mode="json", exclude={"request", "response"}) for each in calls]
+        print_json(shown.model_dump(mode="json") | {"attempts": ledger})
+        return
+    print_job(shown, calls, services.settings.budget.timezone)
+    if (shown, calls) != (job, attempts):
+        say()
+        say("Error messages may quote the prompt or the answer. To see them, add --texts.")
 
 
 @click.command()
