@@ -39,5 +39,13 @@ def test_codex_and_opencode_get_the_address_with_v1():
     assert list(opencode["provider"][name]["models"]) == [model] == ["default"]
 
 
+def test_the_default_address_is_that_of_serve_in_the_same_shell(monkeypatch):
+    assert '"http://127.0.0.1:8000/v1"' in sluiceway("connect", "codex").stdout
+    monkeypatch.setenv("PORT", "9001")
+    assert '"http://127.0.0.1:9001/v1"' in sluiceway("connect", "codex").stdout
+    monkeypatch.setenv("PORT", "web")
+    assert "127.0.0.1:web" in sluiceway("connect", "codex", exit_code=2).stderr
+
+
 def test_an_address_without_a_scheme_is_refused():
     assert "http://HOST" in sluiceway("connect", "codex", "--url", "pool:8000", exit_code=2).stderr

@@ -1,6 +1,7 @@
 """The `connect` command, which prints the settings that point a coding agent at the pool."""
 
 import json
+import os
 import shlex
 from collections.abc import Callable
 from urllib.parse import urlsplit
@@ -56,14 +57,20 @@ CLIENTS: dict[str, tuple[Callable[[str, str | None], str], str]] = {
 }
 
 
+def _local_server() -> str:
+    """The address at which `sluiceway serve` would listen if it were started in this shell."""
+    return f"http://127.0.0.1:{os.environ.get('PORT') or 8000}"
+
+
 def _root_of(context: click.Context, option: click.Parameter, url: str) -> str:
     """The server's address without `/v1`, which some clients add themselves."""
     try:
         parts = urlsplit(url)
+        parts.port  # noqa: B018 - Raises if the port is not a number.
     except ValueError:
         parts = urlsplit("")
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.query:
-        raise click.BadParameter("must be an address like http://HOST:8000")
+        raise click.BadParameter(f"{url!r} is not an address like http://HOST:8000")
     return url.rstrip("/").removesuffix("/v1")
 
 
@@ -71,10 +78,9 @@ def _root_of(context: click.Context, option: click.Parameter, url: str) -> str:
 @click.argument("client", type=click.Choice(list(CLIENTS)))
 @click.option(
     "--url",
-    default="http://127.0.0.1:8000",
-    show_default=True,
+    default=_local_server,
     callback=_root_of,
-    help="The address of `sluiceway serve`.",
+    help="The address of `sluiceway serve`. Default: this machine, on port 8000 or PORT.",
 )
 @click.option("--model", help="A route to ask for, in place of the client's own models' names.")
 def connect(client: str, url: str, model: str | None) -> None:
