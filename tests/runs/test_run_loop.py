@@ -334,6 +334,19 @@ def test_a_colleague_runs_an_exported_run_again(client, sim, name):
     assert sorted(map(json.dumps, again)) == sorted(map(json.dumps, first))
 
 
+@pytest.mark.parametrize("file", ["schema.json", "options.json", "rows.jsonl", "prompt.j2"])
+def test_a_template_may_have_the_name_of_a_file_that_unpack_writes(client, sim, name, file):
+    Path(file).write_text("Be brief about {{ text }}")
+    schema = {"type": "object", "properties": {"team": {"type": "string"}}}
+    client.run(tickets("easy"), name=name, prompt=OLD, system_template=file, schema=schema)
+
+    command = shlex.split(sluiceway("replay", "unpack", name, "new").stdout)[1:]
+
+    assert sluiceway(*command).exit_code == 0
+    first, again = (each.body for each in sim.requests)
+    assert again == first
+
+
 def test_a_run_of_a_function_is_unpacked_as_its_requests(client, sim, name):
     def shout(row):
         return row["text"].upper()
@@ -475,5 +488,6 @@ def test_unpacking_a_recording_touches_no_file_outside_its_folder(client, sim, n
 
     assert "outside" in unpack("climbs", templates={"../stray.j2": "Hello"}).stderr
     assert not Path("stray.j2").exists()
+    assert "two templates" in unpack("twice", templates={"a.j2": "One", "./a.j2": "Two"}).stderr
     command = unpack("attaches", options={"prompt": OLD, "attach": ["text"]}).stdout
     assert command == "sluiceway run attaches/requests.jsonl --run attaches-again\n"

@@ -9,7 +9,8 @@ from sluiceway.features.replay.recorded import RecordedInput, RecordedRow
 from sluiceway.queue import run_rows
 from sluiceway.queue.run_rows import Description, Recipe, StoredRun
 from sluiceway.runs import store
-from sluiceway.runs.cells import normalized, to_json
+from sluiceway.runs.cells import encodable, normalized, to_json
+from sluiceway.runs.columns import unused_name
 from sluiceway.runs.inputs import RECIPE_OPTIONS
 from sluiceway.runs.results import StoredResults
 from sluiceway.runs.run_prompt import INLINE
@@ -17,6 +18,8 @@ from sluiceway.runs.stored_cells import from_stored
 from sluiceway.schemas import Json
 from sluiceway.sql.database import Database
 
+# Templates get a folder of their own, since one may have the name of another file that we write.
+TEMPLATES_FOLDER = "templates"
 INLINE_FILE = "prompt.j2"
 # The fields of a stored request that belong to the run that it was in, and not to its row.
 OF_THE_RUN = ("run", "replay", "user", "deadline", "batch")
@@ -120,12 +123,14 @@ def _write_recipe(recipe: Recipe, folder: Path) -> Json:
     options = {
         name: given[name] for name in (*RECIPE_OPTIONS, "fallback", "attach") if name in given
     }
+    templates = folder / TEMPLATES_FOLDER
+    inline_file = unused_name(INLINE_FILE, "inline", set(map(normalized, recipe.templates)))
     for name, text in recipe.templates.items():
-        _write(_inside(folder, INLINE_FILE if name == INLINE else name), text)
+        _write_template(_inside(templates, inline_file if name == INLINE else name), text)
     if "prompt" in given:
-        options["template"] = str(folder / INLINE_FILE)
+        options["template"] = str(templates / inline_file)
     for field in given.keys() & {"template", "system_template"}:
-        options[field] = str(_inside(folder, given[field]))
+        options[field] = str(_inside(templates, given[field]))
     if recipe.function:
         _write(folder / "prompt.py", recipe.function)
     if "schema" in given:
@@ -143,9 +148,16 @@ def _inside(folder: Path, name: str) -> Path:
     return path
 
 
+def _write_template(path: Path, text: str) -> None:
+    """Two names may lead to one file, as `A.j2` and `a.j2` do on some systems."""
+    if path.is_file() and path.read_bytes() != encodable(text).encode():
+        raise InvalidRequest(f"The run has two templates that would both be written to {path}")
+    _write(path, text)
+
+
 def _write(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(text.encode(errors="backslashreplace"))
+    path.write_bytes(encodable(text).encode())
 
 
 def _write_lines(path: Path, objects: Iterable[Json]) -> None:
