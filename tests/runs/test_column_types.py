@@ -138,6 +138,18 @@ def test_an_unusual_schema_or_value_loses_nothing(client, sim, declared, value, 
     assert repr(out["x"].to_list()) == repr([cell])
 
 
+@pytest.mark.parametrize("declared", [True, {"type": "array", "items": TREE}])
+def test_a_member_that_only_a_later_answer_has_is_kept(client, sim, declared):
+    first, later = [{"child": {}}], [{"child": {}, "age": 7}]
+    sim.configure(default=Answer(data={"x": first}))
+    sim.on("Later", Answer(data={"x": later}))
+    schema = {"type": "object", "properties": {"x": declared}, "$defs": {"tree": TREE}}
+
+    out = client.run(pd.DataFrame({"prompt": ["First", "Later"]}), schema=schema)
+
+    assert [list(cell[0]) for cell in out["x"]] == [["child"], ["child", "age"]]
+
+
 @pytest.mark.slow
 def test_a_hugging_face_data_set_comes_back_as_one_with_its_order_and_features(client, sim):
     import datasets

@@ -113,13 +113,13 @@ def common_type(one: ColumnType, other: ColumnType) -> ColumnType:
 def widened(kind: ColumnType, value: Any) -> ColumnType:
     """Return a schema's type, or a wider one if it cannot hold this value.
 
-    That happens to a number that is too large for 64 bits, and to an answer that a run has kept
-    from before its schema changed.
+    That happens to a number that is too large for 64 bits, to an object with a member that the
+    schema does not list, and to an answer that a run has kept from before its schema changed.
     """
     match kind, value:
         case ListOf(item), list():
             return ListOf(reduce(widened, value, item))
-        case Struct(members), dict():
+        case Struct(members), dict() if value.keys() <= members.keys():
             return Struct({name: widened(each, value.get(name)) for name, each in members.items()})
         case None, dict():
             return dict
