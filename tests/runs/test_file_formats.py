@@ -272,6 +272,14 @@ def test_workbook_output_keeps_what_excel_would_change(read, write):
     assert prompts(read("again.xlsx", path.read_bytes(), "{{ answer }}"))[0] == awkward
 
 
+def test_a_date_before_excels_calendar_is_written_as_text(read, write):
+    born = [date(1899, 12, 30), datetime(1815, 12, 10, 6), date(1900, 3, 1)]
+    for value, expected in zip(born, [*map(str, born[:2]), datetime(1900, 3, 1)], strict=True):
+        spool = read("in.parquet", as_parquet(pa.table({"prompt": ["Who?"], "born": [value]})))
+        [row] = sheet_rows(write("out.xlsx", spool))
+        assert row["born"].value == expected
+
+
 @pytest.mark.parametrize(
     ("path", "format", "message"),
     [

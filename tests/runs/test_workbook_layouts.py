@@ -56,11 +56,21 @@ def test_a_row_that_is_merged_whole_is_asked_once(read):
 
 
 @pytest.mark.parametrize(
-    ("template", "prompt"), [("{{ product }}", "Kettle"), ("{{ product }} {{ net }}", "Kettle 20")]
+    ("template", "prompt"),
+    [("{{ product }}", "Kettle"), ("{{ product }} {{ net }}", "Kettle 20"), ("{{ price }}", "20")],
 )
 def test_the_second_row_of_a_header_is_not_taken_for_data(read, template, prompt):
     rows = [["Price", None, "Product"], ["Net", "Gross"], [20, 24, "Kettle"]]
     assert read("A1:B1", "C1:C2", template=template, Prices=rows)[0] == [prompt]
+
+
+@pytest.mark.parametrize("has_tall_header", [False, True])
+def test_a_box_of_notes_beside_the_table_hides_no_row(read, has_tall_header):
+    header = [["Product", "Review", None, "Fill in one row a product"], *[[]] * has_tall_header]
+    merged = ["D1:F4", *["A1:A2", "B1:B2"] * has_tall_header]
+    rows = [*header, ["Kettle", "Loud"], ["Lamp", "Dim"], ["Fan", "Slow"], ["Iron", "Hot"]]
+    prompts, _ = read(*merged, Reviews=rows)
+    assert prompts == ["Kettle: Loud", "Lamp: Dim", "Fan: Slow", "Iron: Hot"]
 
 
 def test_the_one_sheet_with_the_templates_columns_is_read(read):

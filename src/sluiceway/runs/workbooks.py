@@ -21,12 +21,13 @@ from openpyxl.utils import range_boundaries
 from sluiceway.errors import InvalidRequest
 from sluiceway.formatting import counted
 from sluiceway.runs.answers import AnswerTable
-from sluiceway.runs.cells import as_text, as_variable, encodable, is_empty
+from sluiceway.runs.cells import as_text, as_variable, encodable, is_empty, normalized
 from sluiceway.runs.rows import Wanted
 from sluiceway.runs.tables import HEAD_LINES, Header, Records, Sheet, find_header, missing_columns
 
 LONGEST_CELL = 32_767
 DIGITS = 15  # Excel rounds a number that has more.
+FIRST_YEAR = 1900  # Of Excel's calendar.
 # openpyxl has no error of its own for a damaged file. Its XML parsers raise a SyntaxError.
 ZIP_ERRORS, XML_ERRORS = (BadZipFile, zlib.error, EOFError), (SyntaxError, expat.ExpatError)
 READ_ERRORS = (*ZIP_ERRORS, *XML_ERRORS, LookupError, TypeError, ValueError)
@@ -37,7 +38,7 @@ ZERO_PADDED = re.compile(r"00+")
 
 
 class Merge(NamedTuple):
-    """A cell that is merged down several rows. The file has its value only in the first."""
+    """A cell that is merged with others. The file has its value only in its first row."""
 
     position: int  # Of its column, from 0.
     first_row: int
@@ -68,15 +69,31 @@ def _read_sheet(sheet: Any, wanted: Wanted) -> Sheet:
     records = _filled_down(_records(sheet), merges)
     head = list(islice(records, HEAD_LINES))
     header = find_header(_headers(head), wanted, "row")
-    # If a column's name is merged down, the rows that it covers belong to the header too.
-    ends = (merge.last_row for merge in merges if merge.first_row <= header.first_line)
-    header_end = max([header.last_line, *ends])
+    header_end = _header_end(header, merges, wanted)
     rows = (
         (row, [*cells, *[None] * (len(header.columns) - len(cells))])
         for row, cells in chain(head, records)
         if row > header_end
     )
     return Sheet(header, rows, wanted, "row")
+
+
+def _header_end(header: Header, merges: list[Merge], wanted: Wanted) -> int:
+    """Return the header's last row, which is lower than its first if names are merged down.
+
+    The names of the wanted columns decide, since a box of notes beside the table is a merged cell
+    too. If they are only merged across, the header is as tall as the shortest cell beside them.
+    """
+    row = header.last_line
+    names = set(map(normalized, wanted.columns("prompt") | wanted.columns("messages")))
+    positions = {at for at, name in enumerate(header.columns) if normalized(name) in names}
+    in_header = [merge for merge in merges if merge.first_row <= row <= merge.last_row]
+    own_ends = [merge.last_row for merge in in_header if merge.position in positions]
+    if not own_ends:
+        return row
+    if max(own_ends) > row:
+        return max(own_ends)
+    return min((merge.last_row for merge in in_header if merge.last_row > row), default=row)
 
 
 def _candidates(book: Any, name: str | None) -> list[Any]:
@@ -119,7 +136,7 @@ def _headers(head: Records) -> Iterator[Header]:
 
 
 def _merges(sheet: Any) -> list[Merge]:
-    """Find the cells that are merged down, in the order of their first rows.
+    """Find the merged cells, in the order of their first rows.
 
     A sheet lists them after its rows, and openpyxl reads them only if it holds the whole sheet in
     memory. So this makes a pass of its own over the sheet's XML.
@@ -129,7 +146,7 @@ def _merges(sheet: Any) -> list[Merge]:
     def on_element(name: str, attributes: dict[str, str]) -> None:
         if name.endswith(" mergeCell"):
             column, first_row, _, last_row = range_boundaries(attributes["ref"])
-            if column and first_row and last_row and last_row > first_row:
+            if column and first_row and last_row:
                 merges.append(Merge(column - 1, first_row, last_row))
 
     parser = expat.ParserCreate(namespace_separator=" ")
@@ -190,7 +207,7 @@ def _damage_explained() -> Iterator[None]:
 
 
 def write_workbook(file: IO[bytes], table: AnswerTable) -> list[str]:
-    """Return a warning if any text had to be cut."""
+    """Write the table as one sheet, and return a warning if any text had to be cut."""
     book, cut = Workbook(write_only=True), 0
     sheet = book.create_sheet("Answers")
     sheet.freeze_panes = "A2"
@@ -211,7 +228,9 @@ def _storable(value: Any) -> Any:
     """Return what Excel can hold exactly as it is, and anything else as text."""
     if is_empty(value) and not isinstance(value, str):
         return None
-    if isinstance(value, datetime | time):
+    if isinstance(value, date) and value.year < FIRST_YEAR:
+        is_exact = False
+    elif isinstance(value, datetime | time):
         is_exact = value.tzinfo is None
     elif isinstance(value, int | Decimal):
         is_exact = len(Decimal(value).as_tuple().digits) <= DIGITS
