@@ -96,6 +96,21 @@ def test_texts_stay_text_and_what_the_table_leaves_out_can_be_read(analyst):
 
 
 @pytest.mark.slow
+def test_a_format_is_escaped_for_a_terminal_and_exact_in_a_pipe(analyst):
+    codes = "x\x1b]0;t\x07\x9b2J\u202e\x7f"
+    Path("in.csv").write_text(f"prompt,Note {codes}\nHello,{codes}\n")
+    analyst.sim.configure(default=Answer(codes))
+
+    as_csv = Terminal("run in.csv --run codes --format csv").received.decode()
+    as_json = Terminal("results codes --format jsonl").received.decode()
+
+    assert not any(code in as_csv + as_json for code in ("\x1b]0", *"\x07\x9b\u202e\x7f"))
+    assert as_csv.count(r"x\x1b]0;t\x07\x9b2J\u202e\x7f") == 3
+    assert parsed(as_json.splitlines()[0])[0]["text"] == codes
+    assert sluiceway("results", "codes", "--format", "csv").stdout.count(codes) == 3
+
+
+@pytest.mark.slow
 def test_a_few_answers_get_several_lines_each(analyst):
     analyst.sim.configure(default=Answer("word " * 100 + "last"))
 

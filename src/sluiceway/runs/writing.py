@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import os
 import re
 import secrets
@@ -16,7 +17,7 @@ from typing import IO, Any, Literal, TextIO
 
 from sluiceway.errors import InvalidRequest, JobFailed, SluicewayError
 from sluiceway.extras import require_extra
-from sluiceway.formatting import escape_formula
+from sluiceway.formatting import UNPRINTABLE, escape_formula, visible
 from sluiceway.queue.finished import JobResult
 from sluiceway.runs import openai_batch
 from sluiceway.runs.answers import AnswerTable, Results, answer_table
@@ -36,18 +37,8 @@ FORMAT_BY_SUFFIX: dict[str, OutputFormat] = {
 JSON_FORMATS = ("jsonl", "openai")
 BINARY_FORMATS = ("parquet", "xlsx")
 OTHER_FORMATS = (
-    *(
-        *OTHER_WORKBOOKS,
-        ".xlsm",
-        ".gz",
-        ".bz2",
-        ".xz",
-        ".zst",
-        ".zip",
-        ".tar",
-        ".arrow",
-        ".feather",
-    ),
+    *OTHER_WORKBOOKS,
+    *(".xlsm", ".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".arrow", ".feather"),
     *(".orc", ".avro", ".h5", ".npy", ".npz", ".pkl", ".pickle", ".db", ".sqlite", ".duckdb"),
     *(".dta", ".sav", ".rds", ".xml", ".yaml", ".yml", ".toml", ".html", ".md", ".pdf", ".docx"),
 )
@@ -100,7 +91,8 @@ class Output:
         if self.format in JSON_FORMATS:
             lines = _openai_lines if self.format == "openai" else _json_lines
             with _open_text(self.path, "utf-8") as text:
-                text.writelines(to_json(line) + "\n" for line in lines(layout, results))
+                encode = _to_visible_json if text.isatty() else to_json
+                text.writelines(encode(line) + "\n" for line in lines(layout, results))
             return []
         with answer_table(layout, results) as table:
             self.check(layout, len(table))
@@ -163,13 +155,19 @@ def _openai_lines(layout: Layout, results: Results) -> Iterator[Json]:
         yield line | {"sample": row.sample} if layout.has_samples else line
 
 
+def _to_visible_json(line: Json) -> str:
+    """Also escape the characters that JSON allows but a terminal would obey. No value changes."""
+    return UNPRINTABLE.sub(lambda found: json.dumps(found[0])[1:-1], to_json(line))
+
+
 def _write_csv(file: TextIO, table: AnswerTable, delimiter: str) -> None:
     writer = csv.writer(file, delimiter=delimiter)
-    writer.writerow(escape_formula(column.name) for column in table.columns)
+    shown = visible if file.isatty() else str  # A terminal would obey control codes.
+    writer.writerow(shown(escape_formula(column.name)) for column in table.columns)
     point = "," if delimiter == ";" else "."  # Where Excel saves semicolons, it reads 0,5.
     for values in table:
         cells = zip(table.columns, values, strict=True)
-        writer.writerow(_csv_cell(value, point, column.is_input) for column, value in cells)
+        writer.writerow(shown(_csv_cell(value, point, column.is_input)) for column, value in cells)
 
 
 def _csv_cell(value: Any, point: str, is_input: bool) -> str:
