@@ -79,7 +79,7 @@ def _check_variants(variants: Any, shared: Json) -> None:
         example = "{'small': {'route': 'small'}, 'large': {'route': 'large'}}"
         raise InvalidRequest(f"variants: give two or more names their options, as {example}")
     for own in variants.values():
-        for option in own.keys() & FOR_ALL_VARIANTS:
+        if option := min(own.keys() & FOR_ALL_VARIANTS, default=None):
             raise InvalidRequest(f"{option}: give it to `compare` itself, and not to one variant")
         for option, reason in NOT_COMPARED.items():
             if own.get(option) or shared.get(option):

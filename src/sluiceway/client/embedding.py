@@ -46,22 +46,22 @@ class Embedding:
     """One call of `embed`. Making it submits the jobs; the client then waits, and adds replies."""
 
     def __init__(self, services: Services, texts: Iterable[str], fields: Mapping[str, Any]) -> None:
-        for name in fields.keys() & {"key", "cache"}:
+        if name := min(fields.keys() & {"key", "cache"}, default=None):
             raise InvalidRequest(f"{name}: only a single job takes it. Use `run` to pay only once.")
+
+        def build(part: list[Any]) -> Request:
+            return build_request({**fields, "texts": part, "cache": False}, services.templates)
+
         self._texts = check_texts(texts)
-        pattern = build_request({**fields, "texts": ["-"], "cache": False}, services.templates)
+        pattern = build(["-"])
         check_route(pattern, services.settings)
         replayed = pattern.replay or services.settings.replay
 
         missing = dict.fromkeys(self._texts)
         earlier = _earlier_jobs(services, pattern, replayed or pattern.run, missing)
         # Each part is built like any request, which checks its size, before one is stored.
-        new = [
-            build_request({**fields, "texts": part, "cache": False}, services.templates)
-            for part in embeddings.split(
-                missing, embeddings.tokens_per_job(services, pattern.route)
-            )
-        ]
+        parts = embeddings.split(missing, embeddings.tokens_per_job(services, pattern.route))
+        new = list(map(build, parts))
         if pattern.run:
             new = list(map(embeddings.keyed, new))
         if replayed:  # Ask exactly as the recorded run did, however it cut the texts up.

@@ -24,9 +24,8 @@ def named(items: Any) -> Any:
     if not isinstance(series, nw.Series):
         return items
     index = nw.maybe_get_index(series)
-    by_name = dict(
-        zip(range(len(series)) if index is None else index, series.to_list(), strict=True)
-    )
+    names = range(len(series)) if index is None else index
+    by_name = dict(zip(names, series.to_list(), strict=True))
     if len(by_name) < len(series):
         raise InvalidRequest("map names each answer by the index, and this one repeats a label")
     return by_name

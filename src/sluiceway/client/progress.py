@@ -1,4 +1,4 @@
-"""The progress bar of `map`."""
+"""The progress bar of `map` and `embed`."""
 
 import time
 from collections.abc import Callable, Iterator

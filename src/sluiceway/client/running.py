@@ -58,9 +58,8 @@ class RowsRun:
     ) -> None:
         self._backend, self._services = backend, backend.services
         self._screen = CallerScreen(quiet=not progress)
-        if not isinstance(rows, str | PathLike):
-            for option in given.keys() & ONLY_FOR_FILES:
-                raise InvalidRequest(f"{option}: it is an option for files")
+        if not isinstance(rows, str | PathLike) and (misplaced := given.keys() & ONLY_FOR_FILES):
+            raise InvalidRequest(f"{min(misplaced)}: it is an option for files")
         self.options = _options(backend, name, given)
         self.comparison: str | None = None  # The name of the comparison that it is a variant of.
         checker = Checker(self._services.settings, self.options)
@@ -190,12 +189,12 @@ def _validated(services: Services, results: Results, source: Rows, options: RunO
             reply = ref.validated(outcome)
         except JobFailed as error:
             yield row, error
-        else:  # Columns hold the answer's JSON values, and not the class's objects.
-            is_fallback = reply.source == "fallback"
-            yield (
-                row,
-                reply.model_copy(update={"data": row.request.fallback}) if is_fallback else outcome,
-            )
+            continue
+        # Columns hold the answer's JSON values, and not the class's objects.
+        if reply.source == "fallback":
+            yield row, reply.model_copy(update={"data": row.request.fallback})
+        else:
+            yield row, outcome
 
 
 def _run(runner: RowRunner, name: str, screen: Screen) -> Summary:

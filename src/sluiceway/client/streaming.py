@@ -58,6 +58,7 @@ class Cursor:
         return max(left, 0)
 
     def _noted(self, events: list[Event]) -> list[Event]:
+        """Return the events of the wanted types, and remember that the reader has had them."""
         events = [event for event in events if event.type in self._types]
         for event in events:
             # Raw events are large, and no reply is compared with them.
@@ -147,7 +148,7 @@ def following(
     text_only: bool,
     raw: bool = False,
 ) -> Iterator[Cursor]:
-    """`wake` is called, from another thread, whenever there may be more to read."""
+    """Open a cursor on a job. Another thread calls `wake` whenever there may be more to read."""
     types = ["text"] if text_only else ["text", "reasoning", "tool_call"]
     with (
         services.watcher.watching([job_id], lambda watch: wake()) as (watch,),

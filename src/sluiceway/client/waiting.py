@@ -17,7 +17,7 @@ Advance = Callable[[], object]
 
 
 def seconds(timeout: object) -> float | None:
-    """A caller's timeout. One too long for a lock to wait is none."""
+    """Check a caller's timeout. One that is too long for a lock to wait counts as no timeout."""
     if timeout is None:
         return None
     if not isinstance(timeout, Real | Decimal) or math.isnan(timeout):

@@ -29,7 +29,7 @@ from sluiceway.schemas import PRIORITIES, Usage
 from sluiceway.units import to_usd
 
 STEPS = 60
-MAX_SERIES = 4  # With more, the smallest are added up as "other".
+MAX_SERIES = 4  # With more, the smallest are added up as "all others".
 RATE_WINDOW_S, MIN_RATE_WINDOW_S, RATE_FRESH_S = 600, 60, 10
 DAYS = 30
 NEW_FOR_S = 900
@@ -157,14 +157,8 @@ class Activity:
         for number, account in enumerate(accounts):
             day, week, month = budgets[3 * number : 3 * number + 3]
             hourly = sum(rates.values()) if account is None else rates.get(account, 0)
-            lasts = [
-                seconds
-                for budget in (day, week, month)
-                if hourly and budget.cap is not None
-                for seconds in [3600 * max(0, budget.cap - budget.used) / hourly]
-                if now + seconds < (period_end(budget.period, self._timezone) or 0)
-            ]
-            left = min(lasts, default=None)
+            lasts = (self._runs_out_in(budget, hourly, now) for budget in (day, week, month))
+            left = min((seconds for seconds in lasts if seconds is not None), default=None)
             found.append(Spender(account, day, week, month, hourly, left, day.scope in refusing))
         return found
 
@@ -180,6 +174,13 @@ class Activity:
             for each in budgets
         }
         return daily_chart(days, None if budgets[0].cap is None else to_usd(budgets[0].cap))
+
+    def _runs_out_in(self, budget: BudgetState, hourly: int, now: float) -> float | None:
+        """Return the seconds that the budget lasts at this rate, or None if it lasts its period."""
+        if not hourly or budget.cap is None:
+            return None
+        seconds = 3600 * max(0, budget.cap - budget.used) / hourly
+        return seconds if now + seconds < (period_end(budget.period, self._timezone) or 0) else None
 
     def _read(self, span: Range, steps: range) -> tuple[list[CallCounts], list[MeanWait]]:
         between = (self._db, span.step_s, steps[0], steps[-1])

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 TIMEOUT_S = 5
 RETRY_FOR_S = 3600
+UNPRICED_EVERY_S = 3600
 FIRST_DELAY_S, LONGEST_DELAY_S = 0.5, 60
 
 
@@ -62,7 +63,7 @@ class Alerts:
         """Say which keys a provider's `price` lacks. Each worker does so at most once an hour."""
         if (now := time.monotonic()) < self._unpriced_quiet_until.get(provider, now):
             return
-        self._unpriced_quiet_until[provider] = now + 3600
+        self._unpriced_quiet_until[provider] = now + UNPRICED_EVERY_S
         missing = ", ".join(keys)
         text = (
             f"The provider {provider} billed for something that has no price, so such calls are"

@@ -17,7 +17,7 @@ from sluiceway.calls.recovery import DEAD_KEY
 from sluiceway.features.batches.gate import STOPPED_MANAGER
 from sluiceway.formatting import counted, duration
 from sluiceway.limits.limiter import AccountBreaker
-from sluiceway.money.budgets import TOTAL
+from sluiceway.money.budgets import TOTAL, BudgetState
 from sluiceway.monitoring import stats
 from sluiceway.monitoring.failures import RECENT_S, by_cause
 from sluiceway.monitoring.health import Failing
@@ -167,15 +167,20 @@ def _budget_warnings(reading: Reading) -> Iterator[str]:
     refusing, warn_at = reading.failures.refusing, reading.services.settings.budget.warn_at
     for budget in refusing[:MAX_NAMED]:
         fix = "raise it" if budget.period == TOTAL else "raise it, or wait for its next period"
-        yield f"T{str(budget)[1:]}, and is refusing jobs: {fix}"
+        yield f"{_capitalized(budget)}, and is refusing jobs: {fix}"
     if others := len(refusing[MAX_NAMED:]):
         yield f"Jobs are also refused by {counted(others, 'other budget')}"
+    named = {(each.scope, each.period) for each in refusing}
     for budget in reading.budgets:
-        is_named = any(
-            (each.scope, each.period) == (budget.scope, budget.period) for each in refusing
-        )
+        is_named = (budget.scope, budget.period) in named
         if budget.cap is not None and budget.used >= warn_at * budget.cap and not is_named:
-            yield f"T{str(budget)[1:]}: raise it, or wait for its next period"
+            yield f"{_capitalized(budget)}: raise it, or wait for its next period"
+
+
+def _capitalized(budget: BudgetState) -> str:
+    """Describe a budget to open a sentence. `str.capitalize` would change an account's name."""
+    text = str(budget)
+    return text[0].upper() + text[1:]
 
 
 def _stopped_accounts(reading: Reading, name: str) -> list[tuple[str, AccountBreaker]]:
@@ -244,9 +249,8 @@ def _ready(reading: Reading) -> list[JobGroup]:
         for group in reading.ours
         if group in reading.waits and not reading.waits[group].holds_back
     ]
-    if (
-        not reading.snapshot.has_calls_under_way
-    ):  # Or a running job may be waiting for their memory.
+    # While calls are under way, a running job may rightly be waiting for the memory that they use.
+    if not reading.snapshot.has_calls_under_way:
         ready += [group for group in reading.ours if group.stage == "running"]
     ready = [group for group in ready if group.priority in reading.served]
     # Higher jobs that need no call, such as cache hits, may be rightly keeping the lower ones out.

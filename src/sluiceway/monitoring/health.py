@@ -12,6 +12,7 @@ from sqlalchemy import Double, cast, exists, func, select
 from sluiceway.calls.recovery import STOPPED_BY_US
 from sluiceway.errors import Kind
 from sluiceway.models import attempts, jobs
+from sluiceway.monitoring.stats import IS_LIVE
 from sluiceway.queue.unfinished import IS_RUNNING
 from sluiceway.sql.database import Database
 
@@ -20,12 +21,11 @@ HISTORY_S, HISTORY_CALLS = 3600, 100  # The answers that show a provider's usual
 OVERDUE_S, OVERDUE_FACTOR = 45, 3
 # With fewer overdue calls than this, they may only be long answers, and get so many times as long.
 MANY_CALLS, FEW_CALLS_FACTOR = 3, 4
-FAILING_AFTER_S = 30  # With no answer for this long,
-MANY_FAILURES = 5  # and this many failures since,
-RECENT_S = 120  # of which the latest is no older than this, unless jobs wait for the provider.
+# A provider is failing if it has given no answer for this long, and failed this many calls since.
+FAILING_AFTER_S, MANY_FAILURES = 30, 5
+RECENT_S = 120  # Its latest failure must be this recent, unless jobs wait for the provider.
 THROTTLED_FOR_S = 10  # 429s that all come at once are only a quota running out.
 
-_IS_LIVE = attempts.c.batch.is_(None)
 _LATENCY = cast(attempts.c.latency_ms, Double) / 1000
 # A refusal or a broken answer shows that the model is there, as a good answer does.
 _WAS_ANSWERED = (attempts.c.billing == "billed") | (
@@ -62,9 +62,8 @@ def find(
     open_calls = _old_open_calls(db, calls_since, now - OVERDUE_S)
     for name in {*open_calls, *suspects}:
         answered_at, usual = _last_answers(db, name, now)
-        verdict: Hanging | Failing | None = _hanging(
-            open_calls.get(name, []), answered_at, usual, now
-        )
+        began = open_calls.get(name, [])
+        verdict: Hanging | Failing | None = _hanging(began, answered_at, usual, now)
         if not verdict and name in suspects and now - answered_at >= FAILING_AFTER_S:
             verdict = _failing(db, name, answered_at, now, name in awaited)
         if verdict:
@@ -77,7 +76,7 @@ def _old_open_calls(db: Database, since: float, before: float) -> dict[str, list
     query = (
         select(attempts.c.provider, attempts.c.started_at)
         .join_from(jobs, attempts, attempts.c.job_id == jobs.c.id)
-        .where(IS_RUNNING, _IS_LIVE, attempts.c.billing == "held")
+        .where(IS_RUNNING, IS_LIVE, attempts.c.billing == "held")
         .where(attempts.c.started_at.between(since, before))
     )
     found: dict[str, list[float]] = {}
@@ -93,7 +92,7 @@ def _last_answers(db: Database, provider: str, now: float) -> tuple[float, float
         attempts.c.provider == provider,
         attempts.c.latency_ms.is_not(None),
         _WAS_ANSWERED,
-        _IS_LIVE,
+        IS_LIVE,
     )
     answers = db.report(query.order_by(attempts.c.started_at.desc()).limit(HISTORY_CALLS))
     ended_at = max((started_at + seconds for started_at, seconds in answers), default=0)
@@ -128,7 +127,7 @@ def _failing(
         attempts.c.error.not_in([*STOPPED_BY_US, "too_large"]),  # These say nothing of a provider.
         ~_WAS_ANSWERED,
         ~is_resent,
-        _IS_LIVE,
+        IS_LIVE,
     )
     spans = select(func.count(), func.min(started_at), func.max(started_at + _LATENCY))
     ((calls, first_at, last_at),) = db.report(spans.where(*failed))
@@ -137,6 +136,7 @@ def _failing(
     latest = select(attempts.c.error, attempts.c.job_id).where(*failed)
     for kind, job_id in db.report(latest.order_by(started_at.desc()).limit(1)):
         has_lasted = calls > 1 and last_at - first_at >= THROTTLED_FOR_S
-        if has_lasted if kind == "rate_limit" else calls >= MANY_FAILURES:
+        is_failing = has_lasted if kind == "rate_limit" else calls >= MANY_FAILURES
+        if is_failing:
             return Failing(calls, kind, job_id)
     return None

@@ -5,7 +5,6 @@ from contextlib import nullcontext
 from http import HTTPMethod
 from typing import NamedTuple
 
-from prometheus_client import Gauge
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -34,7 +33,7 @@ class Observed:
         self._requests = registry.counter("http_requests", "Requests", "route", "status")
         self._refusals = registry.counter("http_refusals", "Error replies", "key", "reason")
         self._seconds = registry.seconds("http_request_seconds", "To the last byte", "route")
-        self._open = Gauge("sluiceway_http_open_requests", "Being answered", registry=registry)
+        self._open = registry.gauge("http_open_requests", "Being answered")
         if metrics:
             registry.register(PoolGauges(services))  # So that workers can scale from zero.
             registry.serve(*metrics)

@@ -93,7 +93,8 @@ class Metrics:
         self._cached.labels(provider, "read").inc(response.tokens.cached)
         self._cached.labels(provider, "write").inc(response.tokens.cache_write)
         self._saved.labels(provider).inc(record.prompt_cache_saved / NANO)
-        if amount := hold if response.billing == "uncertain" else record.cost:
+        amount = hold if response.billing == "uncertain" else record.cost
+        if amount:
             self._spend.labels(provider, response.billing).inc(amount / NANO)
 
     def ended(self, job: ClaimedJob, outcome: Done | Failed) -> None:

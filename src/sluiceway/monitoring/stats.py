@@ -27,10 +27,13 @@ from sluiceway.queue.queries import HAS_RUN, IS_CURRENT
 from sluiceway.queue.unfinished import IS_RUNNING
 from sluiceway.sql.database import Database
 
+LATEST_CALLS = 1000  # How many calls `last_errors` reads.
+
 # A call whose connection was refused costs nothing, but it counts in a provider's health.
 _WAS_TRIED = WAS_SENT | (attempts.c.error == "network")
 # A batch's lines all begin at once, take no live quota and no slot, and stay open for hours.
-_IS_LIVE = attempts.c.batch.is_(None)
+IS_LIVE = attempts.c.batch.is_(None)
+_UNCERTAIN = case((attempts.c.billing == "uncertain", attempts.c.hold), else_=0)
 _FIRST_COLUMN = literal_column("1", BigInteger)  # To group by an expression that has parameters.
 
 _LOCK_HOLDER = text(r"""
@@ -83,19 +86,19 @@ def traffic(db: Database, since: float) -> dict[str, Traffic]:
         func.count(),
         func.count().filter(attempts.c.error.not_in(STOPPED_BY_US)),
         _sum(attempts.c.input_tokens + attempts.c.output_tokens),
-    ).where(attempts.c.started_at >= since, _WAS_TRIED, _IS_LIVE)
+    ).where(attempts.c.started_at >= since, _WAS_TRIED, IS_LIVE)
     with db.transaction(read_only=True) as connection:
         found = connection.execute(query.group_by(attempts.c.provider))
         return {provider: Traffic(*counts) for provider, *counts in found}
 
 
-def last_errors(db: Database, among_latest: int = 1000) -> dict[str, str | None]:
+def last_errors(db: Database) -> dict[str, str | None]:
     """The error of each recently called provider's last finished call, or None if it succeeded."""
     query = select(attempts.c.provider, attempts.c.error).where(
-        attempts.c.billing != "held", _WAS_TRIED, _IS_LIVE
+        attempts.c.billing != "held", _WAS_TRIED, IS_LIVE
     )
     with db.transaction(read_only=True) as connection:
-        found = connection.execute(query.order_by(attempts.c.started_at.desc()).limit(among_latest))
+        found = connection.execute(query.order_by(attempts.c.started_at.desc()).limit(LATEST_CALLS))
         return {row.provider: row.error for row in reversed(found.all())}
 
 
@@ -153,7 +156,7 @@ def spend_by_account(db: Database, period: str) -> dict[str, int]:
 
 def recent_spend(db: Database, since: float) -> tuple[dict[str, int], float]:
     """What each account has spent since then, and when the first of those calls began."""
-    amount = attempts.c.cost + case((attempts.c.billing == "uncertain", attempts.c.hold), else_=0)
+    amount = attempts.c.cost + _UNCERTAIN
     query = select(attempts.c.account, _sum(amount), func.min(attempts.c.started_at))
     found = db.report(query.where(attempts.c.started_at >= since).group_by(attempts.c.account))
     return {account: nano for account, nano, _ in found}, min((r[2] for r in found), default=since)
@@ -162,10 +165,9 @@ def recent_spend(db: Database, since: float) -> tuple[dict[str, int], float]:
 def calls_by_step(db: Database, step_s: int, first: int, last: int) -> list[CallCounts]:
     """Count the live calls and all spend in these steps of time, numbered from the epoch."""
     step, is_within = _steps(step_s, first, last)
-    uncertain = case((attempts.c.billing == "uncertain", attempts.c.hold), else_=0)
     kinds = attempts.c["provider", "error"]
-    calls = func.count().filter(_IS_LIVE)
-    query = select(step, *kinds, calls, _sum(attempts.c.cost), _sum(uncertain))
+    calls = func.count().filter(IS_LIVE)
+    query = select(step, *kinds, calls, _sum(attempts.c.cost), _sum(_UNCERTAIN))
     query = query.where(is_within, _WAS_TRIED).group_by(_FIRST_COLUMN, *kinds)
     return [CallCounts(*row) for row in db.report(query)]
 
@@ -176,7 +178,7 @@ def waits_by_step(db: Database, step_s: int, first: int, last: int) -> list[Mean
     query = (
         select(step, jobs.c.priority, func.avg(attempts.c.started_at - jobs.c.created_at))
         .join_from(attempts, jobs, jobs.c.id == attempts.c.job_id)
-        .where(is_within, attempts.c.number == 1, _IS_LIVE)
+        .where(is_within, attempts.c.number == 1, IS_LIVE)
         .group_by(_FIRST_COLUMN, jobs.c.priority)
     )
     return [MeanWait(*row) for row in db.report(query)]

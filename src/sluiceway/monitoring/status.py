@@ -321,7 +321,10 @@ def _provider(reading: Reading, name: str) -> ProviderStatus:
 
 
 def _quota_used(reading: Reading, name: str) -> float | None:
-    """All of it while jobs wait for it, else the share that the last minute's calls took."""
+    """Return the share of the provider's scarcest limit that the last minute's calls took.
+
+    While jobs wait for its quota, that is all of it.
+    """
     if name not in reading.limiters or not (buckets := reading.limiters[name].buckets):
         return None
     paced = {
@@ -329,9 +332,8 @@ def _quota_used(reading: Reading, name: str) -> float | None:
         for group, wait in reading.waits.items()
         if wait.jobs_a_second and wait.holds_back
     }
-    if any(
-        name in reading.snapshot.pool_of(backlog) for backlog in paced
-    ) and not reading.down_cause(name):
+    is_awaited = any(name in reading.snapshot.pool_of(backlog) for backlog in paced)
+    if is_awaited and not reading.down_cause(name):
         return 1
     traffic = reading.traffic.get(name, Traffic())
     used = {"rpm": traffic.calls, "tpm": traffic.tokens}

@@ -14,6 +14,7 @@ from sluiceway.runs.rows import Entry, Spool, digest
 from sluiceway.schemas import Reply, Request, Vectors
 from sluiceway.sql.database import Database
 
+EMBEDDING_JOBS_AT_ONCE = 4  # How many are read together. One job's vectors take megabytes.
 EMPTY = JobFailed("its text is empty, and an empty text has no vector", "bad_request", job_id="")
 
 

@@ -108,9 +108,8 @@ def dry_run(
         if options.embed:
             empty = sum(not row.request.texts[0] for row in spool)
             found = replace(found, refused=found.refused + empty)
-    for warning in found.warnings:
-        screen.warn(warning)
-    for warning in history.warnings() if history and not options.redo else ():
+    outdated = history.warnings() if history and not options.redo else []
+    for warning in (*found.warnings, *outdated):
         screen.warn(warning)
     caps = {"--max-usd": options.max_usd, "The daily budget": settings.budget.daily_usd}
     for budget, cap in caps.items():
@@ -176,7 +175,7 @@ class Totals:
     def __init__(self) -> None:
         self.sums: Counter[str] = Counter()
         self.quota: Counter[tuple[Pool, BucketName]] = Counter()
-        self.surprises: Counter[str] = Counter()  # How many rows each one befalls.
+        self.surprises: Counter[str] = Counter()  # How many rows each warning is about.
         self.longest_answer = 0
         self._counts: Counter[Plan] = Counter()
         self._forecast = CacheForecast()

@@ -108,21 +108,12 @@ class Dicts(Objects):
 
     def with_answers(self, table: AnswerTable, positions: list[int]) -> list[dict[Any, Any]]:
         replaced = {table.layout.columns[at] for at in table.replaced}
-        return [
-            {
-                **{
-                    name: cell
-                    for name, cell in self._rows[position].items()
-                    if name not in replaced
-                },
-                **{
-                    column.name: _native(value)
-                    for column, value in zip(table.columns, values, strict=True)
-                    if not column.is_input
-                },
-            }
-            for position, values in zip(positions, table, strict=True)
-        ]
+        rows = []
+        for position, values in zip(positions, table, strict=True):
+            own = {n: cell for n, cell in self._rows[position].items() if n not in replaced}
+            cells = zip(table.columns, values, strict=True)
+            rows.append(own | {c.name: _native(value) for c, value in cells if not c.is_input})
+        return rows
 
 
 class Frame(Table):
@@ -144,9 +135,8 @@ class Frame(Table):
     def with_answers(self, table: AnswerTable, positions: list[int]) -> Any:
         backend = self._frame.implementation
         added = [_series(c, cells, backend) for c, cells in _by_column(table) if not c.is_input]
-        frame = (
-            self._frame if positions == list(range(len(self._frame))) else self._frame[positions]
-        )
+        is_whole = positions == list(range(len(self._frame)))
+        frame = self._frame if is_whole else self._frame[positions]
         replaced = [frame.columns[at] for at in table.replaced]
         return frame.drop(replaced).with_columns(added).to_native()
 

@@ -84,7 +84,11 @@ class InputWriter:
         self._has_saved = True
 
     def _stored(self, row: Row, live_key: str) -> StoredRow:
-        """The input sets the order, unless earlier rows stay: then those are updated in place."""
+        """Return the row as it is stored.
+
+        It takes its position from the input, unless earlier rows stay in the run. Then a row that
+        was there before keeps its position, and a new one goes at the end.
+        """
         match, new_id = self.earlier.of(row), self._last_id + row.number
         position = (match.position if match else new_id) if self.earlier.staying else row.number
         return StoredRow(

@@ -44,8 +44,10 @@ def keep_answers(
             return keep_answers(db, settings, spool, options, matched)
     if options.only_failed:
         _check_comparable(db, earlier)
+    if not earlier.run:
+        return 0
     history, count = History(db, settings, options), 0
-    for row, job in _changed_rows(db, spool, earlier) if earlier.run else ():
+    for row, job in _changed_rows(db, spool, earlier):
         then, reply = Request.model_validate_json(job.request), finished.result_of(job)
         if not isinstance(reply, Reply) or reply.finish_reason == "length":
             continue

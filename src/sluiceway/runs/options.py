@@ -70,7 +70,8 @@ class RunOptions:
 
     @classmethod
     def checked(cls, **given: Any) -> "RunOptions":
-        for name in given.keys() - cls.__annotations__:
+        if extra := given.keys() - cls.__annotations__:
+            name = min(extra)
             raise InvalidRequest(f"{name}: {unknown(name, cls.__annotations__, 'option')}")
         if not (callable(prompt := given.get("prompt")) or isinstance(prompt, str | None)):
             raise InvalidRequest("prompt: give a template as text, or a function of the row")

@@ -61,7 +61,10 @@ def read_file(
 def _source(
     path: Path, files: ExitStack, settings: Settings, options: RunOptions, wanted: Wanted
 ) -> tuple[Source, list[str]]:
-    """A binary format is known by its first bytes, since standard input has no name."""
+    """Open the reader for the file's format, and return it with any warnings.
+
+    A binary format is known by its first bytes, since standard input has no name.
+    """
     file = _seekable(path, files)
     if _opening(file).startswith(GZIP):
         file = cast(BinaryIO, files.enter_context(gzip.GzipFile(fileobj=file, mode="rb")))

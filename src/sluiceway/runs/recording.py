@@ -63,7 +63,7 @@ def _line(record: Json) -> bytes:
 
 
 def _checked_records(lines: Iterable[str]) -> Iterator[tuple[int, Json]]:
-    """The header and the jobs, with their line numbers."""
+    """Check and yield each record before the end mark, with its line's number."""
     filled = ((number, line) for number, line in enumerate(lines, 1) if not line.isspace())
     crc, number = None, 0
     for number, line in filled:
@@ -80,8 +80,8 @@ def _checked_records(lines: Iterable[str]) -> Iterator[tuple[int, Json]]:
         yield number, record
     else:
         raise UnreadableLine(number + 1, "it is missing: the recording is cut short")
-    for number, _ in filled:
-        raise UnreadableLine(number, "it comes after the end of the recording")
+    if extra := next(filled, None):
+        raise UnreadableLine(extra[0], "it comes after the end of the recording")
 
 
 def _check_format(number: int, header: Json) -> None:

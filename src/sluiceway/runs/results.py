@@ -13,14 +13,14 @@ from sluiceway.queue.finished import JobResult
 from sluiceway.queue.queries import HAS_ROW, JobRow
 from sluiceway.queue.run_rows import StoredRow, StoredRun
 from sluiceway.runs import store
-from sluiceway.runs.embedding import EMPTY, by_text
+from sluiceway.runs.embedding import EMBEDDING_JOBS_AT_ONCE, EMPTY, by_text
 from sluiceway.runs.matching import own_hash
 from sluiceway.runs.rows import MADE_UP_KEY, SAMPLE_MARK, Layout, Row
 from sluiceway.runs.stored_cells import from_stored
 from sluiceway.schemas import Request
 from sluiceway.sql.database import Database
 
-JOBS_AT_ONCE, EMBEDDING_JOBS_AT_ONCE = 100, 4
+JOBS_AT_ONCE = 100
 
 Answered = Iterator[tuple[Row, JobResult]]
 
@@ -40,7 +40,7 @@ class StoredResults:
         self.layout = Layout(shows_request=True, embeds=embeds, has_vectors=embeds, unit="row")
         self.ended = self.unfinished = 0
         self._stored = run_rows.find(db, run)
-        if self._stored and self._embeds(self._stored) != embeds:
+        if self._stored and is_embedding_run(self._stored) != embeds:
             self._stored = None  # No one table holds both a run's vectors and its answers.
         self._rowless = [~HAS_ROW] if self._stored else []
         if self._stored:
@@ -61,10 +61,6 @@ class StoredResults:
         layout.has_samples = "samples" in given.recipes[-1].options
         has_others = store.has_current_job(self._db, self._run, *self._rowless)
         layout.shows_request = given.shows_request or has_others
-
-    @staticmethod
-    def _embeds(run: StoredRun) -> bool:
-        return "embed" in run.description.recipes[-1].options
 
     def _results(self) -> Answered:
         if self._stored:
@@ -96,11 +92,9 @@ class StoredResults:
                 for asked, result in self._parts(job) if job.finished_at else ():
                     pair = (job.live_key + own_hash(asked), pickle.dumps((asked, result)))
                     scratch.execute("REPLACE INTO texts VALUES (?, ?)", pair)
+            query = "SELECT result FROM texts WHERE name = ?"
             for row in (row for page in run_rows.pages(self._db, self._run) for row in page):
-                query, name = (
-                    "SELECT result FROM texts WHERE name = ?",
-                    row.live_key + row.content.own,
-                )
+                name = row.live_key + row.content.own
                 if row.state == "failed":
                     yield self._row(row, Request(messages=[], texts=[""])), EMPTY
                 elif found := scratch.execute(query, [name]).fetchone():
@@ -127,6 +121,10 @@ class StoredResults:
         content = row.content
         cells = [from_stored(content.cells.get(name)) for name in self.layout.columns]
         return Row(0, content.key, request, cells, sample=content.sample)
+
+
+def is_embedding_run(run: StoredRun) -> bool:
+    return "embed" in run.description.recipes[-1].options
 
 
 def _own_key(job_key: str | None) -> tuple[str | None, int]:

@@ -181,7 +181,9 @@ class Spool:
 
         Identical rows are numbered in the input's order, which may not be the order they had.
         """
-        for row in self if self._db.execute("SELECT 1 FROM kept LIMIT 1").fetchone() else ():
+        if not self._db.execute("SELECT 1 FROM kept LIMIT 1").fetchone():
+            return
+        for row in self:
             key = row.request.key
             while not row.key and self._is_kept_by_another(row, key):
                 key = self._job_key(row.line, row.request.model_copy(update={"key": None}))
@@ -197,13 +199,10 @@ class Spool:
         return bool(self._db.execute("SELECT 1 FROM asked WHERE call = ?", (call,)).fetchone())
 
     def add(self, entry: Entry, request: Request, samples: int, own: str = "") -> None:
+        """Add a row for each sample. Raise `InvalidRequest` if its key is already used."""
         first_key, stored = self._job_key(entry.line, request), request.stored()
         for sample in range(1, samples + 1):
-            stored["key"] = (
-                first_key
-                if sample == 1
-                else self._sample_key(entry.line, request, first_key, sample)
-            )
+            stored["key"] = self._sample_key(entry.line, request, first_key, sample)
             content = pickle.dumps((entry.line, request.key, stored, entry.cells, sample, own))
             self._db.execute("INSERT INTO rows (content) VALUES (?)", (content,))
             self.bytes_added += len(content)
@@ -245,6 +244,8 @@ class Spool:
         return f"row-{identity.hex()}-{occurrence}"
 
     def _sample_key(self, line: int, request: Request, first_key: str, sample: int) -> str:
+        if sample == 1:
+            return first_key
         if len(key := f"{first_key}{SAMPLE_MARK}{sample}") > MAX_NAME:
             raise InvalidRequest("key: it is too long to have a sample's number added")
         return self._claim(line, request.account, key)

@@ -1,8 +1,8 @@
-"""The runner: resume what an earlier time left, submit the rows, and wait until all have ended."""
+"""The runner: resume what an earlier start left, submit the rows, and wait until all have ended."""
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from typing import Protocol
 
@@ -160,17 +160,15 @@ class RowRunner:
         earlier.match()
         return keep_answers(db, settings, self._spool, self._options, earlier)
 
+    def _embedded_batches(self) -> Sequence[batches.Batch]:
+        """Return the open batches of the run's embedded worker. On shared workers it has none."""
+        db, namespace = self._services.db, self._services.namespace
+        return batches.open_in(db, namespace) if namespace == run_namespace(self._name) else []
+
     def _warn_of_stranded_batches(self) -> None:
-        """An embedded run's worker has our settings, and `status` does not watch over it."""
-        db, namespace, settings = (
-            self._services.db,
-            self._services.namespace,
-            self._services.settings,
-        )
-        for batch in (
-            batches.open_in(db, namespace) if namespace == run_namespace(self._name) else ()
-        ):
-            if batch.provider not in settings.providers:
+        """Warn of batches that the embedded worker cannot collect, since `status` will not."""
+        for batch in self._embedded_batches():
+            if batch.provider not in self._services.settings.providers:
                 self._screen.warn(
                     f"The batch {batch.id} cannot be collected, and its rows will wait. Put the "
                     f"provider {batch.provider} back in the settings, and start the run again."
@@ -190,7 +188,9 @@ class RowRunner:
             self._screen.say(
                 f"Asking again for {counted(redone, history.unit)} with outdated answers."
             )
-        for warning in () if self._options.redo else history.warnings():
+        if self._options.redo:
+            return
+        for warning in history.warnings():
             if self._options.embed:
                 raise InvalidRequest(f"The vectors of two models cannot be compared. {warning}")
             self._screen.warn(warning)
@@ -224,11 +224,8 @@ class RowRunner:
 
     def _let_batches_end(self) -> None:
         """Keep an embedded worker, which no other replaces, until it has deleted its files."""
-        db, namespace = self._services.db, self._services.namespace
         give_up_at = time.monotonic() + BATCHES_END_S
-        while namespace == run_namespace(self._name) and (
-            still_open := batches.open_in(db, namespace)
-        ):
+        while still_open := self._embedded_batches():
             if time.monotonic() > give_up_at or self._stop.wait(POLL_S):
                 self._screen.warn(
                     f"The provider has yet to end {len(still_open):,} of the run's batches. The "

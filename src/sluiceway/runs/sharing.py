@@ -12,7 +12,7 @@ from sluiceway.runs import store
 from sluiceway.runs.cells import encodable, normalized, to_json
 from sluiceway.runs.columns import unused_name
 from sluiceway.runs.inputs import RECIPE_OPTIONS
-from sluiceway.runs.results import StoredResults
+from sluiceway.runs.results import StoredResults, is_embedding_run
 from sluiceway.runs.run_prompt import INLINE
 from sluiceway.runs.stored_cells import from_stored
 from sluiceway.schemas import Json
@@ -112,9 +112,8 @@ def _fits_flags(recipe: Recipe) -> bool:
 
 def _has_attachments(db: Database, run: StoredRun) -> bool:
     """Whether the rows of a template's run had files, which only their requests hold."""
-    embeds = "embed" in run.description.recipes[-1].options
     rows = (row for page in run_rows.pages(db, run.name) for row in page)
-    return not embeds and any(row.content.own for row in rows)
+    return not is_embedding_run(run) and any(row.content.own for row in rows)
 
 
 def _write_recipe(recipe: Recipe, folder: Path) -> Json:

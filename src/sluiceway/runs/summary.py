@@ -15,16 +15,17 @@ from sluiceway.queue import finished
 from sluiceway.queue.queries import JobFilter
 from sluiceway.queue.services import Services
 from sluiceway.runs.answers import Results
-from sluiceway.runs.embedding import by_row
+from sluiceway.runs.embedding import EMBEDDING_JOBS_AT_ONCE, by_row
 from sluiceway.runs.progress import plain
 from sluiceway.runs.rows import Layout, Spool
 from sluiceway.schemas import FALLBACK_SOURCES, Json, Source, Usage
 
 EXAMPLE_CHARACTERS = 200
-ROWS_AT_ONCE, EMBEDDING_JOBS_AT_ONCE = 500, 4  # One job's vectors take megabytes.
+ROWS_AT_ONCE = 500
 
 
 def outcomes(services: Services, spool: Spool) -> Results:
+    """Yield each row with its job's result. All the jobs must have ended."""
     if spool.packed:
         yield from by_row(spool, outcomes(services, spool.packed))
         return
@@ -62,28 +63,25 @@ class Summary:
     hold_too_large: bool = False  # For the whole budget, however little of it was spent.
 
     def count(self, results: Results, layout: Layout) -> Results:
+        """Pass the results on, and add each to the summary as it is read."""
         for row, outcome in results:
             if isinstance(outcome, JobFailed):
                 self.failures[outcome.kind] += 1
-                self.examples.setdefault(
-                    outcome.kind, f"{layout.unit} {row.line}: {outcome.message}"
-                )
+                example = f"{layout.unit} {row.line}: {outcome.message}"
+                self.examples.setdefault(outcome.kind, example)
                 self.hit_budget |= outcome.kind == "budget"
                 self.hold_too_large |= HOLD_TOO_LARGE in outcome.message
             else:
+                is_fallback = outcome.source in FALLBACK_SOURCES
                 self.sources[outcome.source] += 1
                 self.degraded += outcome.degraded
-                if (
-                    outcome.degraded
-                    and outcome.source not in FALLBACK_SOURCES
-                    and row.request.messages
-                ):
+                if outcome.degraded and not is_fallback and row.request.messages:
                     model = f"{outcome.model} at {outcome.provider}"
                     self.other_models[model] += 1
                     self.other_models_usd[model] += outcome.cost_usd
                 self.ignored.update(outcome.ignored)
                 self.cut_off += outcome.finish_reason == "length"
-                self.hit_budget |= outcome.cause == "budget" and outcome.source in FALLBACK_SOURCES
+                self.hit_budget |= is_fallback and outcome.cause == "budget"
             yield row, outcome
 
     @property
