@@ -7,6 +7,7 @@ import pytest
 from sluiceway import JobFailed
 from sluiceway.testing.simulator import Answer, Raw
 from tests.support.backlog import count, submit_many
+from tests.support.relay import Relay
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.in_process
@@ -76,6 +77,37 @@ def test_a_follower_takes_over_when_the_leader(stack, fate):
             leader.result(20)
 
     assert sources(jobs)["provider"] == 1
+    assert stack.sim.totals.calls == 2
+
+
+@pytest.mark.slow
+@pytest.mark.real_workers
+@pytest.mark.parametrize("confirmation", ["late", "lost"])
+def test_followers_get_an_answer_whose_commit_is_not_confirmed_in_time(stack, confirmation):
+    """A renewal that comes meanwhile finds the leader's lease gone, as if it had been cancelled."""
+    stack.sim.configure(default=Answer("The one answer"), held=True)
+    stack.configure(worker={"lease": 3})
+    link = stack.enter_context(Relay(stack.database_url))
+    stack.worker(SLUICEWAY_DATABASE_URL=link.url)
+    leader = stack.client.submit("same")
+    jobs = followers(stack, 3)
+    stack.sim.script("timeout")
+    other = stack.client.submit("other", priority="high")
+    wait_until(lambda: stack.sim.totals.in_flight == 2)
+
+    def renewed_until():
+        return stack.sql("SELECT lease_until FROM sluiceway_jobs WHERE id = :id", id=other.id)
+
+    link.silence_after_commit_of(b"The one answer")
+    stack.sim.configure(held=False)
+    wait_until(lambda: leader.status() == "succeeded")
+    for _ in range(3):
+        wait_until(lambda earlier=renewed_until(): renewed_until() != earlier)  # noqa: B008
+    if confirmation == "lost":
+        link.refuse()
+    link.heal()
+
+    assert sources(jobs) == {"shared": 3}
     assert stack.sim.totals.calls == 2
 
 

@@ -35,6 +35,7 @@ class Relay:
         self._listener = None
         self._links = set()
         self._silences_new = False
+        self._awaited = None
         self._latency, self._bytes_per_second = 0, None
 
     def __enter__(self):
@@ -78,6 +79,10 @@ class Relay:
         """Pass nothing on any connection. New ones are accepted, and hear nothing."""
         self._run(self._silence(new_ones=True))
 
+    def silence_after_commit_of(self, text):
+        """Let PostgreSQL commit a transaction that has these bytes, and silence its connection."""
+        self._awaited = text
+
     def slow(self, *, latency=0, bytes_per_second=None):
         """Add seconds to each round trip, or limit each direction of each connection."""
         self._latency, self._bytes_per_second = latency, bytes_per_second
@@ -105,7 +110,7 @@ class Relay:
             link.is_silent = True
 
     async def _heal(self):
-        self._silences_new = False
+        self._silences_new, self._awaited = False, None
         for link in list(self._links):
             link.is_silent = False
             link.client.deliver()
@@ -120,6 +125,7 @@ class _Link:
 
     def __init__(self, relay):
         self.relay, self.is_silent = relay, relay._silences_new
+        self._has_awaited = False
         self.client, self.server = _End(self), _End(self)
         self.client.other, self.server.other = self.server, self.client
         self._connecting = relay._loop.create_task(self._connect())
@@ -131,6 +137,11 @@ class _Link:
             await loop.create_connection(lambda: self.server, LOOPBACK, port)
         except OSError:
             self.server.connection_lost(None)
+
+    def passed_to_server(self, data):
+        if awaited := self.relay._awaited:
+            self._has_awaited |= awaited in data
+            self.is_silent |= self._has_awaited and b"COMMIT" in data
 
     def abort(self):
         self.relay._links.discard(self)
@@ -191,6 +202,8 @@ class _End(asyncio.Protocol):
             self._queued_bytes -= len(data)
             if data:
                 self.other.transport.write(data)
+                if self is self._link.client:
+                    self._link.passed_to_server(data)
             else:
                 self.other.transport.close()
         if self._is_lost and self.other._is_lost:

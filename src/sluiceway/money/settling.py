@@ -58,9 +58,17 @@ class Settled:
 def settle(
     db: Database, settlements: Sequence[Settlement], lease_s: float, warn_at: Decimal
 ) -> Settled:
-    """Store these outcomes and close their attempts in the ledger, in one transaction."""
+    """Store these outcomes and close their attempts in the ledger, in one transaction.
+
+    The writer repeats a commit whose confirmation was lost. An answer that the first try stored
+    still counts as stored, so that it reaches the cache and the jobs that wait for it.
+    """
     with db.transaction() as connection:
-        return settle_in(connection, db.now(), settlements, lease_s, warn_at)
+        settled = settle_in(connection, db.now(), settlements, lease_s, warn_at)
+        for index, each in enumerate(settlements):
+            if not settled.stored[index] and isinstance(each.outcome, Done):
+                settled.stored[index] = transitions.has_succeeded(connection, each.job)
+        return settled
 
 
 def settle_in(

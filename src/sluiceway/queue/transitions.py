@@ -437,6 +437,12 @@ def store(connection: Connection, changes: Iterable[Json]) -> set[tuple[str, int
     return {(row.id, row.executions) for row in changed}
 
 
+def has_succeeded(connection: Connection, job: ClaimedJob) -> bool:
+    """Whether this very execution of the job has stored an answer."""
+    is_its_own = (jobs.c.id == job.id) & (jobs.c.executions == job.executions)
+    return bool(connection.scalar(select(exists().where(is_its_own, jobs.c.state == "succeeded"))))
+
+
 def let_go(connection: Connection, refused: Sequence[Json], now: float) -> Sequence[AnyRow]:
     """End the leases of jobs that were cancelled while they ran. The caller publishes them."""
     return connection.execute(_LET_GO, rows(refused, now=now)).all() if refused else ()

@@ -45,6 +45,7 @@ class Execution:
     timer: asyncio.Timeout | None = None  # Of the call under way.
     is_paid: bool = False  # Whether the call under way holds any money.
     unsettled: AttemptRecord | None = None  # The latest attempt. It is stored with the outcome.
+    is_settling: bool = False  # Its outcome is being stored, which ends its lease.
     interruption: Fault | None = None
     reserved_bytes: int = 0
     plan: CallPlan = field(default_factory=CallPlan)

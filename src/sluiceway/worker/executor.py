@@ -58,6 +58,7 @@ class Executor:
             settlement = Settlement(job, execution.unsettled, outcome, notify)
             if execution.late_call:
                 settlement = replace(settlement, record=None, call_runs_on=True)
+            execution.is_settling = True
             is_stored = await self._writer.settle(settlement)
             if execution.late_call:
                 last = replace(settlement, call_runs_on=False, is_late=is_stored)

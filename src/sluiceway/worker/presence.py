@@ -243,6 +243,8 @@ class Presence:
         for held, execution in self._executions.snapshot().items():
             if held.id == job_id and lease in (None, held.lease):
                 execution.interrupt(TAKEN_AWAY, grace)
+                if execution.is_settling:  # Its own commit may be what ended the lease.
+                    continue
                 # Now, so that no other job waits out the grace for an answer that nobody will keep.
                 for feature in self._features:
                     feature.ended(execution, None)
