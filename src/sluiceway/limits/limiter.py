@@ -27,19 +27,19 @@ from sluiceway.config.sections import ProviderSettings
 from sluiceway.errors import Kind
 from sluiceway.queue.fleet import ProviderProfile
 from sluiceway.queue.services import Services
-from sluiceway.redis.client import Command, RedisClient, Script
+from sluiceway.redis.client import Command, GroupScript, RedisClient, Script
 from sluiceway.schemas import Json, Reason
 
 OPEN_FOR_S = 30
 MAX_ENDED_CALLS = 2_000  # Redis keeps this many for the worker that learns a concurrency.
 
 _LIMITS = (*get_args(BucketName), "burst", "max_concurrency", "max_outage")
-_ADMIT = Script(__package__, "provider", "breakers", "learn", "admit")
-_REPORT = Script(__package__, "provider", "breakers", "report", "judge")
-_PEEK = Script(__package__, "provider", "breakers", "peek")
+_ADMIT = GroupScript(__package__, "each_call", "provider", "breakers", "learn", "admit")
+_REPORT = GroupScript(__package__, "each_call", "provider", "breakers", "report", "judge")
+_PEEK = GroupScript(__package__, "each_call", "provider", "breakers", "peek")
 _RENEW_PERMITS = Script(__package__, "renew_permits")
-_TAKE_USE = Script(__package__, "provider", "take_use")
-_SET_CONCURRENCY = Script(__package__, "provider", "set_concurrency")
+_TAKE_USE = GroupScript(__package__, "each_call", "provider", "take_use")
+_SET_CONCURRENCY = GroupScript(__package__, "each_call", "provider", "set_concurrency")
 
 
 @dataclass(frozen=True, slots=True)
@@ -324,7 +324,7 @@ class Limiter:
             **given,
         )
 
-    def _command(self, script: Script, provider: str, **given: Any) -> Command:
+    def _command(self, script: GroupScript, provider: str, **given: Any) -> Command:
         return self._script(script, provider, given | self._limits[provider])
 
     def _limits_of(self, provider: ProviderSettings, key_id: str) -> Json:
@@ -333,7 +333,7 @@ class Limiter:
         return limits | {"open_for": self._open_for, "key": key_id}
 
     def _script(
-        self, script: Script, provider: str, given: Json, is_learning: bool = False
+        self, script: GroupScript, provider: str, given: Json, is_learning: bool = False
     ) -> Command:
         if self._clock:
             given = given | {"now": self._clock()}

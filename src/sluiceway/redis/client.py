@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from functools import cached_property
 from importlib.resources import files
+from itertools import groupby
 from typing import Any
 
 from redis import Redis, RedisError
@@ -38,12 +39,27 @@ class Script:
 
     @cached_property
     def source(self) -> bytes:
-        folder = files(self._package) / "lua"
-        return b"\n".join((folder / f"{name}.lua").read_bytes() for name in self._names)
+        return b"\n".join(map(self._read, self._names))
 
     @cached_property
     def sha(self) -> str:
         return hashlib.sha1(self.source, usedforsecurity=False).hexdigest()
+
+    def _read(self, name: str) -> bytes:
+        return (files(self._package) / "lua" / f"{name}.lua").read_bytes()
+
+
+class GroupScript(Script):
+    """A script whose calls go to Redis as one, if they come in a row and have the same keys.
+
+    A call has one argument. The first file is a frame, which runs the other files once for each
+    argument and returns a list of their replies.
+    """
+
+    @cached_property
+    def source(self) -> bytes:
+        frame, *script = map(self._read, self._names)
+        return frame.replace(b"-- THE SCRIPT", b"\n".join(script))
 
 
 _SHED = Script(__package__, "results", "cache_entries", "shed")
@@ -100,6 +116,16 @@ class RedisClient:
 
     def _run_each(self, commands: list[Command]) -> list[Any]:
         """Give each command's reply, or its error as a value."""
+        groups = [list(group) for _, group in groupby(commands, _group_of)]
+        joined = [(*first, *(each[-1] for each in rest)) for first, *rest in groups]
+        results: list[Any] = []
+        for group, result in zip(groups, self._making_room(joined), strict=True):
+            has_one_for_each = isinstance(group[0][0], GroupScript) and isinstance(result, list)
+            results += result if has_one_for_each else [result] * len(group)
+        return results
+
+    def _making_room(self, commands: list[Command]) -> list[Any]:
+        """Run the commands, and again those that a full Redis refused, once it has room."""
         try:
             results = self._with_scripts(commands)
             while (
@@ -146,6 +172,11 @@ class RedisClient:
             return ("EVALSHA", script.sha, *arguments)
         self._sent.add(script)
         return ("EVAL", script.source, *arguments)
+
+
+def _group_of(command: Command) -> object:
+    """Return a value that is equal for the commands that can be joined, and for no others."""
+    return command[:-1] if isinstance(command[0], GroupScript) else object()
 
 
 def _is_full(result: object) -> bool:

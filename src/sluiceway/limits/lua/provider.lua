@@ -1,22 +1,11 @@
--- The shared start of admit.lua, report.lua and peek.lua: one provider's state, brought up to now.
+-- The shared start of the scripts in each_call.lua: the provider's state, brought up to now.
 --
--- KEYS[1]  the state, as JSON
--- KEYS[2]  the calls in flight, scored by when their permit expires
--- KEYS[3]  the highest priority in the backlog for this quota
--- ARGV[1]  JSON: each bucket's limit a minute, burst, max_concurrency, max_outage,
---          first_concurrency (set in place of max_concurrency if that is learned),
---          key (the id of the worker's key), now (unset: Redis's clock),
---          and what the script that follows asks for
+-- given.rpm and the like  each bucket's limit a minute
+-- given.burst, given.max_concurrency, given.max_outage
+-- given.first_concurrency  set in place of max_concurrency if that is learned
+-- given.key  the id of the worker's key
+-- given.now  unset for Redis's clock
 
-local given = cjson.decode(ARGV[1])
-local stored, waiting_priority = unpack(redis.call('MGET', KEYS[1], KEYS[3]))
-local state = cjson.decode(stored or '{}')
-
--- Whole milliseconds, because cjson writes only 14 digits.
-local function clock()
-  local seconds, microseconds = unpack(redis.call('TIME'))
-  return tonumber(seconds) + math.floor(tonumber(microseconds) / 1000) / 1000
-end
 local now = given.now and math.max(given.now, state.at or 0) or clock()
 
 -- A rate learned from 429s rises slowly, then faster, and is forgotten after two quiet minutes.
@@ -77,9 +66,4 @@ end
 local function in_flight()
   redis.call('ZREMRANGEBYSCORE', KEYS[2], '-inf', now)
   return redis.call('ZCARD', KEYS[2])
-end
-
-local function answer(result)
-  redis.call('SET', KEYS[1], cjson.encode(state))
-  return cjson.encode(result)
 end
