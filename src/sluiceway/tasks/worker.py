@@ -22,7 +22,6 @@ from sluiceway.queue.reloading import Reloader
 from sluiceway.queue.scheduler import HIGH_ONLY_SLOTS
 from sluiceway.queue.services import PerProcess, Services
 from sluiceway.schemas import PRIORITIES
-from sluiceway.tasks._compat.tracebacks import reuse_copies_of_code
 from sluiceway.tasks.celery_app import app as app
 from sluiceway.tasks.celery_app import keep_our_logging
 from sluiceway.tasks.generation import embed, generate
@@ -61,7 +60,6 @@ class Worker(CeleryWorker):  # type: ignore[misc]
 
     def on_start(self) -> None:
         return_large_blocks()
-        reuse_copies_of_code()
         self.engine.start(wiring.GATES, wiring.features())
         if self.options.get("reloads", True):
             self.reloader.start()
