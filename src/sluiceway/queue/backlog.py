@@ -84,6 +84,7 @@ class Message(NamedTuple):
     priority: int
     published_at: float
     worker: str | None = None  # The id of the one worker that is to get it.
+    may_linger: bool = False  # No HTTP caller waits, so a busy worker may claim it with others.
 
 
 def arrival_position(arrived_at: float) -> int:

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 TASK_NAME, EMBED_TASK_NAME = "sluiceway.generate", "sluiceway.embed"
 QUEUES = tuple(f"sluiceway.{priority}" for priority in PRIORITIES)
+MAY_LINGER = "sluiceway_may_linger"  # A header: see `Message`.
 ARRIVALS = "sluiceway:arrivals"  # A set of partitions, and the channel that wakes the dispatcher.
 
 DEPTH_WITHOUT_DISPATCHER = 20
@@ -117,6 +118,7 @@ def _encode(message: Message) -> bytes:
                 "task": TASK_NAME,
                 "id": message.job_id,
                 "published_at": message.published_at,
+                MAY_LINGER: message.may_linger,
             },
             "properties": {
                 "correlation_id": message.job_id,

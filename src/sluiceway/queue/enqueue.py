@@ -300,7 +300,8 @@ def _insert(connection: Connection, fresh: list[Json], added: Added) -> None:
         if row["id"] not in stored:
             _explain_clash(connection, row, added)
         elif row["published_at"]:
-            added.messages.append(Message(row["id"], row["priority"], row["published_at"]))
+            message = Message(row["id"], row["priority"], row["published_at"])
+            added.messages.append(message._replace(may_linger=not row["is_http"]))
         elif row["position"]:
             added.waiting.add(partition_of(row))
 

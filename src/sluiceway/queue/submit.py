@@ -120,6 +120,7 @@ def job_rows(services: Services, new: Iterable[NewJob], *, whole: bool = False) 
             "conversation": None
             if request.http_digest
             else entity and name_within(account, run, entity),
+            "is_http": bool(request.http_digest),
             "replay": request.replay,
             "history": request.history,
             "retry_of": job.retry_of,

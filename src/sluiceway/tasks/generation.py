@@ -9,7 +9,7 @@ from celery import Task, exceptions
 from celery.result import AsyncResult
 
 from sluiceway.errors import InvalidRequest, JobFailed
-from sluiceway.queue.broker import EMBED_TASK_NAME, QUEUES, TASK_NAME
+from sluiceway.queue.broker import EMBED_TASK_NAME, MAY_LINGER, QUEUES, TASK_NAME
 from sluiceway.queue.finished import JobResult
 from sluiceway.queue.outcomes import Done, ExecutionResult, Failed, Retry
 from sluiceway.queue.submit import NewJob, submit
@@ -39,7 +39,7 @@ class JobRunner(Protocol):
 
     def linger(self) -> float: ...
 
-    def run(self, job_id: str, is_high: bool) -> ExecutionResult | None: ...
+    def run(self, job_id: str, is_high: bool, may_linger: bool) -> ExecutionResult | None: ...
 
     def store(self, job: NewJob) -> str: ...
 
@@ -123,14 +123,15 @@ class Generate(Task):  # type: ignore[misc]
             raise InvalidRequest("Use .delay(...): only a Sluiceway worker runs this task")
         context = self.request
         context.has_row, context.acknowledge = False, None
-        job_id = (context.headers or {}).get(FOLLOWS, context.id)
+        headers = context.headers or {}
+        job_id = headers.get(FOLLOWS, context.id)
         if args or fields:
             job_id = self._store_from_message(self.runner, args, fields)
         if job_id != context.id:
             return self._follow(self.runner, job_id)
         context.has_row = True
         is_high = context.delivery_info.get("routing_key") == QUEUES[0]
-        if (ran := self.runner.run(job_id, is_high)) is None:
+        if (ran := self.runner.run(job_id, is_high, bool(headers.get(MAY_LINGER)))) is None:
             if not args and not fields:  # With arguments, it was just stored to run later.
                 log.info("Dropped a message for %s, which no job is waiting for", job_id)
             raise exceptions.Ignore

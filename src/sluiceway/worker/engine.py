@@ -131,9 +131,9 @@ class Engine:
         """Return the seconds for which writes are being gathered: 0 unless the worker is busy."""
         return self._writer.linger()
 
-    def run(self, job_id: str, is_high: bool = False) -> ExecutionResult | None:
+    def run(self, job_id: str, is_high: bool, may_linger: bool) -> ExecutionResult | None:
         """Claim the job and execute it. The calling thread is its slot."""
-        return self._on_loop(self._run(job_id, is_high))
+        return self._on_loop(self._run(job_id, is_high, may_linger))
 
     def store(self, job: NewJob) -> str:
         """Store a job that came as a message with arguments, and return its id."""
@@ -193,9 +193,9 @@ class Engine:
             if is_high and not self._running[is_high]:
                 sys.setswitchinterval(self._switch_interval_s)
 
-    async def _run(self, job_id: str, is_high: bool) -> ExecutionResult | None:
+    async def _run(self, job_id: str, is_high: bool, may_linger: bool) -> ExecutionResult | None:
         with self._counting(is_high):
-            job = await self._writer.claim(job_id, is_high)
+            job = await self._writer.claim(job_id, is_high, may_linger)
             if isinstance(job, PendingCallbacks):
                 ran = _resend_callbacks(job)
             elif job and (outcome := await self._executor.run(job)):

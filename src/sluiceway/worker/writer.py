@@ -42,9 +42,9 @@ class Writer:
 
     Four threads write, so that no kind of write holds up another:
 
-    - One lingers on a busy worker, to gather many holds and settlements in each transaction.
-    - One writes at once, for the jobs that an HTTP caller waits for. It also makes the claims,
-      since a worker does not know that a job came over HTTP until it has claimed the job.
+    - One lingers on a busy worker, to gather many jobs' writes in each transaction.
+    - One writes at once, for the jobs that an HTTP caller waits for. Only a new job's message says
+      whether one does, so this thread also claims the jobs that have waited in a backlog.
     - One has the high jobs.
     - One has large items and those that have failed once, which may be slow or impossible to write.
     """
@@ -64,10 +64,12 @@ class Writer:
         self._claims = count()
         self.give_up_at = float("inf")  # Set at shutdown, which must end even in an outage.
 
-    async def claim(self, job_id: str, is_high: bool) -> ClaimedJob | PendingCallbacks | None:
+    async def claim(
+        self, job_id: str, is_high: bool, may_linger: bool
+    ) -> ClaimedJob | PendingCallbacks | None:
         lease = Lease(job_id, f"{self._presence.id}{next(self._claims)}")
         self._claimed_at.append(time.monotonic())
-        return await self._run(self._claim, lease, self._high if is_high else self._immediate)
+        return await self._run(self._claim, lease, self._thread(is_high, may_linger))
 
     async def load(self, job: ClaimedJob) -> int:
         """Read a request that was too large to come with its claim. Return its size in memory."""
@@ -118,9 +120,12 @@ class Writer:
             coalescer.close()
 
     def _thread_for(self, request: Request) -> Coalescer:
-        if request.priority == "high":
+        return self._thread(request.priority == "high", may_linger=not request.http_digest)
+
+    def _thread(self, is_high: bool, may_linger: bool) -> Coalescer:
+        if is_high:
             return self._high
-        return self._immediate if request.http_digest else self._lingering
+        return self._lingering if may_linger else self._immediate
 
     async def _run(
         self, operation: Operation[Item, Result], item: Item, coalescer: Coalescer, size: int = 0
