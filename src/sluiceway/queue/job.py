@@ -103,11 +103,11 @@ def job_of(row: AnyRow) -> ClaimedJob:
 
     A request that is large, or refers to prefixes, is left to `load_request`.
     """
-    priority = PRIORITIES[row.priority]
-    job = ClaimedJob(
+    request, is_unloaded = _parse(row.request), bool(row.size) and row.request is None
+    return ClaimedJob(
         id=row.id,
         lease=row.lease,
-        request=Request(messages=[], priority=priority, account=row.account, run=row.run or None),
+        request=request or _stand_in(row),
         canvas=row.canvas,
         fingerprint=row.fingerprint,
         occurrence=row.occurrence,
@@ -128,12 +128,9 @@ def job_of(row: AnyRow) -> ClaimedJob:
         is_released=row.released_at is not None,
         size=row.size or 0,
         is_transient=bool(row.is_transient),
+        unloaded_bytes=row.size if is_unloaded else 0,
+        is_readable=is_unloaded or request is not None,
     )
-    if row.size and row.request is None:
-        job.unloaded_bytes = row.size
-    else:
-        _parse_request(job, row.request)
-    return job
 
 
 def load_request(db: Database, job: ClaimedJob) -> int:
@@ -144,15 +141,21 @@ def load_request(db: Database, job: ClaimedJob) -> int:
     stored = (found and found[0].request) or b""
     encoded = stored.encode() if isinstance(stored, str) else stored
     del found, stored
-    _parse_request(job, encoded)
+    request = _parse(encoded)
+    job.request, job.is_readable, job.unloaded_bytes = request or job.request, bool(request), 0
     # Python keeps a text that has an emoji at four bytes a character.
     width = 4 if b"\xf0" in encoded else 1
     return width * len(encoded) + MEMBER_BYTES * encoded.count(b'":')
 
 
-def _parse_request(job: ClaimedJob, stored: str | bytes | None) -> None:
-    job.unloaded_bytes = 0
+def _parse(stored: str | bytes | None) -> Request | None:
     try:
-        job.request = Request.model_validate_json(stored or "")
+        return Request.model_validate_json(stored or "")
     except ValidationError:
-        job.is_readable = False
+        return None
+
+
+def _stand_in(row: AnyRow) -> Request:
+    """What the row itself tells of a request that is unloaded or unreadable."""
+    priority = PRIORITIES[row.priority]
+    return Request(messages=[], priority=priority, account=row.account, run=row.run or None)

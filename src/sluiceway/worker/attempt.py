@@ -80,7 +80,8 @@ class Attempts:
             limiter.give_back(permit)
             return hold
         job.attempts, execution.is_paid = hold.number, hold.amount > 0
-        permit = replace(permit, demand=replace(permit.demand, max_tokens=cap))
+        if cap != permit.demand.max_tokens:
+            permit = replace(permit, demand=replace(permit.demand, max_tokens=cap))
 
         # Update `unsettled` after each step, so that the call is settled even if the next raises.
         execution.unsettled = AttemptRecord(job.id, hold.number, WORKER_FAILED)
