@@ -188,7 +188,7 @@ def test_every_write_can_be_repeated(store):
     assert store.hold([job]) == store.hold([job]) == [Reservation.GRANTED]
     assert store.overall("2030-03-17").held == PENNY
 
-    assert (store.finish([job], 7), store.finish([job], 7)) == ([True], [False])
+    assert (store.finish([job], 7), store.finish([job], 7)) == ([True], [True])
     assert store.overall("2030-03-17") == BudgetState("overall", "2030-03-17", 10**10, spent=7)
 
 
