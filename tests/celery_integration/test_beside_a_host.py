@@ -83,6 +83,7 @@ def test_the_hosts_app_and_its_variables_stay_its_own(stack, imports):
     assert len(stack.redis.keys("celery-task-meta-*")) == 3
 
 
+@pytest.mark.slow
 def test_on_one_redis_each_app_sees_only_its_own_workers_and_tasks(stack):
     host = Host(stack)
     stack.start()

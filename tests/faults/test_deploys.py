@@ -9,6 +9,7 @@ from tests.support.backlog import count, submit_many
 from tests.support.waiting import wait_until
 
 
+@pytest.mark.slow
 def test_a_new_route_works_while_an_old_worker_is_still_up(stack):
     """The manual's steps to add a route: start workers that have it, then use it."""
     old = stack.worker()

@@ -228,6 +228,7 @@ def test_the_wait_for_a_provider_ends_at_max_outage(stack):
     assert (job.info().finished_at - job.info().created_at).total_seconds() >= 10
 
 
+@pytest.mark.slow
 def test_nothing_but_429s_for_max_outage_ends_the_wait(stack, second):
     stack.sim.configure(default="rate_limit")
     job = start(stack, second, {"max_outage": 60}).submit("Hello")

@@ -220,6 +220,7 @@ def test_an_items_fields_win_over_the_shared_ones(caplog):
             client.map(["x", "y"])
 
 
+@pytest.mark.slow
 def test_a_check_that_is_too_slow_is_final_and_holds_up_no_other_account(stack):
     backtracking = {"type": "string", "pattern": "(?=.*z)a"}  # Each start reads to the end.
     stack.sim.on("Nest", Answer(json.dumps("a" * 60_000)))

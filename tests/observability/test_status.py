@@ -123,6 +123,7 @@ def test_a_backlog_that_moves_is_not_stuck(stack):
     assert report("status", "--check")["queues"]["medium"]["depth"] > 0
 
 
+@pytest.mark.slow
 def test_a_stall_is_found_although_every_worker_looks_well(stack):
     stack.redis.set("sluiceway:role:maintenance", "a leader that does nothing")
     client = stack.start()

@@ -24,6 +24,7 @@ def test_the_wheel_holds_every_file_of_the_package_and_no_other(tmp_path, monkey
     assert any(path.match("alembic/versions/0001_*.py") for path in shipped)
 
 
+@pytest.mark.slow
 def test_every_package_that_the_source_imports_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = [group for name, group in project["optional-dependencies"].items() if name != "dev"]

@@ -245,6 +245,7 @@ def test_twenty_bad_lines_are_reported_at_once(read):
     assert numbered == [f"line {number}" for number in range(2, 41, 2)]
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_file(save, settings):
     def peak(rows):
         path = save("in.csv", "prompt\n" + "".join(f"{n} {'word ' * 100}\n" for n in range(rows)))

@@ -92,6 +92,7 @@ def test_its_redis_keeps_nothing_for_a_finished_row_that_is_not_cached(analyst):
         wait_until(lambda: redis.dbsize() < 25, TIMEOUT_S, "the rows' keys to go")
 
 
+@pytest.mark.slow
 def test_a_simulation_touches_nothing_that_is_configured(analyst):
     with socket.create_server(("127.0.0.1", 0)) as real:
         address = f"127.0.0.1:{real.getsockname()[1]}"

@@ -85,6 +85,7 @@ def test_a_bad_option_makes_no_key(stack):
     assert report("keys", "list") == []
 
 
+@pytest.mark.slow
 def test_slow_and_oversized_requests_are_refused(stack):
     stack.configure(server={"upload_timeout": 1})
     server = ServerThread(stack)

@@ -96,6 +96,7 @@ def test_a_newer_schema_is_accepted_so_that_a_deploy_can_migrate_first(stack):
     assert stack.start().submit("Hello").result(30).attempts == 1
 
 
+@pytest.mark.slow
 @pytest.mark.on_both_databases
 def test_alembic_runs_in_a_checkout_and_leaves_a_hosts_history_alone(bare):
     shutil.copy(ROOT / "pyproject.toml", bare.folder)

@@ -89,7 +89,10 @@ class PostgresServer(PrivateServer):
     def new_database(self, like: str = "template1") -> str:
         """Create a database, empty or a copy of the one at the URL `like`, and return its URL."""
         name = f"test_{uuid.uuid4().hex}"
-        self._execute(f"CREATE DATABASE {name} TEMPLATE {like.rpartition('/')[2]}")
+        # From version 15 the default is to copy page by page, which takes nearly twice the CPU.
+        has_strategies = float((self.folder / "data/PG_VERSION").read_text()) >= 15
+        strategy = "STRATEGY FILE_COPY" if has_strategies else ""
+        self._execute(f"CREATE DATABASE {name} TEMPLATE {like.rpartition('/')[2]} {strategy}")
         return self._url(name)
 
     def drop_database(self, url: str) -> None:
