@@ -8,6 +8,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from pydantic import BaseModel
 
 from sluiceway import InvalidRequest
 from sluiceway.testing.simulator import Answer
@@ -125,3 +126,17 @@ def test_json_lines_keep_the_answer_apart_and_need_no_prefix(sim):
     [row] = parsed(sluiceway("run", "in.csv", "--schema", "team.json").stdout)
     assert (row["team"], row["data"]) == ("billing", {"team": "post"})
     assert (row["input_state"], row["state"]) == ("TX", "succeeded")
+
+
+class Task(BaseModel):
+    hours: int
+    steps: list["Task"]
+
+
+def test_a_recursive_model_has_its_columns_too(client, sim):
+    """Pydantic makes the root of its schema a `$ref`."""
+    sim.script(Answer(data={"hours": 2, "steps": []}))
+
+    out = client.run(pl.DataFrame({"prompt": ["Plan"]}), schema=Task)
+
+    assert out.select("hours", "steps").rows() == [(2, [])]

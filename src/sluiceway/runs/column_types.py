@@ -39,6 +39,12 @@ class Struct:
     members: dict[str, ColumnType] = field(hash=False)
 
 
+def properties_of(schema: Json) -> Json:
+    """Return a schema's properties. Those of a recursive model are behind a `$ref` at the root."""
+    root = schema if "properties" in schema else _referred_to(schema, schema.get("$ref"))
+    return root.get("properties", {}) if isinstance(root, dict) else {}
+
+
 def property_types(schema: Json) -> dict[str, ColumnType]:
     """Return the type of each of a schema's properties, or None where the schema gives none."""
 
@@ -71,7 +77,8 @@ def property_types(schema: Json) -> dict[str, ColumnType]:
             return dict
         return Struct({n: read(each, depth + 1, references) or str for n, each in members.items()})
 
-    return {name: read(node, 0, ("#",)) for name, node in schema.get("properties", {}).items()}
+    roots = ("#", schema.get("$ref", "#"))
+    return {name: read(node, 0, roots) for name, node in properties_of(schema).items()}
 
 
 def type_of(value: Any, depth: int = 0) -> ColumnType:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol, Self
 from sluiceway.errors import InvalidRequest
 from sluiceway.queue.finished import JobResult
 from sluiceway.requests.identity import fingerprint
+from sluiceway.runs.column_types import properties_of
 from sluiceway.schemas import MAX_NAME, Json, Reply, Request, State
 
 CHUNK_BYTES = 4_000_000
@@ -94,7 +95,7 @@ class Layout:
         self.has_vectors |= bool(request.texts)
         if request.json_schema:
             known = self.data_fields
-            new = [name for name in request.json_schema.get("properties", ()) if name not in known]
+            new = [name for name in properties_of(request.json_schema) if name not in known]
             known += new[: MOST_DATA_FIELDS - len(known)]
 
 
