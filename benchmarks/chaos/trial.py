@@ -141,7 +141,8 @@ def _collect(
 ) -> Evidence:
     accepted = {prompt: job_id for each in sources for prompt, job_id in each.accepted.items()}
     heard = _hear(system.client, list(accepted.values()))
-    jobs = system.sql("SELECT id, account, state, error, error_message, deaths FROM sluiceway_jobs")
+    columns = "id, account, state, error, error_message, deaths AS crashes"
+    jobs = system.sql(f"SELECT {columns} FROM sluiceway_jobs")
     return Evidence(
         accepted=accepted,
         heard=heard,
