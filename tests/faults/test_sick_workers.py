@@ -98,3 +98,19 @@ def test_a_worker_on_a_slow_link_keeps_its_leases(stack):
 
     job.result(60)
     assert len(job.attempts()) == stack.sim.totals.calls == 1
+
+
+def test_a_worker_that_is_cut_off_while_it_packs_a_batch_does_not_keep_the_budget_locked(stack):
+    stack.configure(batches={"linger": 0, "poll": 0.1})
+    link = stack.enter_context(Relay(stack.database_url))
+    stack.worker(SLUICEWAY_DATABASE_URL=link.url)
+    stack.client.submit("So that the budgets have rows").result(20)
+    link.silence_after(b"INSERT INTO sluiceway_batch_lines")
+    stack.client.submit("At half price", batch=True)
+    packing = "SELECT FROM pg_stat_activity WHERE query LIKE 'INSERT INTO sluiceway_batch_lines%'"
+    wait_until(lambda: stack.sql(packing))
+
+    with stack.connect() as other:  # As the next hold would.
+        other.execute("SET lock_timeout = '20s'")
+        held = other.execute("SELECT held FROM sluiceway_budgets FOR UPDATE").fetchall()
+    assert set(held) == {(0,)}

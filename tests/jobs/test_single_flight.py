@@ -98,7 +98,7 @@ def test_followers_get_an_answer_whose_commit_is_not_confirmed_in_time(stack, co
     def renewed_until():
         return stack.sql("SELECT lease_until FROM sluiceway_jobs WHERE id = :id", id=other.id)
 
-    link.silence_after_commit_of(b"The one answer")
+    link.silence_after(b"The one answer", b"COMMIT")
     stack.sim.configure(held=False)
     wait_until(lambda: leader.status() == "succeeded")
     for _ in range(3):

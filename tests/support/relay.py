@@ -35,7 +35,7 @@ class Relay:
         self._listener = None
         self._links = set()
         self._silences_new = False
-        self._awaited = None
+        self._awaited = ()
         self._latency, self._bytes_per_second = 0, None
 
     def __enter__(self):
@@ -79,9 +79,9 @@ class Relay:
         """Pass nothing on any connection. New ones are accepted, and hear nothing."""
         self._run(self._silence(new_ones=True))
 
-    def silence_after_commit_of(self, text):
-        """Let PostgreSQL commit a transaction that has these bytes, and silence its connection."""
-        self._awaited = text
+    def silence_after(self, *texts):
+        """Silence each connection once it has passed these bytes to the server, in this order."""
+        self._awaited = texts
 
     def slow(self, *, latency=0, bytes_per_second=None):
         """Add seconds to each round trip, or limit each direction of each connection."""
@@ -110,7 +110,7 @@ class Relay:
             link.is_silent = True
 
     async def _heal(self):
-        self._silences_new, self._awaited = False, None
+        self._silences_new, self._awaited = False, ()
         for link in list(self._links):
             link.is_silent = False
             link.client.deliver()
@@ -125,7 +125,7 @@ class _Link:
 
     def __init__(self, relay):
         self.relay, self.is_silent = relay, relay._silences_new
-        self._has_awaited = False
+        self._passed = 0  # How many of the texts that `silence_after` named.
         self.client, self.server = _End(self), _End(self)
         self.client.other, self.server.other = self.server, self.client
         self._connecting = relay._loop.create_task(self._connect())
@@ -139,9 +139,10 @@ class _Link:
             self.server.connection_lost(None)
 
     def passed_to_server(self, data):
-        if awaited := self.relay._awaited:
-            self._has_awaited |= awaited in data
-            self.is_silent |= self._has_awaited and b"COMMIT" in data
+        awaited = self.relay._awaited
+        if self._passed < len(awaited) and awaited[self._passed] in data:
+            self._passed += 1
+            self.is_silent |= self._passed == len(awaited)
 
     def abort(self):
         self.relay._links.discard(self)

@@ -10,7 +10,7 @@ from sluiceway.money import counters, summaries
 from sluiceway.money.budgets import BudgetKey, Payer
 from sluiceway.queue import edits
 from sluiceway.queue.queries import JobFilter
-from sluiceway.sql.database import Database
+from sluiceway.sql.database import LARGE, Database
 from sluiceway.sql.rows import given_rows, rows
 from sluiceway.units import apportion
 
@@ -42,7 +42,7 @@ def settle(db: Database, among: JobFilter, provider: str | None, amount: int) ->
         .where(*([attempts.c.provider == provider] if provider else []))
         .order_by(attempts.c.job_id, attempts.c.number)
     )
-    with db.transaction(bulk=True) as connection:
+    with db.transaction(bulk=True, size=LARGE) as connection:
         db.lock(connection, "settle")
         if not (calls := connection.execute(query).all()):
             return Corrected(0, 0, 0)

@@ -77,7 +77,7 @@ class InputWriter:
 
     def _save(self, rows: list[StoredRow]) -> None:
         db, times = self._db, (self._began_at, self._db.now())
-        with db.transaction(bulk=True) as connection:
+        with db.transaction(bulk=True, may_pause=True) as connection:
             if not self._has_saved:
                 run_rows.remove(connection, self._options.run, self.earlier.dropped_ids())
             run_rows.save(connection, self._run, rows, times)

@@ -38,7 +38,7 @@ CLOCK_SYNC_S = 10
 # the transaction of a frozen worker, which would keep the budget rows locked for everyone.
 STATEMENT_S, IDLE_S = 4, 3
 DRAIN_S = 7  # The server counts as a pause the time that its last bytes are still on their way.
-BULK_STATEMENT_S, BULK_IDLE_S = 600, 60
+BULK_STATEMENT_S, LONG_IDLE_S = 600, 60
 BUSY_PAUSE_S, BUSY_WAIT_S = 2, 30
 MIGRATION_S = 86_400
 SERIALIZATION_FAILURE = "40001"
@@ -81,13 +81,23 @@ class Database:
 
     @contextmanager
     def transaction(
-        self, *, read_only: bool = False, bulk: bool = False, size: int = 0, durable: bool = True
+        self,
+        *,
+        read_only: bool = False,
+        bulk: bool = False,
+        size: int = 0,
+        durable: bool = True,
+        may_pause: bool = False,
     ) -> Iterator[Connection]:
         """Commit the block's statements, or roll them back if it raises.
 
         A statement gets a few seconds, and more for the bytes that it sends and for the `size`
         in bytes that it may read. A `bulk` transaction gets minutes, and may scan tables. One that
         is not `durable` does not wait for the disk, and is safe there once a later one is.
+
+        The server ends a transaction that pauses for a few seconds between statements, since its
+        process may be frozen with locks that all workers need. Only a report, and one that
+        `may_pause` because it takes no such lock, can pause for a minute.
 
         Raises `Unavailable` if the server is unreachable, late or read-only. Only a report, which
         is `read_only` and `bulk`, runs on a read-only server.
@@ -97,7 +107,11 @@ class Database:
                 "No database is set. Run `sluiceway dev` in this folder, "
                 "or set DATABASE_URL and REDIS_URL."
             )
-        mode = Mode(BULK_STATEMENT_S, BULK_IDLE_S, read_only, True) if bulk else _quick(size)
+        mode = _quick(size)
+        if bulk:
+            mode = mode._replace(statement_s=BULK_STATEMENT_S, bulk=True)
+        if may_pause or (bulk and read_only):
+            mode = mode._replace(idle_s=LONG_IDLE_S)
         with self._transaction(mode._replace(read_only=read_only, durable=durable)) as connection:
             if self._synced_at is None:
                 _check_schema(connection)
@@ -146,7 +160,7 @@ class Database:
         if self.is_embedded:
             self._file.parent.mkdir(mode=0o700, exist_ok=True)
             (self._file.parent / ".gitignore").write_text("*\n")
-        with self._transaction(Mode(MIGRATION_S, BULK_IDLE_S, bulk=True)) as connection:
+        with self._transaction(Mode(MIGRATION_S, LONG_IDLE_S, bulk=True)) as connection:
             self.lock(connection, "migrate")
             yield connection
 

@@ -44,7 +44,7 @@ def read_one(db: Database, job_id: str) -> Recorded:
 
 def store(db: Database, run: str, records: Iterable[Record], new_id: Callable[[], str]) -> None:
     """Store a recording as finished jobs that cost nothing: all, or none if reading raises."""
-    with db.transaction(bulk=True) as connection:
+    with db.transaction(bulk=True, may_pause=True) as connection:
         db.lock(connection, "import")
         if connection.scalar(select(jobs.c.id).where(HAS_RUN, jobs.c.run == run).limit(1)):
             raise InvalidRequest(f"the run {run!r} exists already: give another name with --run")
