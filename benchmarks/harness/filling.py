@@ -26,9 +26,9 @@ def fill_history(system: System, total: int, days: int, erased: bool = False) ->
     copies = -(-total // system.count("SELECT count(*) FROM sluiceway_attempts")) - 1
     age = f"({DAY_S} + {days * DAY_S}.0 * ({copies} - copy) / {copies})"
     times = {name: f"{name} - {age}" for name in ("created_at", "finished_at")}
-    changes = {"account": "'account-' || copy % 20", "live_key": "NULL"}  # A key has one holder.
-    changes |= {"request": "NULL"} if erased else {}
-    _copy(system, jobs, "finished_at IS NOT NULL", copies, changes | {"id": _copy_of("id")} | times)
+    changes = {"account": "'account-' || copy % 20"} | ({"request": "NULL"} if erased else {})
+    own = {"id": _copy_of("id"), "live_key": "NULL"}  # A key has one holder.
+    _copy(system, jobs, "finished_at IS NOT NULL", copies, changes | own | times)
     _copy(
         system, attempts, "true", copies, changes | {"job_id": _copy_of("job_id")} | _started(age)
     )
