@@ -125,7 +125,7 @@ class _Link:
 
     def __init__(self, relay):
         self.relay, self.is_silent = relay, relay._silences_new
-        self._passed = 0  # How many of the texts that `silence_after` named.
+        self._passed = 0  # How many of the texts of `silence_after` have reached the server.
         self.client, self.server = _End(self), _End(self)
         self.client.other, self.server.other = self.server, self.client
         self._connecting = relay._loop.create_task(self._connect())

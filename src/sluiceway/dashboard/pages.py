@@ -114,7 +114,7 @@ def job(dashboard: Dashboard, query: Query) -> Page:
         now = datetime.fromtimestamp(services.db.now(), UTC)
         attempts = usage.attempts_of(services.db, job_id)
         if not dashboard.shows_texts:
-            found, attempts = explain.without_quotes(found, attempts)
+            found, attempts = explain.without_provider_errors(found, attempts)
         return {
             "job": found,
             "timeline": _timeline(found, attempts, now),

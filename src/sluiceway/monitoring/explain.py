@@ -34,7 +34,9 @@ def texts(services: Services, job_id: str) -> Json:
     return {"request": json.loads(row.request or "null"), "reply": reply}
 
 
-def without_quotes(job: JobInfo, attempts: Sequence[Attempt]) -> tuple[JobInfo, list[Attempt]]:
+def without_provider_errors(
+    job: JobInfo, attempts: Sequence[Attempt]
+) -> tuple[JobInfo, list[Attempt]]:
     """Remove the error messages that we did not write ourselves, since they may quote the texts."""
     calls = [each.model_copy(update={"error_message": _own_error(each)}) for each in attempts]
     ours = [NOT_CALLED.format(cause=job.error), *filter(None, (c.error_message for c in calls))]

@@ -103,7 +103,8 @@ def job_of(row: AnyRow) -> ClaimedJob:
 
     A request that is large, or refers to prefixes, is left to `load_request`.
     """
-    request, is_unloaded = _parse(row.request), bool(row.size) and row.request is None
+    is_unloaded = bool(row.size) and row.request is None
+    request = None if is_unloaded else _parse(row.request)
     return ClaimedJob(
         id=row.id,
         lease=row.lease,

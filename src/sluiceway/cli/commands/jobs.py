@@ -45,7 +45,7 @@ def jobs(
     found = queries.newest(services.db, job_filter(services, **chosen), limit + 1, before)
     page = found[:limit]
     if as_json:
-        shown = (explain.without_quotes(job, [])[0] for job in page)
+        shown = (explain.without_provider_errors(job, [])[0] for job in page)
         print_json([job.model_dump(mode="json", exclude={"metadata", "waiting"}) for job in shown])
     elif page:
         print_jobs(page, services.settings.budget.timezone)
@@ -68,7 +68,7 @@ def show(services: Services, job_id: str, texts: bool, as_json: bool) -> None:
         own = explain.texts(services, job_id)
         print_json(job.model_dump(mode="json") | own | {"attempts": attempts})
         return
-    shown, calls = explain.without_quotes(job, attempts)
+    shown, calls = explain.without_provider_errors(job, attempts)
     if as_json:
         ledger = [each.model_dump(mode="json", exclude={"request", "response"}) for each in calls]
         print_json(shown.model_dump(mode="json") | {"attempts": ledger})
